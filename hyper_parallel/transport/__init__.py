@@ -1,0 +1,1 @@
+"""Moves plain host buffers between ranks, and watches that the ranks stay in step."""

@@ -1,0 +1,201 @@
+"""A rank's link to the coordinator.
+
+Every collective is noted in its group's ledger, which costs an append. A thread sends the notes on, so checking
+them never delays a launch, and it breaks off this rank's waits when a verdict comes back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import selectors
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NoReturn, TypeVar
+
+from hyper_parallel.errors import CommunicationError, RankDivergenceError, RankTimeoutError
+from hyper_parallel.transport.referee import Step, Verdict, timed_out
+from hyper_parallel.transport.wire import Wire, name_ranks
+
+R = TypeVar("R")
+
+_ERRORS = {"divergence": RankDivergenceError, "timeout": RankTimeoutError, "lost": CommunicationError}
+_VERDICT_SECONDS = 2.0  # how long a local failure waits for the coordinator's better explanation
+_FAREWELL_SECONDS = 5.0
+
+
+@lru_cache(maxsize=1 << 16)
+def digest(text: str) -> int:
+    """A hash of text that is the same in every process."""
+    return zlib.crc32(text.encode())
+
+
+class Ledger:
+    """What this rank has done in one group."""
+
+    def __init__(self, monitor: Monitor, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
+        self.unsent: deque[Step] = deque()
+        self._monitor = monitor
+        self._tag = hash(ranks)
+
+    def note(self, doing: str, sizes: int = 0) -> int:
+        """Record a step, and return a tag that depends on every step so far."""
+        if self._monitor.verdict:
+            self._monitor.raise_verdict()
+        self.unsent.append((doing, sizes))
+        self._tag = hash((self._tag, digest(doing), sizes))
+        return self._tag
+
+
+class Monitor:
+    def __init__(self, wire: Wire, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.own_address: str = wire.socket.getsockname()[0]
+        self.verdict: Verdict | None = None
+        self._wire = wire
+        self._ledgers: dict[tuple[int, ...], Ledger] = {}
+        self._announced = 0
+        self._flushing = threading.Lock()
+        self._waits: dict[int, tuple[float, str, Sequence[int]]] = {}
+        self._aborts: list[Callable[[], None]] = []
+        self._values: dict[str, str] = {}
+        self._news = threading.Condition()
+        self._connected = self._running = True
+        self._thread = threading.Thread(target=self._listen, name="hyper_parallel monitor", daemon=True)
+        self._thread.start()
+
+    def ledger(self, ranks: tuple[int, ...]) -> Ledger:
+        return self._ledgers.get(ranks) or self._ledgers.setdefault(ranks, Ledger(self, ranks))
+
+    def on_verdict(self, abort: Callable[[], None]) -> None:
+        """Have `abort` called, on the monitor's thread, when the ranks have failed."""
+        self._aborts.append(abort)
+
+    def watch(self, wait: Callable[[], R], doing: str, peers: Sequence[int]) -> R:
+        """Run a wait that blocks on `peers`. If it fails or takes too long, raise an error that names the cause."""
+        if self.verdict:
+            self.raise_verdict()
+        thread = threading.get_ident()
+        self._waits[thread] = time.monotonic(), doing, peers
+        try:
+            return wait()
+        except (RuntimeError, OSError) as error:
+            self.explain(error, doing, peers)
+        finally:
+            self._waits.pop(thread, None)
+
+    def explain(self, error: BaseException, doing: str, peers: Sequence[int]) -> NoReturn:
+        """Turn a transport's own error into the job's verdict."""
+        with self._news:
+            self._news.wait_for(lambda: self.verdict, _VERDICT_SECONDS if self._connected else 0)
+        others = name_ranks([peer for peer in peers if peer != self.rank])
+        self._propose(Verdict("lost", f"rank {self.rank} lost contact with {others} while {doing}: {error}"))
+        self.raise_verdict()
+
+    def raise_verdict(self) -> NoReturn:
+        assert self.verdict
+        raise _ERRORS[self.verdict.kind](self.verdict.text) from None
+
+    def publish(self, key: str, value: str) -> None:
+        self._send("publish", key, value)
+
+    def fetch(self, key: str, doing: str) -> str:
+        """The value that some rank publishes under `key`, waiting for it if need be."""
+        self._send("fetch", key)
+        return self._await(key, doing)
+
+    def _await(self, key: str, doing: str) -> str:
+        with self._news:
+            self._news.wait_for(lambda: key in self._values or self.verdict or not self._connected, self.timeout + 2)
+        if key in self._values:
+            return self._values.pop(key)
+        if self._connected:
+            self._propose(timed_out(self.rank, doing, [r for r in range(self.size) if r != self.rank], self.timeout))
+        self._propose(Verdict("lost", f"rank 0 had gone when rank {self.rank} was {doing}."))
+        self.raise_verdict()
+
+    def barrier(self, doing: str) -> None:
+        """Wait for all ranks through the coordinator, which needs no transport."""
+        key = f"barrier/{self.ledger(tuple(range(self.size))).note(doing)}"
+        self._flush()
+        self._send("arrive", key)
+        self._await(key, doing)
+
+    def finish(self) -> None:
+        """Say that this rank is done, and raise if its last steps turn out to differ from the others'."""
+        if self.verdict:
+            return
+        self._flush()
+        self._send("finished")
+        with self._news:
+            self._news.wait_for(
+                lambda: "finished" in self._values or self.verdict or not self._connected, _FAREWELL_SECONDS
+            )
+        if self.verdict and self.verdict.kind == "divergence":
+            self.raise_verdict()
+
+    def close(self) -> None:
+        self._running = False
+        self._thread.join()
+        self._wire.socket.close()
+
+    def _listen(self) -> None:
+        interval = max(0.2, self.size / 1000)  # the coordinator gets at most about 1,000 reports a second
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._wire.socket, selectors.EVENT_READ)
+            while self._running and not self.verdict:
+                if selector.select(interval):
+                    self._read()
+                    if not self._connected:
+                        selector.unregister(self._wire.socket)
+                self._flush()
+                self._check_waits()
+        if self.verdict:
+            for abort in self._aborts:
+                abort()
+
+    def _read(self) -> None:
+        try:
+            messages = self._wire.receive()
+        except (OSError, ValueError):
+            messages, self._connected = [], False
+        with self._news:
+            for kind, *fields in messages:
+                if kind == "value":
+                    self._values[fields[0]] = fields[1]
+                else:
+                    self.verdict = self.verdict or Verdict(*fields)
+            if not (self._connected or self.verdict or "goodbye" in self._values):
+                self.verdict = Verdict("lost", "rank 0 failed or was killed. Its own output names the cause.")
+            self._news.notify_all()
+
+    def _flush(self) -> None:
+        with self._flushing:
+            for number, ledger in enumerate(list(self._ledgers.values())):
+                if number == self._announced:
+                    self._send("group", number, ledger.ranks)
+                    self._announced += 1
+                if steps := [ledger.unsent.popleft() for _ in range(len(ledger.unsent))]:
+                    self._send("steps", number, steps)
+
+    def _check_waits(self) -> None:
+        # The coordinator names the missing ranks of a collective; this covers messages, and a cut link.
+        for started, doing, peers in list(self._waits.values()):
+            if time.monotonic() - started > self.timeout + _VERDICT_SECONDS:
+                self._propose(timed_out(self.rank, doing, [p for p in peers if p != self.rank], self.timeout))
+
+    def _propose(self, verdict: Verdict) -> None:
+        if not self.verdict:
+            self._send("verdict", *verdict)
+            with self._news:
+                self.verdict = verdict
+                self._news.notify_all()
+
+    def _send(self, kind: str, *fields: object) -> None:
+        if self._connected:
+            with contextlib.suppress(OSError):  # reading notices a closed connection
+                self._wire.send(kind, *fields)
