@@ -1,0 +1,162 @@
+"""Ranks arranged in a grid with named dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Group
+from hyper_parallel.runtime import get_rank, get_world_size
+from hyper_parallel.transport.arrays import Array
+
+
+class DeviceMesh:
+    """A grid of global ranks that includes this one. Slicing by name gives the part that this rank lies in."""
+
+    def __init__(self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None) -> None:
+        self.device_type = device_type
+        self.mesh: Array = np.array(mesh.tolist() if hasattr(mesh, "tolist") else mesh)
+        self.mesh_dim_names = _checked_names(mesh_dim_names, self.mesh.ndim)
+        rank, size = get_rank(), get_world_size()
+        ranks = self.mesh.ravel()
+        if not (self.mesh.ndim and ranks.dtype.kind == "i" and np.isin(ranks, np.arange(size)).all()):
+            raise ValueError(f"A mesh is a grid of ranks from 0 to {size - 1}, not {self.mesh.tolist()}.")
+        if np.unique(ranks).size != ranks.size or rank not in ranks:
+            raise ValueError(f"A mesh holds each rank once, this one ({rank}) too. {self.mesh.tolist()} does not.")
+        self._coordinate = tuple(int(i) for i in np.argwhere(self.mesh == rank)[0])
+        self._flattened: dict[str, DeviceMesh] = {}
+        self._parent: DeviceMesh | None = None
+        # Made now, while all ranks are here together: NCCL and HCCL need that.
+        self._groups = [self._make_group(dim) for dim in range(self.ndim)]
+
+    @property
+    def ndim(self) -> int:
+        return self.mesh.ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.mesh.shape
+
+    def size(self, mesh_dim: int | str | None = None) -> int:
+        return self.mesh.size if mesh_dim is None else self.shape[self._dim(mesh_dim)]
+
+    def get_rank(self) -> int:
+        return int(self.mesh[self._coordinate])
+
+    def get_coordinate(self) -> tuple[int, ...]:
+        return self._coordinate
+
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        return self._coordinate[self._dim(mesh_dim)]
+
+    def get_group(self, mesh_dim: int | str | None = None) -> Group:
+        """The ranks that differ from this one along one dimension only."""
+        if isinstance(mesh_dim, str) and mesh_dim in self._flattened:
+            return self._flattened[mesh_dim].get_group()
+        return self._groups[self._dim(mesh_dim)]
+
+    def __getitem__(self, names: str | Sequence[str]) -> DeviceMesh:
+        """`mesh["tp"]`, `mesh["dp", "tp"]`, or the name of a flattened mesh."""
+        names = (names,) if isinstance(names, str) or not isinstance(names, Sequence) else tuple(names)
+        if len(names) == 1 and names[0] in self._flattened:
+            return self._flattened[names[0]]
+        if not names or len(set(names)) != len(names):
+            raise ValueError(f"Slice a mesh by one or more different names, not {names}.")
+        # A flattened dimension stands for the ones that it was made of.
+        spans = [self._span(name) for name in names]
+        dims = [dim for span in spans for dim in span]
+        if len(set(dims)) != len(dims):
+            raise ValueError(f"The mesh dimensions {names} overlap.")
+        shape = [math.prod(self.shape[dim] for dim in span) for span in spans]
+        part = DeviceMesh(self.device_type, self._through_here(dims).reshape(shape), mesh_dim_names=names)
+        part._parent = self
+        return part
+
+    def flatten(self, name: str | None = None) -> DeviceMesh:
+        """These ranks in one dimension. The meshes that this one was sliced from can then be sliced by `name`."""
+        name = name or "_".join(self.mesh_dim_names or ("flat",))
+        flat = DeviceMesh(self.device_type, self.mesh.ravel(), mesh_dim_names=(name,))
+        flat._parent = self
+        mesh: DeviceMesh | None = self
+        while mesh is not None:
+            taken = name in (mesh.mesh_dim_names or ()) or name in mesh._flattened
+            if taken and mesh[name] != flat:
+                raise ValueError(f"{mesh!r} already has another dimension named {name!r}. Choose a new name.")
+            if not taken:
+                mesh._flattened[name] = flat
+            mesh = mesh._parent
+        return flat
+
+    _flatten = flatten  # its name in torch
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMesh) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        ranks = self.mesh.tolist() if self.mesh.size <= 64 else f"<{' x '.join(map(str, self.shape))} ranks>"
+        names = f", mesh_dim_names={self.mesh_dim_names}" if self.mesh_dim_names else ""
+        return f"DeviceMesh({self.device_type!r}, {ranks}{names})"
+
+    def __deepcopy__(self, memo: object) -> DeviceMesh:
+        return self
+
+    def _key(self) -> tuple[object, ...]:
+        return self.device_type, self.shape, self.mesh.tobytes(), self.mesh_dim_names
+
+    def _dim(self, mesh_dim: int | str | None) -> int:
+        if mesh_dim is None and self.ndim == 1:
+            return 0
+        if isinstance(mesh_dim, str) and mesh_dim in (names := self.mesh_dim_names or ()):
+            return names.index(mesh_dim)
+        if isinstance(mesh_dim, int) and -self.ndim <= mesh_dim < self.ndim:
+            return mesh_dim % self.ndim
+        if isinstance(mesh_dim, str):
+            raise KeyError(f"{self!r} has no dimension named {mesh_dim!r}.")
+        raise ValueError(f"Name one of the {self.ndim} dimensions of {self!r}, not {mesh_dim!r}.")
+
+    def _span(self, name: str) -> list[int]:
+        if name not in self._flattened:
+            return [self._dim(str(name))]
+        source = self._flattened[name]._parent
+        assert source is not None
+        return [dim for part in source.mesh_dim_names or () for dim in self._span(part)]
+
+    def _through_here(self, dims: Sequence[int]) -> Array:
+        """The ranks reached from this one by moving along `dims`, with their axes in that order."""
+        others = [dim for dim in range(self.ndim) if dim not in dims]
+        part: Array = self.mesh.transpose(*others, *dims)[tuple(self._coordinate[dim] for dim in others)]
+        return part
+
+    def _make_group(self, dim: int) -> Group:
+        name = self.mesh_dim_names[dim] if self.mesh_dim_names else "world"
+        return get_platform().comm.group(self._through_here([dim]).tolist(), self.device_type, name)
+
+
+def init_device_mesh(
+    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+) -> DeviceMesh:
+    """Arrange all ranks in a grid, the last dimension varying fastest. Every rank must call it."""
+    if not isinstance(mesh_shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in mesh_shape):
+        raise ValueError(f"mesh_shape must be a tuple of positive whole numbers, such as (2, 4), not {mesh_shape!r}.")
+    size = get_world_size()
+    if not mesh_shape or math.prod(mesh_shape) != size:
+        raise ValueError(
+            f"A mesh of shape {tuple(mesh_shape)} needs {math.prod(mesh_shape)} ranks, but there are {size}. Change "
+            f"the shape, or start the script with `hyper-parallel run --nproc {math.prod(mesh_shape)}`."
+        )
+    return DeviceMesh(device_type, np.arange(size).reshape(tuple(mesh_shape)), mesh_dim_names=mesh_dim_names)
+
+
+def _checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not len(names) == len(set(names)) == ndim:
+        raise ValueError(f"mesh_dim_names must be a tuple of {ndim} different names, one a dimension, not {names!r}.")
+    return tuple(names)

@@ -1,0 +1,93 @@
+"""Chooses the framework."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import cast
+
+from hyper_parallel.platform.api import Platform
+from hyper_parallel.transport.world import World
+
+__all__ = ["Platform", "get_platform"]
+
+NAMES = ("torch", "mindspore")
+_VARIABLE = "HYPER_PARALLEL_PLATFORM"
+
+_platforms: dict[str, Platform] = {}
+_default: Platform | None = None
+_start_world: Callable[[], World]
+
+
+def get_platform(name: str | None = None) -> Platform:
+    """The platform of a framework: "torch" or "mindspore".
+
+    Without a name it is the default: the one first asked for by name, else `HYPER_PARALLEL_PLATFORM`, else the
+    framework already imported, else the one installed (torch where both are). The default then stays fixed.
+    """
+    global _default
+    if name is None and _default is not None:
+        return _default
+    platform = _load(_choose() if name is None else _checked(name, "get_platform"))
+    _default = _default or platform
+    return platform
+
+
+def platform_for(module: object) -> Platform:
+    """The default platform, after checking that `module` is one of its modules."""
+    owners = [name for name in NAMES if any(c.__module__.startswith(f"{name}.nn.") for c in type(module).__mro__)]
+    undecided = _default is None and not os.environ.get(_VARIABLE)
+    platform = get_platform(owners[0] if owners and undecided else None)
+    if isinstance(module, platform.modules.base):
+        return platform
+    if owners:
+        raise TypeError(
+            f"{type(module).__name__} is a {owners[0]} module, but this process uses {platform.name}. Set "
+            f"{_VARIABLE}={owners[0]}, or call get_platform({owners[0]!r}) before anything else."
+        )
+    raise TypeError(f"Expected a {platform.name} {platform.modules.base.__name__}, not {type(module).__name__}.")
+
+
+def set_world_starter(start_world: Callable[[], World]) -> None:
+    """Called by the runtime, which lies above this package and knows how to start ranks."""
+    global _start_world
+    _start_world = start_world
+
+
+def _choose() -> str:
+    if name := os.environ.get(_VARIABLE):
+        return _checked(name, _VARIABLE)
+    for name in NAMES:
+        if sys.modules.get(name):
+            return name
+    for name in NAMES:
+        if _is_installed(name):
+            return name
+    raise ImportError("Neither torch nor MindSpore is installed. Install the `torch` or the `mindspore` extra.")
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in NAMES:
+        guess = difflib.get_close_matches(str(name).lower(), NAMES, n=1)
+        hint = f" Did you mean {guess[0]!r}?" if guess else ""
+        raise ValueError(f"{source}: unknown platform {name!r}. Use 'torch' or 'mindspore'.{hint}")
+    return name
+
+
+def _is_installed(name: str) -> bool:
+    return bool(sys.modules.get(name)) or (name not in sys.modules and importlib.util.find_spec(name) is not None)
+
+
+def _load(name: str) -> Platform:
+    if name not in _platforms:
+        if not _is_installed(name):
+            raise ImportError(f"The {name} platform needs {name}, which is not installed. Install the `{name}` extra.")
+        # Each backend's `create` is typed with its own tensor, which proves that it conforms.
+        platform = cast(Platform, importlib.import_module(f"{__name__}.{name}").create())
+        platform.comm.open(lambda: _start_world())
+        _platforms[name] = platform
+    return _platforms[name]

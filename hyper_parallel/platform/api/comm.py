@@ -1,0 +1,92 @@
+"""The role that moves tensors between ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from hyper_parallel.platform.api.tensor import Shape, T
+from hyper_parallel.transport.arrays import ReduceOp
+from hyper_parallel.transport.world import World
+
+
+class Incoming(NamedTuple):
+    """A tensor that a rank expects."""
+
+    source: int  # an index into the group's ranks
+    shape: Shape
+    dtype: str
+
+
+class Group(Protocol[T]):
+    """Some ranks, in an order, and the collectives among them.
+
+    A call starts one operation on all its tensors, which may differ in dtype, and returns a function that waits and
+    gives the results. Call that function exactly once, and leave the inputs alone until then [layout.stream-safe].
+    Inputs must be contiguous and are never changed [layout.no-alias]. Results carry no history; in a group of one
+    they may share memory with the inputs. `doing` completes "rank 3 is ..." in errors, and must be the same on all
+    ranks.
+    """
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Global ranks. Pieces come in this order, sorted or not [layout.rank-order]."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def index(self) -> int:
+        """This rank's position in `ranks`."""
+
+    @property
+    def device_type(self) -> str: ...
+
+    def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
+        """Join the ranks' equally large pieces end to end, into `shapes`. Elements beyond a shape are dropped."""
+
+    def reduce_scatter(
+        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+    ) -> Callable[[], list[T]]:
+        """Reduce, scale, and keep this rank's run of elements, in `shapes`. Elements beyond a whole are zeros."""
+
+    def all_reduce(
+        self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+    ) -> Callable[[], list[T]]:
+        """Reduce and scale. All ranks get the same bits."""
+
+    def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
+        """The tensors of the rank at index `source`. The others' give only shapes and dtypes."""
+
+    def all_to_all(
+        self, tensor: T, send_rows: Sequence[int], receive_rows: Sequence[int], doing: str
+    ) -> Callable[[], list[T]]:
+        """Send each rank its run of rows along dim 0. The one result joins the rows received."""
+
+    def exchange(
+        self, sends: Sequence[tuple[int, T]], receives: Sequence[Incoming], doing: str
+    ) -> Callable[[], list[T]]:
+        """Messages to and from other ranks, by index. Only those take part; between two ranks they match in order."""
+
+    def barrier(self, doing: str) -> None: ...
+
+    def note(self, doing: str) -> None:
+        """Record a step that all ranks must take, so that a divergence is named by it. It moves no data."""
+
+
+class Link(Protocol[T]):
+    """Carries the tensors of one device type."""
+
+    def group(self, ranks: tuple[int, ...], name: str) -> Group[T]:
+        """A group of two or more. Its members make their groups in the same order."""
+
+
+class Comm(Protocol[T]):
+    def open(self, start_world: Callable[[], World]) -> None:
+        """Say how to get the world when the first group is needed."""
+
+    def group(self, ranks: Sequence[int] | None, device_type: str, name: str = "world") -> Group[T]:
+        """The group of these global ranks, or of all. Its traffic is counted under `name`."""
+
+    def attach(self, device_type: str, link: Link[T] | None = None) -> None:
+        """Carry a device type over `link` for the life of this world; by default, start its own link now."""

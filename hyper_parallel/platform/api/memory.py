@@ -1,0 +1,67 @@
+"""The role that makes, inspects and writes tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeGuard
+
+from hyper_parallel.platform.api.tensor import DTypeLike, Shape, T
+from hyper_parallel.transport.arrays import Array
+
+
+class Memory(Protocol[T]):
+    """Nothing here is recorded by autograd [autograd.views-unrecorded], and nothing changes the `requires_grad` of
+    an argument [autograd.keeps-requires-grad]. A device is a type: "cpu", "cuda", "npu" or "meta"."""
+
+    def is_tensor(self, value: object) -> TypeGuard[T]: ...
+
+    def dtype_name(self, of: T | DTypeLike) -> str:
+        """The name of a tensor's dtype, or of a dtype given by name or as the framework's own."""
+
+    def device_of(self, tensor: T) -> str: ...
+
+    def zeros(self, shape: Shape, dtype: str, device: str) -> T: ...
+
+    def from_numpy(self, array: Array, device: str) -> T:
+        """A copy [layout.no-alias]."""
+
+    def to_numpy(self, tensor: T) -> Array:
+        """A copy. It waits for the device."""
+
+    def copy(self, tensor: T, device: str | None = None) -> T:
+        """A contiguous copy with storage of its own, even on the same device [layout.no-alias]."""
+
+    def alias(self, tensor: T, shape: Shape | None = None) -> T:
+        """A tensor with no history over the same memory. With `shape`, over the start of a contiguous tensor."""
+
+    def is_contiguous(self, tensor: T) -> bool: ...
+
+    def contiguous(self, tensor: T) -> T:
+        """The values in contiguous memory, with no copy if they already are [layout.forward-contiguous]."""
+
+    def write(self, target: T, source: T, start: int = 0) -> None:
+        """Copy `source`, from any dtype or device, into contiguous `target` from flat element `start` on.
+
+        Every later reader of that memory sees it [layout.write-through].
+        """
+
+    def scale(self, tensors: Sequence[T], factor: T) -> None:
+        """Multiply each tensor in place by a scalar tensor [layout.write-through]."""
+
+    def host_array(self, tensor: T) -> Array:
+        """A flat view of a contiguous CPU tensor, taken after its pending ops [layout.stream-safe]."""
+
+    def host_tensor(self, array: Array) -> T:
+        """A CPU tensor over the memory of a contiguous array, which it keeps alive [layout.write-through]."""
+
+    def storage_key(self, tensor: T) -> int:
+        """Equal for live tensors that start their storage at the same address, such as a tensor and its views."""
+
+    def locate(self, view: T) -> Any:
+        """Where a view lies in its storage."""
+
+    def view_at(self, base: T, location: Any) -> T:
+        """The view of `base` at a location that `locate` gave for an equal storage."""
+
+    def version(self, tensor: T) -> int:
+        """A counter of the in-place ops that the framework has seen."""

@@ -1,0 +1,1 @@
+"""The parts of a backend that are the same for every framework."""

@@ -1,0 +1,69 @@
+"""Picks the link for each device type, and keeps the groups of the current world."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic
+
+from hyper_parallel.platform.api import DEVICE_TYPES, Device, Group, Link, Memory, Ops, T
+from hyper_parallel.platform.common.host_group import HostLink
+from hyper_parallel.platform.common.solo_group import SoloGroup
+from hyper_parallel.transport.world import World
+
+
+class RoutedComm(Generic[T]):
+    def __init__(
+        self, memory: Memory[T], ops: Ops[T], device: Device, device_link: Callable[[World, str], Link[T]]
+    ) -> None:
+        self._memory, self._ops, self._device, self._device_link = memory, ops, device, device_link
+        self._start_world: Callable[[], World] | None = None
+        self._world: World | None = None
+        self._links: dict[str, Link[T]] = {}
+        self._groups: dict[tuple[tuple[int, ...], str, str], Group[T]] = {}
+
+    def open(self, start_world: Callable[[], World]) -> None:
+        self._start_world = start_world
+
+    def group(self, ranks: Sequence[int] | None, device_type: str, name: str = "world") -> Group[T]:
+        world = self._current_world()
+        members = tuple(range(world.size) if ranks is None else ranks)
+        key = members, device_type, name
+        if key not in self._groups:
+            if world.rank not in members or len(set(members) & set(range(world.size))) != len(members):
+                raise ValueError(
+                    f"A group needs distinct ranks below {world.size}, this rank ({world.rank}) among them, "
+                    f"not {list(members)}."
+                )
+            self.attach(device_type)
+            self._groups[key] = (
+                self._links[device_type].group(members, name)
+                if len(members) > 1
+                else SoloGroup(world, members, name, device_type, self._memory, self._ops)
+            )
+        return self._groups[key]
+
+    def attach(self, device_type: str, link: Link[T] | None = None) -> None:
+        if device_type not in DEVICE_TYPES:
+            raise ValueError(f"Unknown device type {device_type!r}. Use one of {', '.join(DEVICE_TYPES)}.")
+        world = self._current_world()
+        if link is not None:
+            self._links[device_type] = link
+            self._groups.clear()
+        elif device_type not in self._links:
+            self._device.select(device_type, world.local_rank)
+            if world.size > 1:
+                on_host = device_type == "cpu"
+                link = HostLink(world, self._memory) if on_host else self._device_link(world, device_type)
+                self._links[device_type] = link
+
+    def _current_world(self) -> World:
+        if self._world is None:
+            assert self._start_world, "importing hyper_parallel sets this"
+            self._world = self._start_world()
+            self._world.on_close(self._forget_world)
+        return self._world
+
+    def _forget_world(self) -> None:
+        self._world = None
+        self._links.clear()
+        self._groups.clear()

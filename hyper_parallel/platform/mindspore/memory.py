@@ -1,0 +1,125 @@
+"""Memory on MindSpore.
+
+On the CPU we work on raw memory. That is faster than an op, and in-place ops there often miss their target:
+`mul_` makes a new tensor, and `copy_` into a view never reaches the base.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import mindspore
+import numpy as np
+from mindspore import Tensor, mint, ops
+
+from hyper_parallel.platform.api import DTypeLike, Shape
+from hyper_parallel.platform.common.dtypes import unknown_dtype
+from hyper_parallel.platform.mindspore import private
+from hyper_parallel.transport.arrays import DTYPES, Array, array_at
+
+NATIVE_DTYPES: dict[str, Any] = {name: getattr(mindspore, name) for name in DTYPES}
+_NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
+_NATIVE_DEVICES = {"cpu": "CPU", "npu": "Ascend"}
+
+
+class MindSporeMemory:
+    def is_tensor(self, value: object) -> TypeGuard[Tensor]:
+        return isinstance(value, Tensor)
+
+    def dtype_name(self, of: Tensor | DTypeLike) -> str:
+        dtype = of.dtype if isinstance(of, Tensor) else of
+        try:
+            return _NAMES[dtype]
+        except (KeyError, TypeError):
+            raise unknown_dtype(dtype, "MindSpore") from None
+
+    def device_of(self, tensor: Tensor) -> str:
+        if isinstance(tensor, mindspore.Parameter) and tensor.has_init:
+            return "meta"  # its initializer has not run
+        device = tensor.device
+        return "cpu" if device == "CPU" else "npu" if device.startswith("Ascend") else device
+
+    def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
+        if device == "cpu":
+            return self.host_tensor(np.zeros(shape, DTYPES[dtype]))
+        if device == "meta":
+            with mindspore.DeviceCtx("meta"):
+                return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype])
+        return mint.zeros(tuple(shape), dtype=NATIVE_DTYPES[dtype])
+
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        tensor = self.host_tensor(np.array(array, order="C"))
+        return tensor if device == "cpu" else tensor.move_to(_NATIVE_DEVICES[device])
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        # MindSpore has a bfloat16 of its own for numpy; ours is that of ml_dtypes.
+        return np.array(self.alias(tensor).asnumpy().view(DTYPES[self.dtype_name(tensor)]), order="C")
+
+    def copy(self, tensor: Tensor, device: str | None = None) -> Tensor:
+        source = self.device_of(tensor)
+        if source == "npu" and device in (None, "npu"):
+            return mint.clone(self.contiguous(tensor))
+        copy = self.host_tensor(self.to_numpy(tensor))
+        return copy if device in (None, "cpu") else copy.move_to(_NATIVE_DEVICES[device or source])
+
+    def alias(self, tensor: Tensor, shape: Shape | None = None) -> Tensor:
+        alias = tensor.data
+        if shape is None or shape == alias.shape:
+            return alias
+        count = math.prod(shape)
+        return (alias if count == alias.size else alias.reshape((-1,))[:count]).reshape(shape)
+
+    def is_contiguous(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous()
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor.data.contiguous()
+
+    def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
+        if self.device_of(target) == "cpu":
+            values = self.host_array(source) if self._is_plain_host(source) else self.to_numpy(source).ravel()
+            self.host_array(target)[start : start + values.size] = values
+        else:
+            target.data.view(-1).narrow(0, start, source.size).copy_(self.contiguous(source).view(-1))
+
+    def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
+        on_host = [tensor for tensor in tensors if self.device_of(tensor) == "cpu"]
+        number = np.float32(float(factor)) if on_host else None
+        with np.errstate(all="ignore"):
+            for tensor in on_host:
+                if tensor.is_contiguous():
+                    array = self.host_array(tensor)
+                    np.multiply(array, number, out=array, casting="unsafe")
+                else:
+                    tensor.assign_value(self.from_numpy(self.to_numpy(tensor) * number, "cpu").astype(tensor.dtype))
+        for tensor in tensors:
+            if self.device_of(tensor) != "cpu":
+                tensor.data.mul_(ops.cast(factor, tensor.dtype))
+
+    def host_array(self, tensor: Tensor) -> Array:
+        # `data_ptr` waits for pending ops, and unlike `asnumpy` it does not copy a view.
+        return array_at(tensor.data_ptr(), math.prod(tensor.shape), DTYPES[_NAMES[tensor.dtype]])
+
+    def host_tensor(self, array: Array) -> Tensor:
+        return Tensor.from_numpy(array)
+
+    def storage_key(self, tensor: Tensor) -> int:
+        try:
+            return tensor.untyped_storage().data_ptr()
+        except RuntimeError:  # it has no memory yet
+            return 0
+
+    def locate(self, view: Tensor) -> Any:
+        return view.shape, tuple(view.stride()), view.storage_offset()
+
+    def view_at(self, base: Tensor, location: Any) -> Tensor:
+        view: Tensor = base.data if location == self.locate(base) else private.as_strided(base.data, *location)
+        return view
+
+    def version(self, tensor: Tensor) -> int:
+        return int(private.version(tensor))
+
+    def _is_plain_host(self, tensor: Tensor) -> bool:
+        return tensor.device == "CPU" and tensor.is_contiguous()

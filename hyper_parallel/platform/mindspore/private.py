@@ -1,0 +1,37 @@
+"""Every private name of MindSpore that this backend uses."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import mindspore
+import numpy
+
+if int(numpy.__version__.split(".")[0]) >= 2:
+    raise ImportError(f"MindSpore needs numpy 1, but {numpy.__version__} is installed. Run: pip install 'numpy<2'")
+
+
+def find(module: str, path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"hyper_parallel needs {module}.{path}, which MindSpore {mindspore.__version__} lacks. Use MindSpore 2.10."
+        ) from error
+
+
+Function = find("mindspore.common._grad_function", "_Function")
+no_grad = find("mindspore", "_no_grad")
+as_strided = find("mindspore.ops.auto_generate", "as_strided")
+# `mindspore.runtime.synchronize` only logs an error on the CPU.
+synchronize = find("mindspore.graph.api", "_pynative_executor.sync")
+is_recording = find("mindspore.graph.api", "_pynative_executor.requires_grad")
+backward_id = find("mindspore.graph.api", "_pynative_executor.get_current_autodiff_engine_id")
+queue_callback = find("mindspore.graph.api", "_pynative_executor.queue_backward_final_callback")
+saved_tensor_hook_is_active = find("mindspore.graph.api", "_pynative_executor.is_saved_tensor_hook_active")
+version = find("mindspore._c_expression", "TensorPy._version").__get__
+requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__get__
+
+PARAMETERS, BUFFERS, CHILDREN = "_params", "_buffers", "_cells"

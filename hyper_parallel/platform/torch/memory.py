@@ -1,0 +1,102 @@
+"""Memory on torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyper_parallel.platform.api import DTypeLike, Shape
+from hyper_parallel.platform.common.dtypes import unknown_dtype
+from hyper_parallel.platform.torch import private
+from hyper_parallel.transport.arrays import DTYPES, Array
+
+NATIVE_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+_NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
+_BFLOAT16 = DTYPES["bfloat16"]
+
+
+class TorchMemory:
+    def is_tensor(self, value: object) -> TypeGuard[Tensor]:
+        return isinstance(value, Tensor)
+
+    def dtype_name(self, of: Tensor | DTypeLike) -> str:
+        dtype = of.dtype if isinstance(of, Tensor) else of
+        try:
+            return _NAMES[dtype]
+        except (KeyError, TypeError):
+            raise unknown_dtype(dtype, "torch") from None
+
+    def device_of(self, tensor: Tensor) -> str:
+        return "cpu" if tensor.is_cpu else tensor.device.type
+
+    def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
+        return torch.zeros(shape, dtype=NATIVE_DTYPES[dtype], device=device)
+
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        return self.copy(self.host_tensor(np.require(array, requirements=["C", "W"])), device)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        copy = self.copy(tensor, "cpu")
+        return self.host_array(copy).reshape(copy.shape)
+
+    def copy(self, tensor: Tensor, device: str | None = None) -> Tensor:
+        with private.disable_subclasses():
+            return tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
+
+    def alias(self, tensor: Tensor, shape: Shape | None = None) -> Tensor:
+        alias = tensor.detach()
+        if shape is None or shape == alias.shape:
+            return alias
+        return alias.view(-1)[: math.prod(shape)].view(shape).detach()
+
+    def is_contiguous(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous()
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        return tensor.to_dense() if tensor.is_sparse else tensor.contiguous()
+
+    def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
+        with private.disable_subclasses():
+            target.detach().view(-1).narrow(0, start, source.numel()).view(source.shape).copy_(source.detach())
+
+    def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
+        by_device: dict[torch.device, list[Tensor]] = {}
+        with torch.no_grad(), private.disable_subclasses():
+            for tensor in tensors:
+                by_device.setdefault(tensor.device, []).append(tensor)
+            for device, group in by_device.items():
+                private.foreach_mul_(group, factor.to(device))
+
+    def host_array(self, tensor: Tensor) -> Array:
+        if tensor.dtype is torch.bfloat16:
+            return tensor.detach().view(torch.int16).numpy().ravel().view(_BFLOAT16)
+        return tensor.numpy(force=True).ravel()
+
+    def host_tensor(self, array: Array) -> Tensor:
+        if array.dtype is _BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def storage_key(self, tensor: Tensor) -> int:
+        try:
+            return tensor.untyped_storage().data_ptr()
+        except RuntimeError:  # sparse tensors and wrappers have no storage
+            return 0
+
+    def locate(self, view: Tensor) -> Any:
+        return view.dtype, view.shape, view.stride(), view.storage_offset()
+
+    def view_at(self, base: Tensor, location: Any) -> Tensor:
+        dtype, shape, stride, offset = location
+        base = base.detach()
+        return (base if dtype is base.dtype else base.view(-1).view(dtype)).as_strided(shape, stride, offset)
+
+    def version(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else int(private.version(tensor))

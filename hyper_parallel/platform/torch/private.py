@@ -1,0 +1,35 @@
+"""Every private name of torch that this backend uses."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+
+def find(module: str, path: str) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"hyper_parallel needs {module}.{path}, which torch {torch.__version__} lacks. Use torch 2.9 or later; "
+            "if this is a later one, update hyper_parallel."
+        ) from error
+
+
+current_graph_task_id = find("torch", "_C._current_graph_task_id")
+queue_callback = find("torch", "autograd.Variable._execution_engine.queue_callback")
+top_saved_tensors_hooks = find("torch", "_C._autograd._top_saved_tensors_default_hooks")
+functorch_is_active = find("torch", "_C._are_functorch_transforms_active")
+dispatch_mode_count = find("torch", "_C._len_torch_dispatch_stack")
+disable_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+disable_subclasses = find("torch", "_C.DisableTorchFunctionSubclass")
+swap_tensor_impl = find("torch", "_C._swap_tensor_impl")
+foreach_norm = find("torch", "_foreach_norm")
+foreach_mul_ = find("torch", "_foreach_mul_")
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+version = find("torch", "Tensor._version").__get__

@@ -1,0 +1,158 @@
+"""Joins this process to the job's other ranks, and takes it out again."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import socket
+import sys
+from datetime import timedelta
+
+from hyper_parallel.errors import CommunicationError
+from hyper_parallel.platform import get_platform, set_world_starter
+from hyper_parallel.runtime.environment import Launch, read_launch
+from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
+from hyper_parallel.transport.world import HOST_TRANSPORTS, World
+
+DEFAULT_TIMEOUT = 600.0
+_DEVICE_TRANSPORTS = {"nccl": "cuda", "hccl": "npu"}
+
+_world: World | None = None
+_owner = 0  # the process that made it: a forked data loader must not leave the job in its name
+_generations = itertools.count()
+
+
+def init_process_group(
+    transport: str | None = None, *, backend: str | None = None, timeout: float | timedelta | None = None
+) -> None:
+    """Join the other ranks. The first call that needs them does this by itself, with the defaults.
+
+    It adopts a running torch.distributed group, or reads the environment of torchrun, msrun or Slurm, or makes a
+    world of one.
+
+    Args:
+        transport: How CPU tensors travel (default: `HYPER_PARALLEL_TRANSPORT`, else the fastest that works). Or
+            "nccl" or "hccl", to start that library now and not with the first mesh.
+        backend: torch.distributed's name for `transport`.
+        timeout: How long a rank waits for others (default: `HYPER_PARALLEL_TIMEOUT`, else 600 seconds).
+    """
+    global _world, _owner
+    name = _transport_name(transport or backend)
+    if _world is not None:
+        if timeout is None and (transport or backend) in (None, _world.transport_name):
+            return
+        raise RuntimeError(
+            "The ranks have already started, so it is too late to choose a transport or timeout. Call "
+            "init_process_group before anything else that needs ranks, or call destroy_process_group first."
+        )
+    seconds = _timeout_seconds(timeout)
+    launch, board = _find_job(seconds)
+    meeting = meet(board, launch.rank, launch.size, seconds) if board else None
+    _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
+    _owner = os.getpid()
+    if name in _DEVICE_TRANSPORTS:
+        get_platform().comm.attach(_DEVICE_TRANSPORTS[name])
+
+
+def destroy_process_group() -> None:
+    """Leave the job. Meshes and sharded models made so far stop working. An adopted group is left running."""
+    _leave(clean=sys.exc_info()[0] is None)
+
+
+def is_initialized() -> bool:
+    return _world is not None
+
+
+def get_rank() -> int:
+    return current_world().rank
+
+
+def get_world_size() -> int:
+    return current_world().size
+
+
+def barrier() -> None:
+    """Return when all ranks have called it."""
+    world = current_world()
+    if world.size > 1:
+        world.monitor.barrier("at a barrier")
+
+
+def current_world() -> World:
+    if _world is None:
+        init_process_group()
+    assert _world
+    return _world
+
+
+def _transport_name(given: str | None) -> str | None:
+    name = given or os.environ.get("HYPER_PARALLEL_TRANSPORT") or None
+    known = (*HOST_TRANSPORTS, *_DEVICE_TRANSPORTS)
+    if name is not None and name not in known:
+        source = "init_process_group" if given else "HYPER_PARALLEL_TRANSPORT"
+        raise ValueError(f"{source}: unknown transport {name!r}. Use one of {', '.join(known)}.")
+    return name
+
+
+def _timeout_seconds(given: float | timedelta | None) -> float:
+    value = os.environ.get("HYPER_PARALLEL_TIMEOUT") or DEFAULT_TIMEOUT if given is None else given
+    try:
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds <= 1e8:
+        raise ValueError(f"The timeout (or HYPER_PARALLEL_TIMEOUT) must be 1e8 seconds at most and over 0: {value!r}.")
+    return seconds
+
+
+def _find_job(timeout: float) -> tuple[Launch, Board | None]:
+    generation = next(_generations)
+    if "torch.distributed" in sys.modules:
+        from hyper_parallel.transport.gloo import running_group
+
+        if running := running_group():
+            rank, size, store = running
+            launch = Launch(rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+            return launch, StoreBoard(store, f"adopted/{generation}", _adopted_host(size, store)) if size > 1 else None
+    launch = read_launch(os.environ)
+    job = f"{launch.host}:{launch.port} ({launch.job}/{generation})"
+    if launch.size == 1:
+        return launch, None
+    if launch.one_host:
+        return launch, FileBoard(job)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "HYPER_PARALLEL_PORT" not in os.environ:
+        from hyper_parallel.transport.gloo import agent_store
+
+        return launch, StoreBoard(agent_store(launch.host, launch.port, timeout), job, launch.host)
+    return launch, FixedBoard(launch.host, int(os.environ.get("HYPER_PARALLEL_PORT", launch.port + 1)), job)
+
+
+def _adopted_host(size: int, store: object) -> str:
+    """Rank 0's address, for ranks that torch.distributed has already joined."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    host = os.environ.get("MASTER_ADDR") or getattr(store, "host", None)
+    on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size) or os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
+    return LOOPBACK if on_one_host or host in ("localhost", LOOPBACK) else host or socket.gethostname()
+
+
+def _leave(*, clean: bool) -> None:
+    global _world
+    world, _world = _world, None
+    if world is not None and os.getpid() == _owner:
+        world.close(clean=clean)
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    try:
+        _leave(clean=not hasattr(sys, "last_value"))
+    except CommunicationError as error:
+        # An exception in an exit handler would leave the exit status at 0.
+        sys.stdout.flush()
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+set_world_starter(current_world)

@@ -1,0 +1,1 @@
+"""Runs test bodies on real ranks."""

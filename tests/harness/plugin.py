@@ -1,0 +1,97 @@
+"""The pytest side of the harness.
+
+A test marked `@pytest.mark.ranks(1, 2, 3)` has its body run on that many real ranks, once for each size and backend.
+Its arguments are pickled, except `platform` and `device`, which each rank fills in. The marker's options:
+
+    backends=("torch",)            only these
+    links=("gloo", "stand-in")     once over each of these, not over the one that `--link` names
+    fresh=True                     on new ranks that are ended afterwards, for tests that break them
+    joined=False                   on new ranks that have not called init_process_group
+
+Any other test can take `backend` to run once for each, and `pool` to start ranks itself.
+"""
+
+import importlib.util
+
+import pytest
+
+from tests.harness.pool import Pool, RankFailure
+from tests.harness.rank import run_test
+
+BACKENDS = ("torch", "mindspore")
+_FILLED_ON_RANKS = ("platform", "device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
+    parser.addoption("--device", default="cpu", choices=("cpu", "cuda", "npu"))
+    parser.addoption("--link", default="default", help="a host transport, or stand-in for the device code on CPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*sizes, backends, links, fresh, joined): run the body on real ranks")
+
+
+def pytest_sessionstart(session):
+    for backend in session.config.getoption("backend") or BACKENDS:
+        if importlib.util.find_spec(backend) is None:
+            pytest.exit(f"The {backend} backend is not installed. Install it, or choose with --backend.", returncode=1)
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("ranks")
+    options = marker.kwargs if marker else {}
+    if marker:
+        metafunc.fixturenames.extend({"backend", "size", "link", "pool"} - set(metafunc.fixturenames))
+    given = [name for mark in metafunc.definition.iter_markers("parametrize") for name in mark.args[0]]
+    if "backend" in metafunc.fixturenames and "backend" not in given:
+        metafunc.parametrize("backend", options.get("backends", BACKENDS))
+    if marker:
+        metafunc.parametrize("size", marker.args)
+        metafunc.parametrize("link", options.get("links", [metafunc.config.getoption("link")]))
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = (*(config.getoption("backend") or BACKENDS), None)
+    items[:] = [
+        item for item in items if getattr(getattr(item, "callspec", None), "params", {}).get("backend") in wanted
+    ]
+
+
+@pytest.fixture(scope="session")
+def pool():
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def platform():
+    """Filled in on each rank."""
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    values, names = {**pyfuncitem.callspec.params, **pyfuncitem.funcargs}, pyfuncitem._fixtureinfo.argnames
+    pool, device = pyfuncitem._request.getfixturevalue("pool"), pyfuncitem.config.getoption("device")
+    link = values["link"] if marker.kwargs.get("joined", True) else None
+    own = marker.kwargs.get("fresh") or link is None
+    ranks = (pool.fresh if own else pool.shared)(values["backend"], values["size"], link, device)
+    kwargs = {name: values[name] for name in names if name not in _FILLED_ON_RANKS}
+    wanted = [name for name in names if name in _FILLED_ON_RANKS]
+    try:
+        ranks.run(run_test, pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs, wanted)
+    except RankFailure as failure:
+        raise pytest.fail.Exception(str(failure), pytrace=False) from None
+    finally:
+        if own:
+            ranks.close()
+    return True

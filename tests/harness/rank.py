@@ -1,0 +1,28 @@
+"""What runs on a rank around a test body."""
+
+import importlib
+
+import hyper_parallel as hp
+
+DEVICE = "cpu"
+
+
+def join(link, device):
+    """`link` is "default", a transport's name, or "stand-in" for the device code over the strict stand-in."""
+    global DEVICE
+    DEVICE = device
+    platform = hp.get_platform()
+    if platform.name == "mindspore" and device == "cpu":
+        import mindspore
+
+        mindspore.runtime.launch_blocking()
+        mindspore.device_context.cpu.op_tuning.threads_num(1)
+    hp.init_process_group(None if link in ("default", "stand-in") else link)
+    platform.comm.attach(device)
+    if link == "stand-in":
+        importlib.import_module("tests.harness.stand_in").attach(platform)
+
+
+def run_test(module, name, kwargs, wanted):
+    on_rank = {"platform": hp.get_platform, "device": lambda: DEVICE}
+    getattr(importlib.import_module(module), name)(**kwargs, **{key: on_rank[key]() for key in wanted})

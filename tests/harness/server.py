@@ -1,0 +1,45 @@
+"""A process that imports a framework once and forks ranks. It runs no op: MindSpore hangs if forked after one."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+
+def serve(address, backend):
+    control = Client(address)
+    importlib.import_module(backend)
+    with contextlib.suppress(ImportError):  # for gloo, and what torch.optim loads on first use
+        importlib.import_module("torch._dynamo" if backend == "torch" else "torch.distributed")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(EOFError):
+        while True:
+            environment = control.recv()
+            if os.fork() == 0:
+                control.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                os.environ.update(environment)
+                try:
+                    work(Client(address))
+                finally:
+                    os._exit(0)
+
+
+def work(connection):
+    connection.send(os.getpid())
+    while True:
+        try:
+            module, name, args, kwargs = connection.recv()
+            connection.send((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+        except EOFError:
+            return
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

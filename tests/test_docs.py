@@ -1,0 +1,35 @@
+"""Every Python example in the docs runs. A comment above it says where: `<!-- run: torch,mindspore 2 -->`."""
+
+import os
+import re
+import runpy
+
+import pytest
+
+from tests.harness.pool import ROOT
+
+BLOCK = re.compile(r"(?:<!-- run: ([a-z,]+) (\d+) -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def examples():
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for number, (backends, size, code) in enumerate(BLOCK.findall(page.read_text())):
+            assert backends, f"example {number} of {page.name} has no `<!-- run: BACKENDS RANKS -->` above it"
+            for backend in backends.split(","):
+                yield pytest.param(backend, int(size), code, id=f"{page.stem}-{number}-{backend}")
+
+
+def run_script(path):
+    os.chdir(path.parent)
+    runpy.run_path(str(path), run_name="__main__")
+
+
+@pytest.mark.parametrize(("backend", "ranks", "code"), list(examples()))
+def test_example_runs(pool, tmp_path, backend, ranks, code):
+    script = tmp_path / "example.py"
+    script.write_text(code)
+    processes = pool.fresh(backend, ranks)
+    try:
+        processes.run(run_script, script)
+    finally:
+        processes.close()
