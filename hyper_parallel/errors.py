@@ -1,4 +1,8 @@
-"""The errors that ranks raise about each other."""
+"""The errors that ranks raise about each other, and the one for a mistake on the command line."""
+
+
+class UsageError(ValueError):
+    """Bad input to a command. It is shown as one line, with no traceback."""
 
 
 class CommunicationError(RuntimeError):
@@ -11,3 +15,10 @@ class RankDivergenceError(CommunicationError):
 
 class RankTimeoutError(CommunicationError, TimeoutError):
     """A rank waited for others longer than the process group's timeout."""
+
+
+class RankFailedError(RuntimeError):
+    """A rank that `spawn` started has failed. The message holds its traceback."""
+
+    rank: int
+    exit_status: int

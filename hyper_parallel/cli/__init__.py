@@ -1,0 +1,52 @@
+"""The `hyper-parallel` command.
+
+Each module here is a command. The first line of its docstring is its help, `add_arguments(parser)` declares its
+options, and `run(args, extra)` gets them with the arguments left over. It imports what is heavy inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+
+from hyper_parallel.errors import UsageError
+from hyper_parallel.runtime.reports import report_failure
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, extra = _parser().parse_known_args(argv)
+    try:
+        return int(args.run_command(args, extra))
+    except UsageError as error:
+        line = f"hyper-parallel: error: {error}\n"
+        if not report_failure(error, line, status=2):
+            sys.stderr.write(line)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hyper-parallel", description="Train models across many devices on PyTorch and MindSpore alike."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        if name.startswith("_"):
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        text = (module.__doc__ or name).strip()
+        command = commands.add_parser(
+            name.replace("_", "-"),
+            help=text.splitlines()[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run_command=module.run)
+    return parser

@@ -1,0 +1,103 @@
+"""Starts ranks on this host, with the variables that torchrun would give them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from hyper_parallel.errors import UsageError
+from hyper_parallel.runtime import reports
+from hyper_parallel.runtime.supervisor import Rank, Supervisor
+
+MOST_RANKS = 256  # on one host
+
+
+def launch(command: list[str], nproc: int, env: dict[str, str] | None = None) -> int:
+    """Run `command` as `nproc` ranks, with `env` added to their environment, and return the job's exit status."""
+    environments = rank_environments(nproc, {**os.environ, **(env or {})})
+    with Supervisor() as supervisor:
+        for environment in environments:
+            _start(supervisor, command, environment)
+        culprit = supervisor.wait()
+    if (culprit or supervisor.stopped_by) and sys.stdout.isatty():
+        print("\x1b[?25h", flush=True)  # a progress bar that was stopped leaves the cursor hidden
+    if supervisor.stopped_by == signal.SIGINT:
+        return 128 + signal.SIGINT
+    if culprit:
+        return _show_failure(culprit, nproc)
+    if supervisor.stopped_by and any(rank.status for rank in supervisor.ranks):
+        return 128 + supervisor.stopped_by
+    return 0
+
+
+def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str]]:
+    if not isinstance(nproc, int) or not 1 <= nproc <= MOST_RANKS:
+        raise UsageError(f"The number of ranks must be a whole number from 1 to {MOST_RANKS}, not {nproc!r}.")
+    threads = base.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // nproc))
+    defaults = {
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
+        "GLOG_v": "3",  # MindSpore's errors only
+        "PYTHONFAULTHANDLER": "1",  # a crash in native code gets a traceback too
+        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+    }
+    job = {
+        "WORLD_SIZE": str(nproc),
+        "LOCAL_WORLD_SIZE": str(nproc),
+        "GROUP_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "TORCHELASTIC_RUN_ID": secrets.token_hex(8),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+    }
+    return [{**defaults, **base, **job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its container's quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _start(supervisor: Supervisor, command: list[str], environment: dict[str, str]) -> None:
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    # A background group is stopped when it reads the terminal, as a debugger does. Another session is not.
+    on_terminal = os.isatty(0)
+    try:
+        with writer:
+            process = subprocess.Popen(
+                command,
+                env={**environment, reports.VARIABLE: f"{os.getpid()}:{writer.fileno()}"},
+                stdin=subprocess.DEVNULL if supervisor.ranks else None,
+                pass_fds=[writer.fileno()],
+                start_new_session=on_terminal,
+                preexec_fn=None if on_terminal else os.setpgrp,
+            )
+    except OSError as error:
+        raise UsageError(f"Cannot start {command[0]!r}: {error.strerror}.") from None
+    supervisor.add(process.pid, process.poll, reader)
+
+
+def _show_failure(rank: Rank, nproc: int) -> int:
+    assert rank.failure
+    sys.stderr.write(rank.failure.text)
+    if not (rank.failure.text and rank.failure.status == 2):  # a usage error is one line
+        others = "; the other ranks were stopped" if nproc > 1 else ""
+        print(f"hyper-parallel: {rank.describe_end()}{others}.", file=sys.stderr)
+    return rank.failure.status
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
