@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,12 +11,15 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.platform.mindspore.ops_empty import zeros_from
+from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps, batched_matmul, select_rows
+from hyper_parallel.platform.mindspore.ops_optimizer import MindSporeOptimizerOps
+from hyper_parallel.transport.arrays import DTYPES, Array
 
 _MEMORY = MindSporeMemory()
 
 
-class MindSporeOps:
+class MindSporeOps(MindSporeLayerOps, MindSporeOptimizerOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         native = NATIVE_DTYPES[dtype]
         return tensor if tensor.dtype == native else ops.cast(tensor, native)
@@ -40,6 +44,96 @@ class MindSporeOps:
 
     def clamp_max(self, tensor: Tensor, limit: float) -> Tensor:
         return ops.select(tensor > limit, ops.full_like(tensor, limit), tensor)
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        # The backward of `mint.split` is wrong when its gradients are views, such as those that `cat` hands back.
+        starts = itertools.accumulate(sizes, initial=0)
+        return [mint.narrow(tensor, dim, start, size) for start, size in zip(starts, sizes)]
+
+    def pad(self, tensor: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
+        def margin(length: int) -> Tensor:
+            return _filled(_resized(tensor, dim, length), value, tensor)
+
+        return ops.cat((margin(before), tensor, margin(after)), dim)
+
+    def sum(self, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if tensor.size:
+            return mint.sum(tensor, dim, keepdim)
+        shape = np.empty(tensor.shape).sum(dim, keepdims=keepdim).shape
+        return zeros_from(shape, self.cast(tensor, "int64") if tensor.dtype == mindspore.bool else tensor)
+
+    def mean(self, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return ops.mean(tensor, dim, keepdim) if tensor.size else self.sum(tensor, dim, keepdim) * math.nan
+
+    def max(self, tensor: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+        return ops.amax(tensor, dim, keepdim) if tensor.size else self.sum(tensor, dim, keepdim)
+
+    def exp(self, tensor: Tensor) -> Tensor:
+        return mint.exp(tensor)
+
+    def log(self, tensor: Tensor) -> Tensor:
+        return mint.log(tensor)
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return mint.sigmoid(tensor)
+
+    def softmax(self, tensor: Tensor, dim: int) -> Tensor:
+        return ops.softmax(tensor, dim)
+
+    def logsumexp(self, tensor: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+        if not tensor.size:
+            return self.sum(tensor, dim, keepdim)
+        # `ops.logsumexp` differentiates through its maximum, slowly, and gives NaN for a row of -inf.
+        peak = ops.amax(_MEMORY.alias(tensor), dim, True)
+        peak = self.where(ops.isfinite(peak), peak, 0)
+        result = mint.log(mint.sum(mint.exp(tensor - peak), dim, True)) + peak
+        return result if keepdim else ops.squeeze(result, dim)
+
+    def equal(self, tensor: Tensor, other: Tensor | float) -> Tensor:
+        return mint.eq(tensor, other)
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        other = ops.cast(otherwise, chosen.dtype) if isinstance(otherwise, Tensor) else _filled((), otherwise, chosen)
+        shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
+        if not math.prod(shape):
+            return zeros_from(shape, chosen, other)
+        return ops.select(*[t if t.shape == shape else ops.broadcast_to(t, shape) for t in (condition, chosen, other)])
+
+    def matmul(self, left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+        return batched_matmul(left, right, transpose_right)
+
+    def index_select(self, tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
+        return select_rows(tensor, dim % tensor.ndim, indices)
+
+    def take_along_dim(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        return mint.gather(tensor, dim, indices) if indices.size else zeros_from(indices.shape, tensor)
+
+    def index_add(self, tensor: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        if not rows.size:
+            return tensor + zeros_from(tensor.shape, rows)
+        return ops.tensor_scatter_add(tensor, indices.reshape((-1, 1)), rows)  # `index_add` changes its input
+
+    def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if tensor.size:
+            indices = ops.cast(ops.topk(_MEMORY.contiguous(tensor), k)[1], mindspore.int64)
+        else:
+            indices = _MEMORY.zeros(_resized(tensor, -1, k), "int64", _MEMORY.device_of(tensor))
+        return self.take_along_dim(tensor, indices, -1), indices
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        if _MEMORY.device_of(tensor) == "cpu":
+            return _MEMORY.host_tensor(np.argsort(_MEMORY.to_numpy(tensor), kind="stable"))
+        return mint.sort(_MEMORY.alias(tensor), dim=-1, stable=True)[1]
+
+
+def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:
+    shape = list(tensor.shape)
+    shape[dim] = length
+    return tuple(shape)
+
+
+def _filled(shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
+    return _MEMORY.from_numpy(np.full(shape, value, DTYPES[_MEMORY.dtype_name(like)]), _MEMORY.device_of(like))
 
 
 def _host_norm(array: Array, order: float) -> float:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
+from hyper_parallel.platform.torch.ops_layers import TorchLayerOps
+from hyper_parallel.platform.torch.ops_optimizer import TorchOptimizerOps
 
 
-class TorchOps:
+class TorchOps(TorchLayerOps, TorchOptimizerOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(NATIVE_DTYPES[dtype])
 
@@ -36,3 +38,59 @@ class TorchOps:
 
     def clamp_max(self, tensor: Tensor, limit: float) -> Tensor:
         return tensor.clamp(max=limit)
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        return torch.split(tensor, list(sizes), dim)
+
+    def pad(self, tensor: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
+        later_dims = tensor.ndim - 1 - dim % tensor.ndim
+        return torch.nn.functional.pad(tensor, (0, 0) * later_dims + (before, after), value=value)
+
+    def sum(self, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return tensor.sum(dim, keepdim)
+
+    def mean(self, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return tensor.mean(dim, keepdim)
+
+    def max(self, tensor: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+        return tensor.amax(dim, keepdim)
+
+    def exp(self, tensor: Tensor) -> Tensor:
+        return tensor.exp()
+
+    def log(self, tensor: Tensor) -> Tensor:
+        return tensor.log()
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return tensor.sigmoid()
+
+    def softmax(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.softmax(dim)
+
+    def logsumexp(self, tensor: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+        return tensor.logsumexp(dim, keepdim)
+
+    def equal(self, tensor: Tensor, other: Tensor | float) -> Tensor:
+        return tensor == other
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        return torch.where(condition, chosen, otherwise).to(chosen.dtype)
+
+    def matmul(self, left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+        return left @ (right.mT if transpose_right else right)
+
+    def index_select(self, tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
+        return tensor.index_select(dim, indices)
+
+    def take_along_dim(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        return tensor.gather(dim, indices)
+
+    def index_add(self, tensor: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return tensor.index_add(0, indices, rows)
+
+    def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, indices = tensor.topk(k)
+        return values, indices
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return tensor.argsort(dim=-1, stable=True)
