@@ -4,6 +4,7 @@ from hyper_parallel.platform.api.autograd import Autograd, Node
 from hyper_parallel.platform.api.comm import Comm, Group, Incoming, Link
 from hyper_parallel.platform.api.device import DEVICE_TYPES, Device
 from hyper_parallel.platform.api.guards import Guards
+from hyper_parallel.platform.api.layers import Layers
 from hyper_parallel.platform.api.memory import Memory
 from hyper_parallel.platform.api.modules import Modules
 from hyper_parallel.platform.api.ops import Ops
@@ -22,6 +23,7 @@ __all__ = [
     "Group",
     "Guards",
     "Incoming",
+    "Layers",
     "Link",
     "Memory",
     "Module",

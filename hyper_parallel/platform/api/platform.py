@@ -7,6 +7,7 @@ from typing import Protocol
 from hyper_parallel.platform.api.collectives import DifferentiableCollectives
 from hyper_parallel.platform.api.device import Device
 from hyper_parallel.platform.api.guards import Guards
+from hyper_parallel.platform.api.layers import Layers
 from hyper_parallel.platform.api.modules import Modules
 from hyper_parallel.platform.api.recompute import Recompute
 from hyper_parallel.platform.api.tape import Tape
@@ -38,3 +39,6 @@ class Platform(DifferentiableCollectives[T], Protocol[T]):
 
     @property
     def guards(self) -> Guards[T]: ...
+
+    @property
+    def layers(self) -> Layers[T]: ...

@@ -9,6 +9,7 @@ from hyper_parallel.platform.api import (
     Comm,
     Device,
     Guards,
+    Layers,
     Memory,
     Modules,
     Ops,
@@ -33,6 +34,7 @@ class Roles(DifferentiableCollectives[T]):
     recompute: Recompute[T]
     training_state: TrainingState[T]
     guards: Guards[T]
+    layers: Layers[T]
 
     def __repr__(self) -> str:
         return f"<Platform {self.name}>"

@@ -11,6 +11,7 @@ from hyper_parallel.platform.mindspore.autograd import MindSporeAutograd
 from hyper_parallel.platform.mindspore.comm import device_link
 from hyper_parallel.platform.mindspore.device import MindSporeDevice
 from hyper_parallel.platform.mindspore.guards import MindSporeGuards
+from hyper_parallel.platform.mindspore.layers import MindSporeLayers
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.modules import MindSporeModules
 from hyper_parallel.platform.mindspore.ops import MindSporeOps
@@ -31,6 +32,7 @@ def create() -> Platform[mindspore.Tensor]:
         MindSporeAutograd(),
         comm,
         tape=MindSporeTape(),
+        layers=MindSporeLayers(),
         guards=MindSporeGuards(),
         training_state=MindSporeTrainingState(),
         recompute=MindSporeRecompute(),

@@ -11,6 +11,7 @@ from hyper_parallel.platform.torch.autograd import TorchAutograd
 from hyper_parallel.platform.torch.comm import device_link
 from hyper_parallel.platform.torch.device import TorchDevice
 from hyper_parallel.platform.torch.guards import TorchGuards
+from hyper_parallel.platform.torch.layers import TorchLayers
 from hyper_parallel.platform.torch.memory import TorchMemory
 from hyper_parallel.platform.torch.modules import TorchModules
 from hyper_parallel.platform.torch.ops import TorchOps
@@ -31,6 +32,7 @@ def create() -> Platform[torch.Tensor]:
         TorchAutograd(),
         comm,
         tape=TorchTape(),
+        layers=TorchLayers(),
         guards=TorchGuards(),
         training_state=TorchTrainingState(),
         recompute=TorchRecompute(),

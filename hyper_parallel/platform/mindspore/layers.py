@@ -1,0 +1,2 @@
+class MindSporeLayers:
+    pass
