@@ -2,28 +2,164 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
+from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_of_axes
+from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
+from hyper_parallel.dtensor.redistribute import layout_for, route, summing_gradients
 from hyper_parallel.dtensor.whole import gather_whole
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
 
 
 class DTensor:
-    def __init__(self, local: Tensor, layout: Layout) -> None:
-        """`local` has no padding."""
-        self._local, self.layout = local, layout
+    """An explicit value for state dicts and the edges of modules. It does no arithmetic: `local_map` does."""
+
+    def __init__(
+        self,
+        local: Tensor,
+        layout: Layout,
+        placements: Sequence[Placement] | None = None,
+        device_mesh: DeviceMesh | None = None,
+    ) -> None:
+        """`local` has no padding. Each cut of `layout` is a mesh dimension. Users call `from_local`."""
+        self._local, self._layout, self._mesh = local, layout, device_mesh
+        self.placements: tuple[Placement, ...] = tuple(
+            placements or (Replicate() if split.dim is None else Shard(split.dim) for split in layout.splits)
+        )
+
+    @staticmethod
+    def from_local(
+        local_tensor: Tensor,
+        device_mesh: DeviceMesh,
+        placements: Sequence[Placement] | None = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+    ) -> DTensor:
+        """The tensor that the ranks' parts make up. Gradients flow back to them.
+
+        Without the whole's `shape`, the ranks tell each other their sizes, so uneven parts come out right.
+        With `run_check`, replicas take the values of the first of them.
+        """
+        placements = _checked(local_tensor, device_mesh, placements, "DTensor.from_local")
+        if shape is None:
+            layout = _layout_of_parts(tuple(local_tensor.shape), device_mesh, placements)
+        elif len(shape) != local_tensor.ndim:
+            raise ValueError(f"A part of shape {tuple(local_tensor.shape)} cannot be of a whole of shape {shape}.")
+        else:
+            layout = layout_for(tuple(shape), device_mesh.axes, placements)
+        if layout.local_shape != tuple(local_tensor.shape):
+            raise ValueError(
+                f"Under {placements}, this rank's part of a tensor of shape {layout.shape} has shape "
+                f"{layout.local_shape}, not {tuple(local_tensor.shape)}. Cut it as torch.chunk does."
+            )
+        if run_check:
+            replicated = [axis for axis, p in zip(device_mesh.axes, placements) if isinstance(p, Replicate)]
+            local_tensor = moves.Move(lambda x: broadcast(x, replicated, 0), moves.keep)(local_tensor)
+        return DTensor(local_tensor, layout, placements, device_mesh)
+
+    @property
+    def layout(self) -> Layout:
+        """Where this rank's values lie in the whole."""
+        if any(isinstance(placement, Partial) for placement in self.placements):
+            raise ValueError(
+                f"No rank holds any of the values of a DTensor under {self.placements}, only terms of them. "
+                "Redistribute it to Replicate() or Shard(dim) first."
+            )
+        return self._layout
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """For a parameter's DTensor, one dimension for each cut, in the order they were made."""
+        if self._mesh is None:
+            self._mesh = mesh_of_axes([split.mesh for split in self._layout.splits])
+        return self._mesh
 
     @property
     def shape(self) -> Shape:
-        return self.layout.shape
+        return self._layout.shape
 
-    def to_local(self) -> Tensor:
-        return self._local
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
-    def full_tensor(self) -> Tensor:
-        return gather_whole(self._local, self.layout, "gathering a full tensor")
+    @property
+    def dtype(self) -> Any:
+        """The framework's own."""
+        return self._local.dtype  # type: ignore[attr-defined]
+
+    @property
+    def requires_grad(self) -> bool:
+        return get_platform().autograd.requires_grad(self._local)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's part, or under Partial its term.
+
+        Where each rank makes another use of a replicated value, say Partial() there in `grad_placements`.
+        """
+        if grad_placements is None:
+            return self._local
+        wanted = checked_placements(grad_placements, len(self.placements), self.ndim)
+        steps = []
+        for split, held, grad in zip(self._layout.splits, self.placements, wanted):
+            if grad == Partial() and held == Replicate():
+                steps.append(summing_gradients(split.mesh.get_group(), "summing a DTensor's gradient"))
+            elif grad != held and not (isinstance(held, Partial) and grad == Replicate()):
+                raise ValueError(
+                    f"The gradient of a part under {held} cannot lie as {grad}. It lies as the part does, or as "
+                    "Partial() for a replicated one."
+                )
+        return moves.chain(steps)(self._local) if steps else self._local
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+    ) -> DTensor:
+        """The same value under other placements. It is differentiable, and all ranks of the mesh must call it."""
+        if isinstance(device_mesh, Sequence):
+            raise TypeError("redistribute takes the mesh first. Write redistribute(placements=[...]).")
+        if device_mesh is not None and device_mesh.mesh.tolist() != self.device_mesh.mesh.tolist():
+            raise ValueError(
+                f"A DTensor on {self.device_mesh!r} cannot move to {device_mesh!r}. Use "
+                "distribute_tensor(x.full_tensor(), mesh, placements)."
+            )
+        if placements is None:
+            raise ValueError("redistribute needs the placements to go to.")
+        target = checked_placements(placements, len(self.placements), self.ndim)
+        axes = [split.mesh for split in self._layout.splits]
+        local, layout, source = self._local, self._layout, self.placements
+        if not self.shape and layout.box:  # a scalar parameter, cut as if it had one dimension
+            local, source = gather_whole(local, layout, "gathering a scalar"), (Replicate(),) * len(axes)
+            layout = layout_for((), axes, source)
+        if steps := route(layout, source, target):
+            local = moves.chain(steps)(local)
+        return DTensor(local, layout_for(self.shape, axes, target), target, self._mesh)
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """The whole, in memory of its own, on every rank of the mesh. It is differentiable."""
+        if not self.requires_grad and not any(isinstance(placement, Partial) for placement in self.placements):
+            return gather_whole(self._local, self._layout, "gathering a full tensor")
+        whole = self.redistribute(placements=[Replicate()] * len(self.placements))
+        local = whole.to_local(grad_placements=grad_placements)
+        memory = get_platform().memory
+        is_shared = memory.storage_key(local) == memory.storage_key(self._local)
+        return moves.Move(memory.copy, moves.keep)(local) if is_shared else local
+
+    def __repr__(self) -> str:
+        return (
+            f"DTensor(shape={self.shape}, dtype={get_platform().memory.dtype_name(self._local)}, "
+            f"placements={self.placements}, local_shape={tuple(self._local.shape)})"
+        )
+
+    def __deepcopy__(self, memo: object) -> DTensor:
+        return DTensor(get_platform().memory.copy(self._local), self._layout, self.placements, self._mesh)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -31,10 +167,103 @@ class DTensor:
             "hyper_parallel.full_state_dict(model), or hyper_parallel.save_checkpoint."
         )
 
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(_NO_ARITHMETIC)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __matmul__ = __rmatmul__ = __pow__ = __rpow__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __getitem__ = __setitem__ = __float__ = __int__ = __bool__ = __array__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(_NO_ARITHMETIC)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A DTensor has no {name!r}. {_NO_ARITHMETIC}")
+
+
+_NO_ARITHMETIC = (
+    "A DTensor does no arithmetic. Compute on the ranks' parts with hyper_parallel.local_map or .to_local(), or on "
+    "the whole with .full_tensor()."
+)
+
+
+def distribute_tensor(
+    tensor: Tensor,
+    device_mesh: DeviceMesh,
+    placements: Sequence[Placement] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> DTensor:
+    """Lay out the whole that the rank at index `src_data_rank` of each mesh dimension holds; with None, this rank's.
+
+    The gradient that flows back to `tensor` is the whole one, on every rank.
+    """
+    placements = _checked(tensor, device_mesh, placements, "distribute_tensor", may_be_elsewhere=True)
+    memory = get_platform().memory
+    device = memory.device_of(tensor)
+    layout = layout_for(tuple(tensor.shape), device_mesh.axes, placements)
+    if device == "meta":
+        return DTensor(moves.zeros_like(tensor, layout.local_shape), layout, placements, device_mesh)
+    axes = () if src_data_rank is None else device_mesh.axes
+    arrive = moves.Move(
+        lambda x: broadcast(memory.copy(x, device_mesh.device_type), axes, src_data_rank or 0),
+        lambda g: g if device == device_mesh.device_type else memory.copy(g, device),
+    )
+    whole = (Replicate(),) * device_mesh.ndim
+    steps = route(layout_for(layout.shape, device_mesh.axes, whole), whole, placements)
+    return DTensor(moves.chain([arrive, *steps])(tensor), layout, placements, device_mesh)
+
 
 def full_tensor(x: Tensor | DTensor, *, like: Tensor | None = None) -> Tensor:
     """The whole of a parameter, a DTensor or a plain tensor, or of a gradient or state laid out `like` a parameter."""
     if isinstance(x, DTensor):
         return x.full_tensor()
+    memory = get_platform().memory
+    for value in (x,) if like is None else (x, like):
+        if not memory.is_tensor(value):
+            raise TypeError(f"full_tensor takes tensors of this process's framework, not {type(value).__name__}.")
     layout = layout_of(x if like is None else like)
-    return get_platform().memory.copy(x) if layout is None else gather_whole(x, layout, "gathering a full tensor")
+    return memory.copy(x) if layout is None else gather_whole(x, layout, "gathering a full tensor")
+
+
+def broadcast(tensor: Tensor, axes: Sequence[DeviceMesh], source: int) -> Tensor:
+    """The values of the rank at index `source` of each of these 1-D meshes, with no history."""
+    for axis in axes:
+        if not 0 <= source < axis.size() and axis.size() > 1:
+            raise ValueError(f"src_data_rank={source} is not an index into {axis!r}.")
+        if axis.size() > 1 and math.prod(tensor.shape):
+            tensor = get_platform().memory.contiguous(tensor)
+            (tensor,) = axis.get_group().broadcast([tensor], source, "broadcasting a tensor")()
+    return tensor
+
+
+def _checked(
+    tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement] | None, name: str, may_be_elsewhere: bool = False
+) -> tuple[Placement, ...]:
+    memory = get_platform().memory
+    if not memory.is_tensor(tensor):
+        raise TypeError(f"{name} takes a plain tensor of this process's framework, not {type(tensor).__name__}.")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"{name} takes a mesh from hyper_parallel.init_device_mesh, not {type(mesh).__name__}.")
+    if not may_be_elsewhere and memory.device_of(tensor) not in (mesh.device_type, "meta"):
+        raise ValueError(f"{name} got a tensor on '{memory.device_of(tensor)}' for {mesh!r}. Move it.")
+    return checked_placements(placements, mesh.ndim, tensor.ndim)
+
+
+def _layout_of_parts(shape: Shape, mesh: DeviceMesh, placements: Sequence[Placement]) -> Layout:
+    """Parts of any lengths are laid end to end, from the innermost cut outwards."""
+    cuts: list[Sequence[range]] = []
+    for axis, placement in zip(reversed(mesh.axes), reversed(placements)):
+        group, doing = axis.get_group(), "finding the shape of a DTensor"
+        if isinstance(placement, Shard):
+            cuts.append(moves.ranges_in(group, shape, placement.dim, doing))
+            shape = moves.resized(shape, placement.dim, cuts[-1][-1].stop)
+        elif len(set(shapes := moves.shapes_in(group, shape, doing))) > 1:
+            raise ValueError(f"Under {placement} all ranks hold one shape, but they hold {shapes}.")
+    layout = Layout(shape)
+    for axis, placement in zip(mesh.axes, placements):
+        layout = (
+            layout.split(axis, placement.dim, cuts.pop()) if isinstance(placement, Shard) else layout.replicated(axis)
+        )
+    return layout

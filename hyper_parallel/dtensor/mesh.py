@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,17 @@ class DeviceMesh:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.mesh.shape
+
+    @cached_property
+    def axes(self) -> tuple[DeviceMesh, ...]:
+        """The 1-D meshes through this rank, one for each dimension."""
+        if self.ndim == 1:
+            return (self,)
+        names = [(name,) for name in self.mesh_dim_names] if self.mesh_dim_names else [None] * self.ndim
+        axes = [DeviceMesh(self.device_type, g.ranks, mesh_dim_names=name) for g, name in zip(self._groups, names)]
+        for axis in axes:
+            axis._parent = self
+        return tuple(axes)
 
     def size(self, mesh_dim: int | str | None = None) -> int:
         return self.mesh.size if mesh_dim is None else self.shape[self._dim(mesh_dim)]
@@ -152,6 +164,25 @@ def init_device_mesh(
             f"the shape, or start the script with `hyper-parallel run --nproc {math.prod(mesh_shape)}`."
         )
     return DeviceMesh(device_type, np.arange(size).reshape(tuple(mesh_shape)), mesh_dim_names=mesh_dim_names)
+
+
+def mesh_of_axes(axes: Sequence[DeviceMesh]) -> DeviceMesh:
+    """The grid that 1-D meshes through this rank span."""
+    if len(axes) == 1:
+        return axes[0]
+    root = axes[0]
+    while root._parent is not None:
+        root = root._parent
+    # A step along an axis is a step among the places of the mesh that it was sliced from, whatever ranks lie there.
+    ranks = root.mesh.ravel().tolist()
+    if not all(rank in ranks for axis in axes for rank in axis.mesh.tolist()):
+        ranks = list(range(get_world_size()))
+    here = ranks.index(root.get_rank())
+    steps = [[ranks.index(rank) - here for rank in axis.mesh.tolist()] for axis in axes]
+    places = here + sum(np.ix_(*steps))
+    names = [name for axis in axes for name in axis.mesh_dim_names or ()]
+    named = len(set(names)) == len(axes)
+    return DeviceMesh(root.device_type, np.take(ranks, places, mode="wrap"), mesh_dim_names=names if named else None)
 
 
 def _checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:

@@ -1,0 +1,206 @@
+"""Plain collectives along any dim, over runs of any lengths, and the node that makes a pair of them differentiable.
+
+`ranges` holds one run for each rank of the group. They ascend, may be empty, and equal ones are replicas.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parallel.dtensor.layout import chunk_ranges
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.transport.arrays import ReduceOp
+
+Ranges = Sequence[range]
+
+
+class Move(NamedTuple):
+    """A change of a rank's tensor, and the change that its gradient takes on the way back."""
+
+    there: Callable[[Tensor], Tensor]
+    back: Callable[[Tensor], Tensor]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return get_platform().autograd.apply(self, (tensor,))[0]
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return (get_platform().memory.alias(self.there(inputs[0])),)
+
+    def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        return (None if grads[0] is None else self.back(grads[0]),)
+
+
+def chain(moves: Sequence[Move]) -> Move:
+    """One node for them all, so that backward never runs some of their collectives without the others."""
+
+    def there(tensor: Tensor) -> Tensor:
+        for move in moves:
+            tensor = move.there(tensor)
+        return tensor
+
+    def back(grad: Tensor) -> Tensor:
+        for move in reversed(moves):
+            grad = move.back(grad)
+        return grad
+
+    return Move(there, back)
+
+
+def keep(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def ranges_of(lengths: Sequence[int]) -> tuple[range, ...]:
+    return tuple(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=0))))
+
+
+def filled_ranges(length: int, parts: int) -> tuple[range, ...]:
+    """Chunks, unless one of them would be empty: then runs that differ by one at most."""
+    chunks = chunk_ranges(length, parts)
+    return chunks if chunks[-1] else ranges_of([len(range(i, length, parts)) for i in range(parts)])
+
+
+def shapes_in(group: Group, shape: Shape, doing: str) -> list[Shape]:
+    """Every rank's `shape`. They travel between the hosts, so no device waits for them."""
+    if group.size == 1 or not shape:
+        return [tuple(shape)] * group.size
+    platform = get_platform()
+    hosts = group if group.device_type == "cpu" else platform.comm.group(group.ranks, "cpu", "shapes")
+    own = platform.memory.host_tensor(np.array(shape, np.int64))
+    (table,) = hosts.all_gather([own], [(group.size, len(shape))], doing)()
+    return [tuple(row) for row in platform.memory.host_array(table).reshape(group.size, -1).tolist()]
+
+
+def ranges_in(group: Group, shape: Shape, dim: int, doing: str) -> tuple[range, ...]:
+    """The runs along `dim` that the ranks' tensors make when laid end to end."""
+    shapes = shapes_in(group, shape, doing)
+    if len({resized(other, dim, 0) for other in shapes}) > 1:
+        raise ValueError(f"The ranks hold shapes {shapes} while {doing}, but they may differ only in dim {dim}.")
+    return ranges_of([other[dim] for other in shapes])
+
+
+def resized(shape: Shape, dim: int, length: int) -> Shape:
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
+def zeros_like(tensor: Tensor, shape: Shape | None = None) -> Tensor:
+    memory = get_platform().memory
+    shape = tuple(tensor.shape) if shape is None else shape
+    return memory.zeros(shape, memory.dtype_name(tensor), memory.device_of(tensor))
+
+
+def take(whole: Tensor, dim: int, run: range) -> Tensor:
+    """A copy of one run: a view would keep the whole alive."""
+    shape = resized(whole.shape, dim, len(run))
+    if not math.prod(shape):
+        return zeros_like(whole, shape)
+    return get_platform().memory.copy(_view(whole, dim, run))
+
+
+def embed(part: Tensor, dim: int, run: range, length: int) -> Tensor:
+    """`part` in its run of a tensor of zeros."""
+    before, after = (zeros_like(part, resized(part.shape, dim, n)) for n in (run.start, length - run.stop))
+    return _join([before, part, after], dim, part, resized(part.shape, dim, length))
+
+
+def reduce(tensor: Tensor, group: Group, doing: str, op: ReduceOp = "sum", scale: float = 1.0) -> Tensor:
+    if not math.prod(tensor.shape):
+        return tensor
+    return group.all_reduce([get_platform().memory.contiguous(tensor)], doing, op, scale)()[0]
+
+
+def gather(part: Tensor, group: Group, dim: int, ranges: Ranges, doing: str) -> Tensor:
+    """The ranks' parts joined along `dim`."""
+    memory = get_platform().memory
+    shape = resized(part.shape, dim, ranges[-1].stop)
+    if not math.prod(shape):
+        return zeros_like(part, shape)
+    longest = max(map(len, ranges))
+    piece = memory.contiguous(part if part.shape[dim] == longest else _padded(part, dim, longest))
+    if _lie_in_order(shape, dim, ranges):
+        return group.all_gather([piece], [shape], doing)()[0]
+    (flat,) = group.all_gather([piece], [(group.size * math.prod(piece.shape),)], doing)()
+    step = math.prod(piece.shape)
+    parts = [
+        _unpack(flat, index * step, resized(shape, dim, len(run)))
+        for index, run in enumerate(ranges)
+        if run and index == ranges.index(run)
+    ]
+    return _join(parts, dim, part, shape)
+
+
+def scatter(
+    whole: Tensor, group: Group, dim: int, ranges: Ranges, doing: str, op: ReduceOp = "sum", scale: float = 1.0
+) -> Tensor:
+    """This rank's run of the reduction of the ranks' tensors."""
+    memory = get_platform().memory
+    shape = resized(whole.shape, dim, len(ranges[group.index]))
+    if not math.prod(whole.shape):
+        return zeros_like(whole, shape)
+    longest = resized(whole.shape, dim, max(map(len, ranges)))
+    if _lie_in_order(whole.shape, dim, ranges):
+        packed = memory.contiguous(whole)
+    else:
+        step = math.prod(longest)
+        packed = _pack(whole, dim, ranges, range(0, group.size * step, step), (group.size * step,))
+    (piece,) = group.reduce_scatter([packed], [longest], doing, op, scale)()
+    return piece if shape == longest else _unpack(piece.reshape((-1,)), 0, shape)
+
+
+def swap(part: Tensor, group: Group, joined: int, held: Ranges, cut: int, wanted: Ranges, doing: str) -> Tensor:
+    """One all-to-all: from the run of `held` along dim `joined`, to the run of `wanted` along dim `cut`."""
+    shape = resized(resized(part.shape, joined, held[-1].stop), cut, len(wanted[group.index]))
+    sent = [math.prod(resized(part.shape, cut, len(run))) for run in wanted]
+    shapes = [resized(shape, joined, len(run)) for run in held]
+    received = [math.prod(incoming) for incoming in shapes]
+    packed = _pack(part, cut, wanted, [run.start for run in ranges_of(sent)], (sum(sent),))
+    (flat,) = group.all_to_all(packed, sent, received, doing)()
+    parts = [_unpack(flat, run.start, incoming) for run, incoming in zip(ranges_of(received), shapes)]
+    return _join(parts, joined, part, shape)
+
+
+def _lie_in_order(shape: Shape, dim: int, ranges: Ranges) -> bool:
+    """Whether the parts, each padded to the longest, follow each other in memory just as they do in the whole."""
+    return math.prod(shape[:dim]) == 1 and tuple(ranges) == chunk_ranges(shape[dim], len(ranges))
+
+
+def _view(tensor: Tensor, dim: int, run: range) -> Tensor:
+    platform = get_platform()
+    tensor = platform.memory.alias(tensor)
+    return tensor if len(run) == tensor.shape[dim] else platform.ops.narrow(tensor, dim, run.start, len(run))
+
+
+def _padded(part: Tensor, dim: int, length: int) -> Tensor:
+    """The part's elements first, then zeros."""
+    piece = zeros_like(part, resized(part.shape, dim, length))
+    if math.prod(part.shape):
+        get_platform().memory.write(piece, part)
+    return piece
+
+
+def _pack(whole: Tensor, dim: int, ranges: Ranges, starts: Sequence[int], shape: Shape) -> Tensor:
+    packed = zeros_like(whole, shape)
+    for run, start in zip(ranges, starts):
+        if run and math.prod(whole.shape):
+            get_platform().memory.write(packed, _view(whole, dim, run), start)
+    return packed
+
+
+# MindSpore's ops fail on empty tensors, so these two never hand it one.
+def _unpack(flat: Tensor, start: int, shape: Shape) -> Tensor:
+    count = math.prod(shape)
+    return _view(flat, 0, range(start, start + count)).reshape(shape) if count else zeros_like(flat, shape)
+
+
+def _join(parts: Sequence[Tensor], dim: int, like: Tensor, shape: Shape) -> Tensor:
+    platform = get_platform()
+    filled = [platform.memory.alias(part) for part in parts if math.prod(part.shape)]
+    if len(filled) > 1:
+        return platform.memory.contiguous(platform.ops.cat(filled, dim))
+    return platform.memory.copy(filled[0]) if filled else zeros_like(like, shape)

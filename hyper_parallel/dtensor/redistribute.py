@@ -1,0 +1,140 @@
+"""The collectives that take a tensor from one placement to another, each beside its backward.
+
+A replicated value counts once. So a rank's gradient is the whole one under Replicate, its run of that under Shard,
+and under Partial the derivative with respect to its own term: for a sum, the whole one again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+from hyper_parallel.dtensor import moves
+from hyper_parallel.dtensor.layout import Layout, Split, chunk_ranges
+from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.moves import Move, Ranges, keep
+from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, commute
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.transport.arrays import ReduceOp
+
+_DOING = "redistributing a DTensor"
+
+
+def layout_for(shape: Shape, meshes: Sequence[DeviceMesh], placements: Sequence[Placement]) -> Layout:
+    """Mesh dimensions that shard the same tensor dimension cut it in their order."""
+    layout = Layout(tuple(shape))
+    for mesh, placement in zip(meshes, placements):
+        layout = layout.split(mesh, placement.dim) if isinstance(placement, Shard) else layout.replicated(mesh)
+    return layout
+
+
+def route(layout: Layout, source: Sequence[Placement], target: Sequence[Placement]) -> list[Move]:
+    """The moves from a part of `layout` under `source`, to the part of `layout_for` under `target`."""
+    splits, current = layout.splits, list(source)
+    goal = layout_for(layout.shape, [split.mesh for split in splits], target).splits
+    # A cut that lies inside a changing one, along the same tensor dimension, is undone first and made again after.
+    unsettled: set[int | None] = set()
+    changing, undone = [], []
+    for index, (split, wanted) in enumerate(zip(splits, goal)):
+        if split.dim is not None and (split.dim in unsettled or not _is_a_partition(split, wanted)):
+            undone.append(index)
+        if index in undone or source[index] != target[index] or split.ranges != wanted.ranges:
+            changing.append(index)
+            if split.mesh.size() > 1:
+                unsettled |= {split.dim, wanted.dim}
+    steps = []
+    if not commute([*source, *target]):
+        undone += [index for index, placement in enumerate(source) if isinstance(placement, Partial)]
+        changing = sorted({*changing, *undone})
+    for index in sorted(undone, reverse=True):
+        steps.append(step(splits[index].mesh.get_group(), current[index], Replicate(), splits[index].ranges))
+        current[index] = Replicate()
+    for index in changing:
+        group = splits[index].mesh.get_group()
+        steps.append(step(group, current[index], target[index], splits[index].ranges, goal[index].ranges))
+    return steps
+
+
+def _is_a_partition(split: Split, wanted: Split) -> bool:
+    """False for runs with replicas, and for runs that are to become others along the same dimension."""
+    if split.dim == wanted.dim:
+        return split.ranges == chunk_ranges(split.ranges[-1].stop, len(split.ranges))
+    return sum(map(len, split.ranges)) == split.ranges[-1].stop
+
+
+def step(
+    group: Group, source: Placement, target: Placement, held: Ranges = (), wanted: Ranges = (), doing: str = _DOING
+) -> Move:
+    """The move along one mesh dimension. `held` and `wanted` are the runs of a source and a target that are Shard."""
+    if source == target or group.size == 1:
+        return Move(keep, keep)
+    if isinstance(source, Shard):
+        gather, take = _gather_and_take(group, source.dim, held, doing)
+        if isinstance(target, Shard):
+            return Move(
+                lambda x: moves.swap(x, group, source.dim, held, target.dim, wanted, doing),
+                lambda g: moves.swap(g, group, target.dim, wanted, source.dim, held, doing),
+            )
+        if target == Partial("sum"):
+            return Move(lambda x: moves.embed(x, source.dim, held[group.index], held[-1].stop), take)
+        return moves.chain([Move(gather, take), step(group, Replicate(), target, doing=doing)])
+    if isinstance(source, Replicate):
+        if isinstance(target, Shard):
+            gather, take = _gather_and_take(group, target.dim, wanted, doing)
+            return Move(take, gather)
+        if target == Partial("sum"):
+            return Move(moves.zeros_like if group.index else keep, keep)
+        return summing_gradients(group, doing)
+    if source.reduce_op in ("max", "min"):
+        reduce = _extreme(group, cast(ReduceOp, source.reduce_op), doing)
+        return moves.chain([reduce, step(group, Replicate(), target, (), wanted, doing)])
+    scale = 1 / group.size if source.reduce_op == "avg" else 1.0
+    share = keep if scale == 1.0 else partial(_scaled, scale=scale)
+    if isinstance(target, Shard):
+        gather, _ = _gather_and_take(group, target.dim, wanted, doing)
+        return Move(
+            lambda x: moves.scatter(x, group, target.dim, wanted, doing, scale=scale), lambda g: share(gather(g))
+        )
+    reduce = Move(lambda x: moves.reduce(x, group, doing, scale=scale), share)
+    return reduce if isinstance(target, Replicate) else moves.chain([reduce, step(group, Replicate(), target)])
+
+
+def summing_gradients(group: Group, doing: str) -> Move:
+    """For a replicated value of which each rank makes another use."""
+    return Move(keep, lambda g: moves.reduce(g, group, doing))
+
+
+def gathering_for_split_use(group: Group, dim: int, held: Ranges, doing: str) -> Move:
+    """A gather followed by `summing_gradients`, with one reduce-scatter for both in backward."""
+    return Move(lambda x: moves.gather(x, group, dim, held, doing), lambda g: moves.scatter(g, group, dim, held, doing))
+
+
+def _gather_and_take(group: Group, dim: int, ranges: Ranges, doing: str) -> Move:
+    return Move(lambda x: moves.gather(x, group, dim, ranges, doing), lambda x: moves.take(x, dim, ranges[group.index]))
+
+
+def _scaled(tensor: Tensor, scale: float) -> Tensor:
+    return tensor * scale if math.prod(tensor.shape) else tensor
+
+
+def _extreme(group: Group, op: ReduceOp, doing: str) -> Move:
+    """The ranks that hold the maximum or minimum share its gradient equally."""
+    platform = get_platform()
+    held: list[Tensor] = []
+
+    def there(term: Tensor) -> Tensor:
+        result = moves.reduce(term, group, doing, op)
+        if math.prod(term.shape):
+            held.append(cast(Tensor, platform.memory.alias(term) == result))
+        return result
+
+    def back(grad: Tensor) -> Tensor:
+        if not held:
+            return grad
+        wins = platform.ops.cast(held[0], platform.memory.dtype_name(grad))
+        return grad * wins / moves.reduce(wins, group, doing)
+
+    return Move(there, back)
