@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import multiprocessing
 import os
 import secrets
@@ -12,11 +10,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime import reports
 from hyper_parallel.runtime.supervisor import Rank, Supervisor
+from hyper_parallel.transport.cores import usable_cores
 
 MOST_RANKS = 256  # on one host
 
@@ -59,15 +57,6 @@ def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
     return [{**defaults, **base, **job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _start(supervisor: Supervisor, command: list[str], environment: dict[str, str]) -> None:

@@ -9,9 +9,9 @@ import socket
 import sys
 from datetime import timedelta
 
-from hyper_parallel.errors import CommunicationError
 from hyper_parallel.platform import get_platform, set_world_starter
 from hyper_parallel.runtime.environment import Launch, read_launch
+from hyper_parallel.runtime.reports import report_failure
 from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
 from hyper_parallel.transport.world import HOST_TRANSPORTS, World
 
@@ -108,7 +108,7 @@ def _timeout_seconds(given: float | timedelta | None) -> float:
 
 def _find_job(timeout: float) -> tuple[Launch, Board | None]:
     generation = next(_generations)
-    if "torch.distributed" in sys.modules:
+    if sys.modules.get("torch.distributed"):
         from hyper_parallel.transport.gloo import running_group
 
         if running := running_group():
@@ -139,19 +139,23 @@ def _adopted_host(size: int, store: object) -> str:
 
 def _leave(*, clean: bool) -> None:
     global _world
-    world, _world = _world, None
-    if world is not None and os.getpid() == _owner:
-        world.close(clean=clean)
+    try:
+        if _world is not None and os.getpid() == _owner:
+            _world.close(clean=clean)
+    finally:
+        _world = None
 
 
 @atexit.register
 def _leave_at_exit() -> None:
     try:
         _leave(clean=not hasattr(sys, "last_value"))
-    except CommunicationError as error:
+    except Exception as error:
         # An exception in an exit handler would leave the exit status at 0.
         sys.stdout.flush()
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        line = f"{type(error).__name__}: {error}\n"
+        if not report_failure(error, line):
+            print(line, end="", file=sys.stderr, flush=True)
         os._exit(1)
 
 

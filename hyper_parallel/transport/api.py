@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from hyper_parallel.transport.arrays import Array, ReduceOp
+from hyper_parallel.transport.plan import GatherPlan, Plan
 
 Wait = Callable[[], None]
 
@@ -26,21 +27,25 @@ class Message(NamedTuple):
 class Channel(Protocol):
     """Collectives among two or more ranks. Each call moves several arrays, of any dtypes, as one operation.
 
-    A whole is cut into one piece per rank, in the channel's order. It may be shorter than the pieces together:
-    gathering drops what lies beyond its end, and reducing gives zeros there. Reductions run in the channel's order.
+    `results` is the bytes that the plan lays the results out in. Pieces come, and reductions run, in the channel's
+    order.
     """
 
-    def all_gather(self, pieces: Sequence[Array], wholes: Sequence[Array], tag: int) -> Wait: ...
+    def all_gather(self, plan: GatherPlan, pieces: Sequence[Array], results: Array, tag: int) -> Wait: ...
 
     def reduce_scatter(
-        self, wholes: Sequence[Array], pieces: Sequence[Array], op: ReduceOp, scale: float, tag: int
+        self, plan: Plan, wholes: Sequence[Array], results: Array, op: ReduceOp, scale: float, tag: int
     ) -> Wait: ...
 
     def all_reduce(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], op: ReduceOp, scale: float, tag: int
+        self, plan: Plan, inputs: Sequence[Array], results: Array, op: ReduceOp, scale: float, tag: int
     ) -> Wait: ...
 
-    def barrier(self, tag: int) -> Wait: ...
+    def barrier(self, tag: int) -> None:
+        """Return when all ranks have called it. Each then sees what the others wrote to shared memory before."""
+
+    def share(self, nbytes: int, tag: int) -> Array | None:
+        """Zeros that all ranks, calling together, see alike; or None at once if this transport shares no memory."""
 
 
 class Transport(Protocol):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import ml_dtypes
@@ -26,6 +26,8 @@ FLOAT_DTYPES = ("float64", "float32", *HALF_DTYPES)
 _HALVES = frozenset(DTYPES[name] for name in HALF_DTYPES)
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _BLOCK = 1 << 16  # elements reduced at a time, so that the later passes hit the cache
+# Before numpy 2, `errstate` takes longer than a small reduction. These are what it calls.
+_error_state = (vars(np)["geterrobj"], vars(np)["seterrobj"]) if "seterrobj" in vars(np) else None
 
 
 def array_at(address: int, count: int, dtype: np.dtype[Any]) -> Array:
@@ -36,16 +38,42 @@ def array_at(address: int, count: int, dtype: np.dtype[Any]) -> Array:
 
 
 def reduce_into(out: Array, parts: Sequence[Array], op: ReduceOp, scale: float = 1.0) -> None:
-    """``out = scale * op(parts)`` for two or more flat arrays, in their order. 16-bit floats are reduced in float32."""
-    combine, widen = _UFUNCS[op], out.dtype in _HALVES
-    with np.errstate(all="ignore"):  # overflow is data here: loss scaling looks for it
-        for start in range(0, out.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
-            total = parts[0][block].astype(np.float32) if widen else out[block]
-            combine(total if widen else parts[0][block], parts[1][block], out=total)
-            for part in parts[2:]:
-                combine(total, part[block], out=total)
-            if scale != 1.0:
-                total *= scale
-            if widen:
-                out[block] = total
+    """``out = scale * op(parts)`` for two or more flat arrays, in their order. 16-bit floats are reduced in float32.
+
+    `out` may be one of the first two parts.
+    """
+    combine = _UFUNCS[op]
+    if out.size <= _BLOCK:
+        _quietly(_reduce_block, out, parts, combine, scale)
+        return
+    for start in range(0, out.size, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        _quietly(_reduce_block, out[block], [part[block] for part in parts], combine, scale)
+
+
+def _reduce_block(out: Array, parts: Sequence[Array], combine: np.ufunc, scale: float) -> None:
+    if out.dtype in _HALVES:
+        total = parts[0].astype(np.float32)
+        combine(total, parts[1], total)
+    else:
+        total = combine(parts[0], parts[1], out)
+    for part in parts[2:]:
+        combine(total, part, total)
+    if scale != 1.0:
+        total *= scale
+    if total is not out:
+        out[:] = total
+
+
+def _quietly(function: Callable[..., None], *args: Any) -> None:
+    """Call with numpy's warnings off. Overflow is data here: loss scaling looks for it."""
+    if _error_state is None:
+        with np.errstate(all="ignore"):
+            return function(*args)
+    get, put = _error_state
+    before = get()
+    put([before[0], 0, None])
+    try:
+        function(*args)
+    finally:
+        put(before)

@@ -12,14 +12,14 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from hyper_parallel.transport.referee import Referee, Verdict
-from hyper_parallel.transport.wire import Wire, name_ranks
+from hyper_parallel.transport.wire import Wire, close_on_fork, name_ranks
 
 _REVIEW_SECONDS = 0.1
 
 
 class Coordinator:
     def __init__(self, host: str, port: int, token: str, size: int, timeout: float) -> None:
-        self._listener = socket.create_server((host, port), backlog=max(128, size))
+        self._listener = close_on_fork(socket.create_server((host, port), backlog=max(128, size)))
         self.port: int = self._listener.getsockname()[1]
         self._token, self._size, self._timeout = token, size, timeout
         self._referee = Referee(timeout)
@@ -42,8 +42,10 @@ class Coordinator:
 
     def _serve(self) -> None:
         started = reviewed = time.monotonic()
-        while self._running:
-            for key, _ in self._selector.select(_REVIEW_SECONDS):
+        running = True
+        while running:
+            running = self._running  # one more round, for what rank 0 said just before it left
+            for key, _ in self._selector.select(_REVIEW_SECONDS if running else 0):
                 if key.data is None:
                     with contextlib.suppress(OSError):
                         wire = Wire(self._listener.accept()[0])
@@ -104,6 +106,8 @@ class Coordinator:
                 wire.send("value", fields[0], self._values[fields[0]])
             else:
                 self._fetchers[fields[0]].append(wire)
+        elif kind == "forget":
+            self._values.pop(fields[0], None)
         elif kind == "arrive":
             self._arrivals[fields[0]] += 1
             if self._arrivals[fields[0]] == self._size:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import selectors
+import socket
 import threading
 import time
 import zlib
@@ -62,6 +63,7 @@ class Monitor:
         self._flushing = threading.Lock()
         self._waits: dict[int, tuple[float, str, Sequence[int]]] = {}
         self._aborts: list[Callable[[], None]] = []
+        self._chores: list[Callable[[], None]] = []
         self._values: dict[str, str] = {}
         self._news = threading.Condition()
         self._connected = self._running = True
@@ -74,6 +76,10 @@ class Monitor:
     def on_verdict(self, abort: Callable[[], None]) -> None:
         """Have `abort` called, on the monitor's thread, when the ranks have failed."""
         self._aborts.append(abort)
+
+    def on_tick(self, chore: Callable[[], None]) -> None:
+        """Have `chore` called, on the monitor's thread, a few times a second."""
+        self._chores.append(chore)
 
     def watch(self, wait: Callable[[], R], doing: str, peers: Sequence[int]) -> R:
         """Run a wait that blocks on `peers`. If it fails or takes too long, raise an error that names the cause."""
@@ -93,7 +99,11 @@ class Monitor:
         with self._news:
             self._news.wait_for(lambda: self.verdict, _VERDICT_SECONDS if self._connected else 0)
         others = name_ranks([peer for peer in peers if peer != self.rank])
-        self._propose(Verdict("lost", f"rank {self.rank} lost contact with {others} while {doing}: {error}"))
+        self.fail(Verdict("lost", f"rank {self.rank} lost contact with {others} while {doing}: {error}"))
+
+    def fail(self, verdict: Verdict) -> NoReturn:
+        """Propose a verdict, and raise it or the earlier one."""
+        self.propose(verdict)
         self.raise_verdict()
 
     def raise_verdict(self) -> NoReturn:
@@ -108,14 +118,20 @@ class Monitor:
         self._send("fetch", key)
         return self._await(key, doing)
 
+    def take(self, key: str, doing: str) -> str:
+        """As `fetch`, for a value with one reader: the coordinator then forgets it."""
+        value = self.fetch(key, doing)
+        self._send("forget", key)
+        return value
+
     def _await(self, key: str, doing: str) -> str:
         with self._news:
             self._news.wait_for(lambda: key in self._values or self.verdict or not self._connected, self.timeout + 2)
         if key in self._values:
             return self._values.pop(key)
         if self._connected:
-            self._propose(timed_out(self.rank, doing, [r for r in range(self.size) if r != self.rank], self.timeout))
-        self._propose(Verdict("lost", f"rank 0 had gone when rank {self.rank} was {doing}."))
+            self.propose(timed_out(self.rank, doing, [r for r in range(self.size) if r != self.rank], self.timeout))
+        self.propose(Verdict("lost", f"rank 0 had gone when rank {self.rank} was {doing}."))
         self.raise_verdict()
 
     def barrier(self, doing: str) -> None:
@@ -140,6 +156,8 @@ class Monitor:
 
     def close(self) -> None:
         self._running = False
+        with contextlib.suppress(OSError):
+            self._wire.socket.shutdown(socket.SHUT_RD)  # wakes the thread
         self._thread.join()
         self._wire.socket.close()
 
@@ -148,12 +166,14 @@ class Monitor:
         with selectors.DefaultSelector() as selector:
             selector.register(self._wire.socket, selectors.EVENT_READ)
             while self._running and not self.verdict:
-                if selector.select(interval):
+                if selector.select(interval) and self._running:
                     self._read()
                     if not self._connected:
                         selector.unregister(self._wire.socket)
                 self._flush()
                 self._check_waits()
+                for chore in self._chores:
+                    chore()
         if self.verdict:
             for abort in self._aborts:
                 abort()
@@ -186,9 +206,10 @@ class Monitor:
         # The coordinator names the missing ranks of a collective; this covers messages, and a cut link.
         for started, doing, peers in list(self._waits.values()):
             if time.monotonic() - started > self.timeout + _VERDICT_SECONDS:
-                self._propose(timed_out(self.rank, doing, [p for p in peers if p != self.rank], self.timeout))
+                self.propose(timed_out(self.rank, doing, [p for p in peers if p != self.rank], self.timeout))
 
-    def _propose(self, verdict: Verdict) -> None:
+    def propose(self, verdict: Verdict) -> None:
+        """End the job on all ranks, with this verdict unless there is an earlier one."""
         if not self.verdict:
             self._send("verdict", *verdict)
             with self._news:

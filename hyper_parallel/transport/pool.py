@@ -31,8 +31,7 @@ class BufferPool:
         """Uninitialised bytes."""
         if nbytes < _SMALLEST:
             return np.empty(nbytes, np.uint8)
-        step = 1 << (nbytes.bit_length() - 4)  # eight sizes to an octave
-        size = -(-nbytes // step) * step
+        size = size_class(nbytes)
         self._last_taken[size] = time.monotonic()
         try:
             block = self._free[size].pop()
@@ -61,12 +60,23 @@ class BufferPool:
                 self._free[size].clear()
 
 
+def size_class(nbytes: int) -> int:
+    """Round up to one of eight sizes to an octave, so that buffers of nearly equal sizes serve for each other."""
+    step = 1 << (nbytes.bit_length() - 4)
+    return -(-nbytes // step) * step
+
+
+def aligned(nbytes: int) -> int:
+    """The room that an array takes beside others. An empty one gets some too, and so an address of its own."""
+    return -(-max(1, nbytes) // _ALIGNMENT) * _ALIGNMENT
+
+
 def pack_offsets(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype[Any]]) -> tuple[list[int], int]:
     """Where each array starts when they are laid out in one buffer, and that buffer's size, in bytes."""
     offsets, end = [], 0
     for shape, dtype in zip(shapes, dtypes):
         offsets.append(end)
-        end += -(-max(1, math.prod(shape)) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        end += aligned(math.prod(shape) * dtype.itemsize)
     return offsets, end
 
 

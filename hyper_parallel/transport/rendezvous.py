@@ -138,7 +138,7 @@ def meet(board: Board, rank: int, size: int, timeout: float) -> Meeting:
             board.pin(address._replace(port=coordinator.port))
             always.callback(board.clear)
         wire, token = _connect(board, rank, timeout)
-        wire.send("join", token, rank, size, _host_identity())
+        wire.send("join", token, rank, size, host_identity())
         monitor = Monitor(wire, rank, size, timeout)
         on_failure.callback(monitor.close)
         one_host = monitor.fetch("hosts", "joining the other ranks") == "1"
@@ -173,7 +173,7 @@ def _connect(board: Board, rank: int, timeout: float) -> tuple[Wire, str]:
     )
 
 
-def _host_identity() -> str:
+def host_identity() -> str:
     """Equal for ranks that can share memory and local sockets; containers and network namespaces count as hosts."""
     parts = [socket.gethostname(), str(os.getuid())]
     with contextlib.suppress(OSError):

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import threading
-from typing import Any
+import weakref
+from typing import Any, TypeVar
 
 MAX_MESSAGE_BYTES = 64 << 20
+
+C = TypeVar("C")
+_ours_alone: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def close_on_fork(connection: C) -> C:
+    """Others learn of this rank's death when its connections close, so a forked data loader must not hold them."""
+    _ours_alone.add(connection)
+    return connection
+
+
+def _close_in_child() -> None:
+    for connection in list(_ours_alone):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(10)  # a peer that stops reading must not block the thread that keeps the time
-        self.socket = connection
+        self.socket = close_on_fork(connection)
         self._unread = b""
         self._sending = threading.Lock()
 

@@ -7,20 +7,27 @@ from collections.abc import Callable
 
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.transport.api import Transport
+from hyper_parallel.transport.handshake import NoSharedMemory
+from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
+from hyper_parallel.transport.referee import Verdict
 from hyper_parallel.transport.rendezvous import Meeting
+from hyper_parallel.transport.shm import ShmTransport
 
-HOST_TRANSPORTS = ("gloo",)
+HOST_TRANSPORTS = ("shm", "gloo")
 
 
 class World:
     def __init__(self, rank: int, size: int, local_rank: int, meeting: Meeting | None, transport: str | None) -> None:
         self.rank, self.size, self.local_rank = rank, size, local_rank
         self.one_host = meeting is None or meeting.one_host
-        self.transport_name = transport or "gloo"
+        self.transport_name = transport or ("shm" if self.one_host else "gloo")
+        self._may_fall_back = transport is None
         self.bytes_sent: Counter[str] = Counter()  # by group name
         self._meeting = meeting
         self._transport: Transport | None = None
+        self._mailboxes: dict[tuple[int, ...], Mailbox] = {}
+        self._last_jobs: list[Callable[[], None]] = []
         self._closers: list[Callable[[], None]] = []
 
     @property
@@ -36,12 +43,33 @@ class World:
             self.on_close(self._transport.close)
         return self._transport
 
+    def mailbox(self, ranks: tuple[int, ...]) -> Mailbox:
+        """Shared memory among these ranks, whatever the transport. They make the first call together."""
+        if isinstance(self._transport, ShmTransport):
+            return self._transport.mailbox
+        if ranks not in self._mailboxes:
+            mailbox = self._mailboxes[ranks] = Mailbox(self.monitor, ranks)
+            self.monitor.on_verdict(mailbox.abort)
+            self.on_close(mailbox.close)
+        return self._mailboxes[ranks]
+
+    def fail(self, text: str) -> None:
+        """Make every rank's waits, present and future, raise CommunicationError(text)."""
+        if self._meeting:
+            self.monitor.propose(Verdict("lost", text))
+
+    def before_close(self, job: Callable[[], None]) -> None:
+        """Have `job` run first in a clean `close`, while the ranks can still talk. If it raises, this rank fails."""
+        self._last_jobs.append(job)
+
     def on_close(self, closer: Callable[[], None]) -> None:
         self._closers.append(closer)
 
     def close(self, *, clean: bool = True) -> None:
         """Leave the job. Unless `clean`, the others learn that this rank has failed."""
         try:
+            while clean and self._last_jobs:
+                self._last_jobs.pop(0)()
             if self._meeting and clean:
                 self.monitor.finish()
         finally:
@@ -53,8 +81,18 @@ class World:
                 self._closers.pop()()
 
     def _open_transport(self) -> Transport:
+        self.monitor.ledger(tuple(range(self.size))).note(f"opening the {self.transport_name} transport")
+        why = "" if self.one_host else "The ranks are on several hosts. "
+        if self.transport_name == "shm":
+            try:
+                return ShmTransport(self.monitor)
+            except NoSharedMemory as error:
+                why = f"The shm transport cannot work here: {error}. "
+                if not self._may_fall_back:
+                    raise CommunicationError(f"{why}Use the gloo transport.") from None
+            self.transport_name = "gloo"
         try:
             from hyper_parallel.transport.gloo import GlooTransport
         except ModuleNotFoundError as error:
-            raise CommunicationError("The gloo transport comes with torch. Install the `torch` extra.") from error
+            raise CommunicationError(f"{why}The gloo transport comes with torch. Install the `torch` extra.") from error
         return GlooTransport(self.monitor, self.one_host)

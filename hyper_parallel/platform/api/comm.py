@@ -68,7 +68,20 @@ class Group(Protocol[T]):
     ) -> Callable[[], list[T]]:
         """Messages to and from other ranks, by index. Only those take part; between two ranks they match in order."""
 
-    def barrier(self, doing: str) -> None: ...
+    def barrier(self, doing: str) -> None:
+        """Return when all ranks have called it. Each then sees what the others had written to shared tensors."""
+
+    def share(
+        self, shapes: Sequence[Shape], piece_shapes: Sequence[Shape], dtypes: Sequence[str], doing: str
+    ) -> tuple[list[T], list[T]] | None:
+        """Zeroed wholes that all ranks see, and this rank's pieces of them; None on all if they share no memory.
+
+        Piece i is run `index` of whole i, which is padded to `size` equal pieces, so a gather needs only a barrier.
+        Each tensor has a storage of its own, and the memory is freed when all ranks have dropped all of them.
+        """
+
+    def evict(self, wholes: Sequence[T]) -> None:
+        """Stop counting the other ranks' pieces of one `share` as resident here, until they are next read."""
 
     def note(self, doing: str) -> None:
         """Record a step that all ranks must take, so that a divergence is named by it. It moves no data."""

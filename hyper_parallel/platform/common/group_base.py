@@ -22,6 +22,14 @@ class GroupBase(Generic[T]):
     def __repr__(self) -> str:
         return f"Group({self.name!r}, ranks={list(self.ranks)}, device_type={self.device_type!r})"
 
+    def share(
+        self, shapes: Sequence[Shape], piece_shapes: Sequence[Shape], dtypes: Sequence[str], doing: str
+    ) -> tuple[list[T], list[T]] | None:
+        return None
+
+    def evict(self, wholes: Sequence[T]) -> None:
+        pass
+
     def _close(self) -> None:
         self._open = False
 

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
+import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Generic
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Generic
+
+import numpy as np
 
 from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, T
 from hyper_parallel.platform.common.group_base import GroupBase
+from hyper_parallel.transport import segments
 from hyper_parallel.transport.api import Message, Wait
 from hyper_parallel.transport.arrays import DTYPES, Array, ReduceOp
-from hyper_parallel.transport.pool import POOL
+from hyper_parallel.transport.monitor import digest
+from hyper_parallel.transport.plan import GatherPlan, Place, Plan
+from hyper_parallel.transport.pool import POOL, pack_offsets
 from hyper_parallel.transport.world import World
+
+_MOST_PLANS = 1024  # sizes that change with every call must not fill the memory
+_SIZE_AND_DTYPE = operator.attrgetter("size", "dtype")
 
 
 class HostLink(Generic[T]):
@@ -34,58 +46,47 @@ class HostGroup(GroupBase[T]):
         self._ledger = self._monitor.ledger(ranks)
         self._channel = self._transport.channel(ranks)
         self._messages = messages  # how many have gone from one global rank to another
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._foreign_pages: dict[int, list[tuple[int, int]]] = {}  # of each share, by `_share_key`
         self._others = [(index, rank) for index, rank in enumerate(ranks) if index != self.index]
 
     def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
         inputs = self._arrays(pieces, doing)
-        results, outputs = _allocate(shapes, inputs)
-        self._check_pieces([a.size for a in inputs], [a.size for a in outputs], doing)
-        self._count(sum([a.nbytes for a in inputs]) * (self.size - 1))
-        tag = self._tag(doing, inputs)
-        return self._start(doing, pieces, results, lambda: self._channel.all_gather(inputs, outputs, tag))
+        plan = self._plan(self._plan_gather, inputs, shapes, doing)
+        self._count(plan.payload * (self.size - 1))
+        return self._run(self._channel.all_gather, plan, pieces, inputs, doing, 1)
 
     def reduce_scatter(
         self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
         inputs = self._arrays(wholes, doing)
-        results, outputs = _allocate(shapes, inputs)
-        self._check_pieces([a.size for a in outputs], [a.size for a in inputs], doing)
-        self._count(sum([a.nbytes for a in outputs]) * (self.size - 1))
-        tag = self._tag(doing, outputs)
-        return self._start(
-            doing, wholes, results, lambda: self._channel.reduce_scatter(inputs, outputs, op, scale, tag)
-        )
+        plan = self._plan(self._plan_scatter, inputs, shapes, doing)
+        self._count(plan.payload * (self.size - 1))
+        return self._run(self._channel.reduce_scatter, plan, wholes, inputs, doing, 2, op, scale)
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
         inputs = self._arrays(tensors, doing)
-        results, outputs = _allocate([tensor.shape for tensor in tensors], inputs)
-        self._count(2 * sum([a.nbytes for a in inputs]) * (self.size - 1) // self.size)
-        tag = self._tag(doing, inputs)
-        return self._start(doing, tensors, results, lambda: self._channel.all_reduce(inputs, outputs, op, scale, tag))
+        plan = self._plan(self._plan_whole, inputs, [tensor.shape for tensor in tensors], doing)
+        self._count(2 * plan.payload * (self.size - 1) // self.size)
+        return self._run(self._channel.all_reduce, plan, tensors, inputs, doing, 3, op, scale)
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
         self._check_peers([source], may_be_self=True)
         inputs = self._arrays(tensors, doing)
-        results, outputs = _allocate([tensor.shape for tensor in tensors], inputs)
-        tag = self._tag(doing, inputs)
-        sends, receives = [], []
-        for number, (array, output) in enumerate(zip(inputs, outputs)):
-            if source == self.index:
-                output[:] = array
-                sends += [Message(rank, array, tag + number) for _, rank in self._others]
-            else:
-                receives.append(Message(self.ranks[source], output, tag + number))
-        return self._send(doing, tensors, results, sends, receives, self.ranks)
+        plan = self._plan(self._plan_whole, inputs, [tensor.shape for tensor in tensors], doing)
+        if source == self.index:
+            self._count(plan.payload * (self.size - 1))
+        return self._run(self._start_broadcast, plan, tensors, inputs, doing, 4 + source, source)
 
     def all_to_all(
         self, tensor: T, send_rows: Sequence[int], receive_rows: Sequence[int], doing: str
     ) -> Callable[[], list[T]]:
         row = self._check_rows(tensor.shape, send_rows, receive_rows)
         inputs = self._arrays([tensor], doing)
-        results, outputs = _allocate([(sum(receive_rows), *tensor.shape[1:])], inputs)
-        outgoing, incoming = _runs(inputs[0], send_rows, row), _runs(outputs[0], receive_rows, row)
+        results = POOL.take_arrays([(sum(receive_rows), *tensor.shape[1:])], [inputs[0].dtype])
+        outgoing, incoming = _runs(inputs[0], send_rows, row), _runs(results[0].reshape(-1), receive_rows, row)
         incoming[self.index][:] = outgoing[self.index]
         tag = self._ledger.note(doing, row * inputs[0].itemsize)
         sends = [Message(rank, outgoing[index], tag) for index, rank in self._others]
@@ -112,17 +113,96 @@ class HostGroup(GroupBase[T]):
     def barrier(self, doing: str) -> None:
         self._check_inputs((), doing)
         tag = self._ledger.note(doing)
-        self._monitor.watch(lambda: self._channel.barrier(tag)(), doing, self.ranks)
+        self._monitor.watch(partial(self._channel.barrier, tag), doing, self.ranks)
+
+    def share(
+        self, shapes: Sequence[Shape], piece_shapes: Sequence[Shape], dtypes: Sequence[str], doing: str
+    ) -> tuple[list[T], list[T]] | None:
+        self._check_inputs((), doing)
+        sizes, kinds = [math.prod(shape) for shape in piece_shapes], [DTYPES[dtype] for dtype in dtypes]
+        self._check_pieces(sizes, [math.prod(shape) for shape in shapes], doing)
+        starts, end = pack_offsets([(self.size * size,) for size in sizes], kinds)
+        tag = self._ledger.note(doing, digest(repr((sizes, list(dtypes)))))
+        memory = self._monitor.watch(partial(self._channel.share, end, tag), doing, self.ranks)
+        if memory is None:
+            return None
+        own = [(start + self.index * size * kind.itemsize) for start, size, kind in zip(starts, sizes, kinds)]
+        wholes = self._tensors(zip(shapes, kinds, starts), memory)
+        if key := self._share_key(wholes):
+            kept = [(start, start + size * kind.itemsize) for start, size, kind in zip(own, sizes, kinds)]
+            self._foreign_pages[key] = segments.pages_outside(memory, kept)
+            weakref.finalize(memory, self._foreign_pages.pop, key, None)
+        return wholes, self._tensors(zip(piece_shapes, kinds, own), memory)
+
+    def evict(self, wholes: Sequence[T]) -> None:
+        for address, nbytes in self._foreign_pages.get(self._share_key(wholes), ()):
+            segments.evict(address, nbytes)
 
     def note(self, doing: str) -> None:
         self._ledger.note(doing)
+
+    def _share_key(self, wholes: Sequence[T]) -> int:
+        return next((self._memory.storage_key(whole) for whole in wholes if 0 not in whole.shape), 0)
 
     def _arrays(self, tensors: Sequence[T], doing: str) -> list[Array]:
         self._check_inputs(tensors, doing)
         return list(map(self._memory.host_array, tensors))
 
-    def _tag(self, doing: str, arrays: Sequence[Array]) -> int:
-        return self._ledger.note(doing, hash(tuple([(a.size, a.itemsize, a.dtype.kind == "f") for a in arrays])))
+    def _tensors(self, places: Iterable[Place], memory: Array) -> list[T]:
+        host_tensor = self._memory.host_tensor
+        return [host_tensor(np.ndarray(shape, dtype, memory, offset)) for shape, dtype, offset in places]
+
+    def _plan(self, make: Callable[..., Plan], inputs: list[Array], shapes: Sequence[Shape], doing: str) -> Plan:
+        key = (make, *map(tuple, shapes), *map(_SIZE_AND_DTYPE, inputs))
+        try:
+            return self._plans[key]
+        except KeyError:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            dtypes, counts = [array.dtype for array in inputs], [array.size for array in inputs]
+            return self._plans.setdefault(key, make(list(map(tuple, shapes)), dtypes, counts, doing))
+
+    def _plan_gather(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+        self._check_pieces(counts, [math.prod(shape) for shape in shapes], doing)
+        return GatherPlan(shapes, dtypes, counts, self.size)
+
+    def _plan_scatter(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+        self._check_pieces([math.prod(shape) for shape in shapes], counts, doing)
+        return Plan(shapes, dtypes, counts, self.size)
+
+    def _plan_whole(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+        return Plan(shapes, dtypes, counts, 1)
+
+    def _run(
+        self,
+        start: Callable[..., Wait],
+        plan: Plan,
+        tensors: Sequence[T],
+        inputs: list[Array],
+        doing: str,
+        kind: int,  # keeps collectives apart that are given the same `doing` and sizes
+        *options: object,
+    ) -> Callable[[], list[T]]:
+        results, watch = POOL.take(plan.result_bytes), self._monitor.watch
+        tag = self._ledger.note(doing, plan.digest + kind)
+        # The arrays are raw views, so their tensors are held until the end.
+        in_flight = [
+            (watch(partial(start, plan, inputs, results, *options, tag), doing, self.ranks), results, *tensors)
+        ]
+
+        def wait() -> list[T]:
+            held = in_flight.pop()
+            watch(held[0], doing, self.ranks)
+            return self._tensors(plan.results, held[1])
+
+        return wait
+
+    def _start_broadcast(self, plan: Plan, inputs: list[Array], results: Array, source: int, tag: int) -> Wait:
+        if source != self.index:
+            return self._transport.exchange([], [Message(self.ranks[source], results, tag)])
+        for bundle in plan.bundles:
+            bundle.pack(inputs, 0, results)
+        return self._transport.exchange([Message(rank, results, tag) for _, rank in self._others], [])
 
     def _message_tag(self, source: int, target: int) -> int:
         self._messages[source, target] += 1
@@ -138,18 +218,7 @@ class HostGroup(GroupBase[T]):
         peers: Sequence[int],
     ) -> Callable[[], list[T]]:
         self._count(sum([message.array.nbytes for message in sends]))
-        return self._start(doing, inputs, results, lambda: self._transport.exchange(sends, receives), peers)
-
-    def _start(
-        self,
-        doing: str,
-        inputs: Sequence[T],
-        results: list[Array],
-        start: Callable[[], Wait],
-        peers: Sequence[int] = (),
-    ) -> Callable[[], list[T]]:
-        peers = peers or self.ranks
-        # The arrays are raw views, so their tensors are held until the end.
+        start = partial(self._transport.exchange, sends, receives)
         in_flight = [(self._monitor.watch(start, doing, peers), list(inputs), results)]
 
         def wait() -> list[T]:
@@ -158,12 +227,6 @@ class HostGroup(GroupBase[T]):
             return list(map(self._memory.host_tensor, results))
 
         return wait
-
-
-def _allocate(shapes: Sequence[Shape], like: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    """Results in their shapes, and flat views of them."""
-    results = POOL.take_arrays(shapes, [array.dtype for array in like])
-    return results, [result.ravel() for result in results]
 
 
 def _runs(array: Array, rows: Sequence[int], row: int) -> list[Array]:

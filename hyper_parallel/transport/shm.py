@@ -1,0 +1,128 @@
+"""The transport for ranks on one host: two copies through shared memory, and no thread or framework."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hyper_parallel.transport.api import Channel, Message, Wait
+from hyper_parallel.transport.arrays import Array, ReduceOp, reduce_into
+from hyper_parallel.transport.mailbox import Mailbox
+from hyper_parallel.transport.monitor import Monitor
+from hyper_parallel.transport.outbox import block_size
+from hyper_parallel.transport.plan import GatherPlan, Plan, unpack
+from hyper_parallel.transport.pool import POOL
+from hyper_parallel.transport.referee import Verdict
+
+
+class ShmTransport:
+    def __init__(self, monitor: Monitor) -> None:
+        self.mailbox = Mailbox(monitor, range(monitor.size))
+        self._monitor = monitor
+
+    def channel(self, ranks: tuple[int, ...]) -> Channel:
+        return ShmChannel(self.mailbox, ranks)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
+        mailbox = self.mailbox
+        readers: dict[tuple[int, int], tuple[Array, list[int]]] = {}
+        for peer, array, tag in sends:  # an array for several peers is staged once
+            readers.setdefault((id(array), tag), (array, []))[1].append(peer)
+        for (_, tag), (array, peers) in readers.items():
+            offset = 0
+            if array.size:
+                block = mailbox.stage(block_size(array.nbytes), len(peers))
+                block.memory[: array.nbytes], offset = array.view(np.uint8), block.offset
+            mailbox.post(peers, tag, offset, array.nbytes)
+
+        def wait() -> None:
+            for peer, array, tag in receives:
+                offset, nbytes = mailbox.collect(peer, tag)
+                if nbytes != array.nbytes:
+                    text = (
+                        f"rank {peer} sent {nbytes} bytes where rank {mailbox.rank} expects {array.nbytes}. Sender and "
+                        "receiver must agree on the sizes, dtypes and order of their messages."
+                    )
+                    self._monitor.fail(Verdict("divergence", text))
+                if nbytes:
+                    array.view(np.uint8)[:] = mailbox.view(peer, offset, nbytes)[:nbytes]
+                    mailbox.release(peer, offset, nbytes)
+
+        return wait
+
+    def abort(self) -> None:
+        self.mailbox.abort()
+
+    def close(self) -> None:
+        self.mailbox.close()
+
+
+class ShmChannel:
+    """Each collective is one round, so waiting for it needs only that the other ranks have started it."""
+
+    def __init__(self, mailbox: Mailbox, ranks: tuple[int, ...]) -> None:
+        self._mailbox, self._ranks, self._index = mailbox, ranks, ranks.index(mailbox.rank)
+        self._peers = [rank for rank in ranks if rank != mailbox.rank]
+        self._others = [(ranks.index(peer), peer) for peer in self._peers]
+
+    def all_gather(self, plan: GatherPlan, pieces: Sequence[Array], results: Array, tag: int) -> Wait:
+        mailbox = self._mailbox
+        block = mailbox.stage(plan.block_size, len(self._ranks))
+        for bundle in plan.bundles:
+            bundle.pack(pieces, 0, block.memory)
+        mailbox.post(self._peers, tag, block.offset, plan.nbytes)
+        unpack(plan.all_moves[self._index], block.memory, results)
+        block.release()
+
+        def wait() -> None:
+            for index, peer in self._others:
+                offset, nbytes = mailbox.collect(peer, tag)
+                unpack(plan.all_moves[index], mailbox.view(peer, offset, nbytes), results)
+                mailbox.release(peer, offset, nbytes)
+
+        return wait
+
+    def reduce_scatter(
+        self, plan: Plan, wholes: Sequence[Array], results: Array, op: ReduceOp, scale: float, tag: int
+    ) -> Wait:
+        mailbox, own = self._mailbox, self._index
+        for index, peer in self._others:
+            block = mailbox.stage(plan.block_size, 1)
+            for bundle in plan.bundles:
+                bundle.pack(wholes, index, block.memory)
+            mailbox.post((peer,), tag, block.offset, plan.nbytes)
+        return lambda: self._reduce(plan, wholes, own, results, op, scale, tag)
+
+    def all_reduce(
+        self, plan: Plan, inputs: Sequence[Array], results: Array, op: ReduceOp, scale: float, tag: int
+    ) -> Wait:
+        block = self._mailbox.stage(plan.block_size, len(self._peers))
+        for bundle in plan.bundles:
+            bundle.pack(inputs, 0, block.memory)
+        self._mailbox.post(self._peers, tag, block.offset, plan.nbytes)
+        return lambda: self._reduce(plan, inputs, 0, results, op, scale, tag)
+
+    def barrier(self, tag: int) -> None:
+        self._mailbox.barrier(self._peers, tag)
+
+    def share(self, nbytes: int, tag: int) -> Array | None:
+        return self._mailbox.share(self._ranks, nbytes, tag)
+
+    def _reduce(
+        self, plan: Plan, inputs: Sequence[Array], run: int, results: Array, op: ReduceOp, scale: float, tag: int
+    ) -> None:
+        mailbox, nbytes = self._mailbox, plan.nbytes
+        offsets, parcels = [], []
+        for peer in self._peers:
+            offsets.append(mailbox.collect(peer, tag)[0])
+            parcels.append(mailbox.view(peer, offsets[-1], nbytes))
+        for bundle in plan.bundles:
+            own = bundle.in_place(inputs, run)
+            if own is None:  # the first two parts are read before the results are written
+                own = bundle.pack(inputs, run, results if self._index < 2 else POOL.take(nbytes))
+            parts = list(map(bundle.within, parcels))
+            parts.insert(self._index, own)
+            reduce_into(bundle.within(results), parts, op, scale)
+        for peer, offset in zip(self._peers, offsets):
+            mailbox.release(peer, offset, nbytes)
