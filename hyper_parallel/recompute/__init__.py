@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Activation checkpointing: drop what a block saves for backward, and run the block again to get it back."""
+
+from hyper_parallel.recompute.wrap import apply_activation_checkpointing, checkpoint_wrapper
+
+__all__ = ["apply_activation_checkpointing", "checkpoint_wrapper"]

@@ -1,0 +1,202 @@
+"""One call of a recomputed block: its first run, which drops what it saves, and the replays that bring that back.
+
+A replay always runs to the block's end, and starts when backward reaches one of the block's outputs. Neither depends
+on what a rank happened to save, so all ranks run the block's collectives in the same order.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform.common import replay
+from hyper_parallel.platform.common.saved import changed_in_place
+from hyper_parallel.recompute.inputs import Inputs
+from hyper_parallel.recompute.nests import tensors_in
+from hyper_parallel.recompute.selective import KeptLayer
+from hyper_parallel.recompute.state import State
+
+V = TypeVar("V")
+
+
+class _Dropped:
+    """Stands in the graph for a saved tensor. These are what keeps a frame alive."""
+
+    __slots__ = ("__weakref__", "frame", "spoiled", "value")
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.spoiled = frame, False
+        self.value: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self.value is None:
+            self.frame.replay()
+        value, self.value = self.value, None
+        assert value is not None
+        if self.spoiled:
+            raise changed_in_place(value.shape)
+        return value
+
+
+class _Trigger:
+    """Replays a frame once per backward. It outlives backward with the graph, so by then it must hold nothing."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = weakref.ref(frame)
+        self.pinned: Frame | None = frame
+
+    def __call__(self) -> None:
+        frame, self.pinned = self.frame(), None
+        if frame is not None and frame.replayed_in != frame.platform.autograd.backward_id():
+            frame.replay()
+
+
+class Frame:
+    def __init__(self, platform: Platform, block: Module, function: Callable[..., Any], selective: bool) -> None:
+        self.platform, self.block, self.function, self.selective = platform, block, function, selective
+        self.name = type(block).__name__
+        self.dropped: list[tuple[weakref.ref[_Dropped], Any]] = []
+        self.memory: list[Any] = []
+        self.layers: list[KeptLayer | None] = []
+        self.replayed_in: int | None = -1
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], swap_inputs: bool, steady: dict[str, bool]) -> Any:
+        platform = self.platform
+        self.inputs = Inputs(platform, (args, kwargs), swap_inputs)
+        self.state = State(platform, self.block, steady)
+        self.conditions = platform.recompute.conditions(self.block)
+        self.random_state = platform.recompute.random_state()
+        first = FirstRun(self, replay.current_pass())
+        try:
+            output = self._call(first, args, kwargs)
+        finally:
+            for layer in self.layers:
+                if layer:
+                    layer.settle()
+        self.state.after_forward()
+        if not first.replaying:
+            trigger = _Trigger(self)
+            for tensor in tensors_in(platform, output):
+                if not self.inputs.includes(tensor):
+                    platform.recompute.before_backward(tensor, trigger)
+        return output
+
+    def replay(self) -> None:
+        recompute, again = self.platform.recompute, Replay(self)
+        self.replayed_in = self.platform.autograd.backward_id()
+        args, kwargs = self.inputs.restore(self.name)
+        random_state = recompute.random_state()
+        recompute.set_random_state(self.random_state)
+        try:
+            with self.state.rewound(self.name), self.conditions():
+                self._call(again, args, kwargs)
+            again.hand_over()
+        finally:
+            recompute.set_random_state(random_state)
+
+    def _call(self, run: FirstRun | Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The frameworks may keep a hook for as long as the graph, which must not keep the inputs.
+        saved = weakref.WeakMethod(run.saved)
+        hook = self.platform.autograd.swap_saved(lambda tensor: (method := saved()) and method(tensor))
+        with replay.running(run), self.platform.recompute.repeatable_draws(), hook:
+            return self.function(*args, **kwargs)
+
+
+class FirstRun:
+    def __init__(self, frame: Frame, outer: replay.Pass | None) -> None:
+        self.frame, self.outer = frame, outer
+        self.replaying = outer is not None and outer.replaying
+        self._layer: KeptLayer | None = None
+
+    def remembered(self, make: Callable[[], V]) -> V:
+        value = _outside(make) if self.outer is None else self.outer.remembered(make)
+        self.frame.memory.append(value)
+        return value
+
+    def saved(self, tensor: Any) -> Callable[[], Any]:
+        dropped = _Dropped(self.frame)
+        self.frame.dropped.append((weakref.ref(dropped), (tensor.shape, tensor.dtype)))
+        if self._layer:
+            self._layer.note_saved(tensor)
+        return dropped
+
+    def layer(self, module: Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        frame = self.frame
+        if self._layer or not frame.selective:
+            return function(*args, **kwargs)
+        layer = self._layer = KeptLayer(frame.platform, module, (args, kwargs))
+        remembered = len(frame.memory)
+        frame.layers.append(None)
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            self._layer = None
+        if frame.platform.memory.is_tensor(output):
+            layer.note_output(output, len(frame.memory) - remembered)
+            frame.layers[-1] = layer
+        return output
+
+
+class Replay:
+    replaying = True
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.tensors: list[tuple[Tensor, int]] = []
+        self._remembered = self._layers = 0
+        self._in_layer = False
+
+    def remembered(self, make: Callable[[], V]) -> V:
+        if self._remembered >= len(self.frame.memory):
+            raise self._differs("drew more random values")
+        self._remembered += 1
+        value: V = self.frame.memory[self._remembered - 1]
+        return value
+
+    def saved(self, tensor: Any) -> Callable[[], Any]:
+        self.tensors.append((tensor, self.frame.platform.memory.version(tensor)))
+        return _never_needed
+
+    def layer(self, module: Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._in_layer or self._layers >= len(self.frame.layers):
+            return function(*args, **kwargs)
+        layer = self.frame.layers[self._layers]
+        self._layers += 1
+        if layer and (output := layer.skip(module, (args, kwargs), self.saved)) is not None:
+            self._remembered += layer.remembered
+            return output
+        self._in_layer = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._in_layer = False
+
+    def hand_over(self) -> None:
+        memory = self.frame.platform.memory
+        if len(self.tensors) != len(self.frame.dropped):
+            raise self._differs(f"saved {len(self.tensors)} tensors for backward, not {len(self.frame.dropped)}")
+        for (tensor, version), (reference, (shape, dtype)) in zip(self.tensors, self.frame.dropped):
+            if (found := (tensor.shape, getattr(tensor, "dtype", None))) != (shape, dtype):
+                raise self._differs(f"saved a {found[1]} {tuple(found[0])} tensor, not a {dtype} {tuple(shape)} one")
+            if (dropped := reference()) is not None:
+                # An in-place change spoils only the gradient that needs this tensor, which may never be asked for.
+                dropped.spoiled = memory.version(tensor) != version
+                dropped.value = memory.alias(tensor)
+
+    def _differs(self, how: str) -> RuntimeError:
+        return RuntimeError(
+            f"When {self.frame.name} was recomputed it {how}. A recomputed block must run the same ops each time: "
+            "look for a key-value cache (pass use_cache=False), a counter, or a random draw outside the framework."
+        )
+
+
+def _outside(make: Callable[[], V]) -> V:
+    """A replay does not call `make`, so draws inside it must not be remembered one by one."""
+    with replay.running(None):
+        return make()
+
+
+def _never_needed() -> Any:
+    raise RuntimeError("A recomputed block cannot run a backward of its own. Take that gradient outside the block.")

@@ -1,0 +1,50 @@
+"""Hugging Face models, recognised by their classes' names so that transformers is never imported."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from hyper_parallel.platform.api import Module
+
+_FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
+
+
+def _derives_from(module: Module, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
+def has_switch(module: Module) -> bool:
+    """Whether it is a model with checkpointing of its own, which knows its layers and turns their cache off."""
+    return _derives_from(module, "PreTrainedModel") and bool(getattr(module, "supports_gradient_checkpointing", False))
+
+
+def is_layer(module: Module) -> bool:
+    return _derives_from(module, "GradientCheckpointingLayer")
+
+
+def switch(model: Any, on: bool) -> None:
+    # Later versions of transformers say "activation".
+    prefix = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{prefix}_checkpointing_disable")()
+
+
+def is_on(module: Module) -> bool:
+    return bool(vars(module).get(_FLAG))
+
+
+def route(module: Module, run: Callable[..., Any] | None) -> None:
+    """Have a layer call `run(function, args, kwargs)` in place of torch's checkpoint, or neither."""
+    vars(module)[_FLAG] = run is not None
+    if run is not None:
+        vars(module)[_FUNCTION] = functools.partial(_call, run)
+
+
+def _call(run: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(function, functools.partial):  # a layer binds its keyword arguments, which are inputs too
+        function, kwargs = functools.partial(function.func, *function.args), {**function.keywords, **kwargs}
+    return run(function, args, kwargs)

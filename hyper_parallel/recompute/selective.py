@@ -1,0 +1,84 @@
+"""Selective recompute: a layer that multiplies by a weight keeps its output, and a replay steps over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
+from hyper_parallel.recompute.nests import tensors_in
+
+
+def costly_layers(platform: Platform, block: Module) -> Iterator[Module]:
+    """The innermost modules of a block that own a matrix or a kernel: linear layers, convolutions, experts."""
+    modules = platform.modules
+    for name, module in named_modules(modules, block):
+        own = [parameter for _, parameter in modules.parameter_table(module).items() if parameter is not None]
+        below = (parameter for _, child in modules.children(module) for parameter in named_parameters(modules, child))
+        if name and any(parameter.ndim > 1 for parameter in own) and not any(below):
+            yield module
+
+
+class KeptLayer:
+    """One call of such a layer.
+
+    What it saves for backward is mostly its input and its weight. Those are noted by position and taken from the
+    replay, so neither stays in memory and a sharded weight is still freed. Anything else that it saves is kept.
+    """
+
+    def __init__(self, platform: Platform, module: Module, arguments: Any) -> None:
+        self._platform, memory = platform, platform.memory
+        operands = self._operands(module, arguments)
+        self._keys = [memory.storage_key(operand) for operand in operands]
+        self._locations = [memory.locate(operand) for operand in operands]
+        self._saved: list[tuple[int | None, Any]] = []
+        self._unsettled: list[tuple[Tensor, int]] = []
+        self._alive = operands  # so that no other tensor takes one of those addresses
+        self._output: Tensor | None = None
+
+    def note_saved(self, tensor: Tensor) -> None:
+        memory = self._platform.memory
+        key = memory.storage_key(tensor)
+        if key and key in self._keys:
+            self._saved.append((self._keys.index(key), memory.locate(tensor)))
+        else:
+            self._saved.append((None, memory.alias(tensor)))
+            self._unsettled.append((tensor, memory.version(tensor)))
+
+    def note_output(self, output: Tensor, remembered: int) -> None:
+        platform, memory = self._platform, self._platform.memory
+        self._alive = []
+        if memory.storage_key(output) in self._keys:
+            return self._forget()  # it passed an operand through, perhaps changed in place
+        self._output, self._requires_grad = memory.alias(output), platform.autograd.requires_grad(output)
+        self._version, self._random_state = memory.version(self._output), platform.recompute.random_state()
+        self.remembered = remembered
+        self._unsettled.append((output, memory.version(output)))
+
+    def settle(self) -> None:
+        """At the block's end. On MindSpore only the originals know their versions, but they would leak the graph."""
+        if any(self._platform.memory.version(tensor) != version for tensor, version in self._unsettled):
+            self._forget()
+        self._unsettled = []
+
+    def skip(self, module: Module, arguments: Any, save: Callable[[Tensor], object]) -> Tensor | None:
+        """The layer's output, after saving what the layer would. None if it has to run after all."""
+        platform, memory = self._platform, self._platform.memory
+        if self._output is None or memory.version(self._output) != self._version:
+            return None
+        operands = self._operands(module, arguments)
+        if [memory.locate(operand) for operand in operands] != self._locations:
+            return None
+        for position, detail in self._saved:
+            save(detail if position is None else memory.view_at(operands[position], detail))
+        platform.recompute.set_random_state(self._random_state)
+        return platform.recompute.stand_in(self._output, self._requires_grad)
+
+    def _forget(self) -> None:
+        self._output, self._saved = None, []
+
+    def _operands(self, module: Module, arguments: Any) -> list[Tensor]:
+        # By attribute: that gives the whole weight of a sharded module.
+        weights = [getattr(module, key) for key in list(self._platform.modules.parameter_table(module))]
+        return list(tensors_in(self._platform, (arguments, weights)))
