@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Optimizers that do the same maths on both frameworks."""
+
+from hyper_parallel.optim.adamw import AdamW
+
+__all__ = ["AdamW"]

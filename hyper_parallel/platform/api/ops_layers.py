@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
-from hyper_parallel.platform.api.tensor import T
+from hyper_parallel.platform.api.tensor import Shape, T
+from hyper_parallel.transport.arrays import Array
 
 
 class LayerOps(Protocol[T]):
     """Each is one fused kernel where the framework has one for the device."""
+
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[T, bool]:
+        """A parameter that costs no memory under `deferred_parameters`, and whether `draw` is its initializer.
+
+        If not, the caller must write its values.
+        """
 
     def linear(self, tensor: T, weight: T, bias: T | None = None) -> T:
         """`weight` is [out, in]."""

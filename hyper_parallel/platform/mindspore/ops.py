@@ -74,6 +74,12 @@ class MindSporeOps(MindSporeLayerOps, MindSporeOptimizerOps):
     def log(self, tensor: Tensor) -> Tensor:
         return mint.log(tensor)
 
+    def cos(self, tensor: Tensor) -> Tensor:
+        return mint.cos(tensor)
+
+    def sin(self, tensor: Tensor) -> Tensor:
+        return mint.sin(tensor)
+
     def sigmoid(self, tensor: Tensor) -> Tensor:
         return mint.sigmoid(tensor)
 

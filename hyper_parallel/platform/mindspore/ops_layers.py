@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import mindspore
 import numpy as np
 from mindspore import Tensor, mint, ops
+from mindspore.common.initializer import Initializer, initializer
 
-from hyper_parallel.platform.mindspore.memory import MindSporeMemory
+from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_empty import zeros_from
+from hyper_parallel.transport.arrays import Array
 
 _MEMORY = MindSporeMemory()
 _HALVES = (mindspore.float16, mindspore.bfloat16)
 _HIDDEN = -1e30  # added to a score; -inf would make NaN of a query that sees nothing
 
 
+class _Drawn(Initializer):
+    def __init__(self, draw: Callable[[], Array]) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def _initialize(self, array: Array) -> None:
+        array[...] = self._draw()
+
+
 class MindSporeLayerOps:
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
+        return mindspore.Parameter(initializer(_Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
+
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if tensor.size and weight.size:
             return ops.dense(tensor, weight, bias)

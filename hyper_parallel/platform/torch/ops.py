@@ -61,6 +61,12 @@ class TorchOps(TorchLayerOps, TorchOptimizerOps):
     def log(self, tensor: Tensor) -> Tensor:
         return tensor.log()
 
+    def cos(self, tensor: Tensor) -> Tensor:
+        return torch.cos(tensor)
+
+    def sin(self, tensor: Tensor) -> Tensor:
+        return torch.sin(tensor)
+
     def sigmoid(self, tensor: Tensor) -> Tensor:
         return tensor.sigmoid()
 

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
+from hyper_parallel.transport.arrays import Array
+
 
 class TorchLayerOps:
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
+        return torch.nn.Parameter(torch.empty(shape, dtype=NATIVE_DTYPES[dtype])), False  # no page is touched
+
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(tensor, weight, bias)
 

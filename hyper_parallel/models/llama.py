@@ -1,0 +1,185 @@
+"""Llama, with Hugging Face's parameter names.
+
+Sizes are read from the tensors and not from the config, so that a plan may split heads and sequences among ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from hyper_parallel.models.llama_config import LlamaConfig, rope_frequencies
+from hyper_parallel.nn import AttentionCore, AttentionMask, Dropout, Embedding, Init, Layer, LayerList, Linear, RMSNorm
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import DTypeLike, Tensor
+
+
+class Attention(Layer):
+    def __init__(self, config: LlamaConfig, init: Init) -> None:
+        super().__init__()
+        self.head_dim, self.qk_norm = config.head_size, config.qk_norm
+        size, queries, keys = config.hidden_size, config.num_attention_heads, config.kv_heads
+        self.q_proj = Linear(size, queries * self.head_dim, config.qkv_bias, init=init / "q_proj")
+        self.k_proj = Linear(size, keys * self.head_dim, config.qkv_bias, init=init / "k_proj")
+        self.v_proj = Linear(size, keys * self.head_dim, config.qkv_bias, init=init / "v_proj")
+        if config.qk_norm:
+            self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps, init=init / "q_norm")
+            self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps, init=init / "k_norm")
+        self.core = AttentionCore()
+        self.o_proj = Linear(queries * self.head_dim, size, config.o_bias, init=init / "o_proj")
+
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask | None = None) -> Tensor:
+        ops = get_platform().ops
+        query, key, value = (self._heads(project(hidden)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        if self.qk_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        dtype = get_platform().memory.dtype_name(value)
+        cos, sin = ops.cast(cos, dtype), ops.cast(sin, dtype)
+        mixed = self.core(ops.rotary(query, cos, sin), ops.rotary(key, cos, sin), value, mask)
+        batch, heads, length, width = mixed.shape
+        output: Tensor = self.o_proj(ops.transpose(mixed, 1, 2).reshape((batch, length, heads * width)))
+        return output
+
+    def _heads(self, projected: Tensor) -> Tensor:
+        batch, length, width = projected.shape
+        return get_platform().ops.transpose(
+            projected.reshape((batch, length, width // self.head_dim, self.head_dim)), 1, 2
+        )
+
+
+class FeedForward(Layer):
+    def __init__(self, size: int, inner_size: int, bias: bool, init: Init) -> None:
+        super().__init__()
+        self.gate_proj = Linear(size, inner_size, bias, init=init / "gate_proj")
+        self.up_proj = Linear(size, inner_size, bias, init=init / "up_proj")
+        self.down_proj = Linear(inner_size, size, bias, init=init / "down_proj")
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(get_platform().ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+        return output
+
+
+class DecoderLayer(Layer):
+    def __init__(self, config: LlamaConfig, init: Init, mlp: Layer | None = None) -> None:
+        super().__init__()
+        size, eps = config.hidden_size, config.rms_norm_eps
+        self.self_attn = Attention(config, init / "self_attn")
+        self.mlp = mlp or FeedForward(size, config.intermediate_size, config.mlp_bias, init / "mlp")
+        self.input_layernorm = RMSNorm(size, eps, init=init / "input_layernorm")
+        self.post_attention_layernorm = RMSNorm(size, eps, init=init / "post_attention_layernorm")
+        self.attn_dropout = Dropout(config.hidden_dropout, init=init / "attn_dropout")
+        self.mlp_dropout = Dropout(config.hidden_dropout, init=init / "mlp_dropout")
+
+    def forward(
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: AttentionMask | None = None,
+        dropout_keys: Tensor | None = None,
+    ) -> Tensor:
+        added = self.self_attn(self.input_layernorm(hidden), cos, sin, mask)
+        hidden = hidden + (added if dropout_keys is None else self.attn_dropout(added, dropout_keys))
+        added = self.mlp(self.post_attention_layernorm(hidden))
+        return hidden + (added if dropout_keys is None else self.mlp_dropout(added, dropout_keys))
+
+
+class Decoder(Layer):
+    """Everything before the head."""
+
+    def __init__(self, config: LlamaConfig, init: Init, layers: dict[int, Layer], first: bool, last: bool) -> None:
+        super().__init__()
+        self.first, self.last, self.window = first, last, config.sliding_window
+        # A last part keeps a tied weight under the embedding's name too, as the whole model does.
+        if first or (last and config.tie_word_embeddings):
+            self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, init=init / "embed_tokens")
+        self.layers = LayerList(layers)
+        if last:
+            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, init=init / "norm")
+        # Not a buffer: it is the same after deferred building, and no cast of the model can round it.
+        frequencies, self._rope_factor = rope_frequencies(config.head_size, config.rope_theta, config.rope_scaling)
+        self._frequencies = np.tile(frequencies, 2)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        position_ids: Tensor | None = None,
+        mask: AttentionMask | None = None,
+        dropout_keys: Tensor | None = None,
+    ) -> Tensor:
+        if inputs.ndim != (2 if self.first else 3):
+            wanted = "token ids of shape [batch, seq]" if self.first else "hidden states of shape [batch, seq, hidden]"
+            raise ValueError(f"This model takes {wanted}, not a tensor of shape {tuple(inputs.shape)}.")
+        cos, sin = self._rotation(inputs, position_ids)
+        if self.window:
+            mask = mask or AttentionMask()
+            mask = replace(mask, window=min(self.window, mask.window or self.window))
+        hidden: Tensor = self.embed_tokens(inputs) if self.first else inputs
+        for layer in self.layers:
+            hidden = layer(hidden, cos, sin, mask, dropout_keys)
+        if self.last:
+            hidden = self.norm(hidden)
+        return hidden
+
+    def _rotation(self, inputs: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+        ops, memory = get_platform().ops, get_platform().memory
+        device = memory.device_of(inputs)
+        if position_ids is None:
+            position_ids = memory.from_numpy(np.arange(inputs.shape[1], dtype=np.float32), device)
+        positions = ops.cast(position_ids, "float32").reshape((-1, 1, position_ids.shape[-1], 1))
+        angles = positions * memory.from_numpy(self._frequencies, device)
+        return ops.cos(angles) * self._rope_factor, ops.sin(angles) * self._rope_factor
+
+
+class Llama(Layer):
+    """Maps token ids [batch, seq] to logits [batch, seq, vocab]. Its first weights depend on `seed` and their names.
+
+    A part of the model, such as a pipeline stage, has only `layers` and keeps their global names. Unless it is
+    `first` it takes hidden states, and unless it is `last` it returns them.
+    """
+
+    def __init__(
+        self,
+        config: LlamaConfig,
+        *,
+        seed: int = 0,
+        dtype: DTypeLike = "float32",
+        layers: Iterable[int] | None = None,
+        first: bool = True,
+        last: bool = True,
+    ) -> None:
+        super().__init__()
+        self.config, self.first, self.last = config, first, last
+        numbers = list(range(config.num_hidden_layers) if layers is None else layers)
+        if not all(0 <= number < config.num_hidden_layers for number in numbers):
+            raise ValueError(
+                f"The model has layers 0 to {config.num_hidden_layers - 1}, so it lacks some of {numbers}."
+            )
+        init = Init(seed, "", config.initializer_range, get_platform().memory.dtype_name(dtype))
+        built = {number: self.build_layer(init / "model" / "layers" / number) for number in numbers}
+        self.model = Decoder(config, init / "model", built, first, last)
+        if last:
+            # Under one name, the two layers of a tie draw the same values whichever is reset last.
+            head_init = init / ("model.embed_tokens" if config.tie_word_embeddings else "lm_head")
+            self.lm_head = Linear(config.hidden_size, config.vocab_size, init=head_init)
+            if config.tie_word_embeddings:
+                self.lm_head.weight = self.model.embed_tokens.weight
+
+    def build_layer(self, init: Init) -> Layer:
+        """Override it for another kind of decoder layer."""
+        return DecoderLayer(self.config, init)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        position_ids: Tensor | None = None,
+        mask: AttentionMask | None = None,
+        dropout_keys: Tensor | None = None,
+    ) -> Tensor:
+        """`position_ids` is [batch, seq] or [seq], and counts from 0 by default. Dropout needs `dropout_keys`."""
+        hidden: Tensor = self.model(inputs, position_ids, mask, dropout_keys)
+        if self.last:
+            hidden = self.lm_head(hidden)
+        return hidden

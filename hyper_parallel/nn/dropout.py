@@ -1,0 +1,48 @@
+"""Dropout with no hidden state, so that it is the same under recompute, on any backend and in any layout."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hyper_parallel.nn.init import Init
+from hyper_parallel.nn.layer import Layer
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.transport.arrays import Array
+
+_RANGE = 1 << 24  # of a key; the product of two is exact in any kernel, even one that goes through float64
+_PRIME = _RANGE - 3
+
+
+def dropout_keys(step: int, samples: Array, length: int) -> Array:
+    """An int64 key for each token, [len(samples), length], from the step and each sample's place in the batch."""
+    rows = [np.random.default_rng([step, int(sample)]).integers(_RANGE, size=length) for sample in samples]
+    return np.array(rows, np.int64).reshape(len(samples), length)
+
+
+class Dropout(Layer):
+    """Zeroes elements by a hash of the layer's seed and name, the token's key and the feature's index.
+
+    Without keys it does nothing, which is evaluation. Whoever cuts the tokens among ranks cuts their keys alike.
+    """
+
+    def __init__(self, p: float, *, init: Init | None = None) -> None:
+        super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"A dropout probability must be at least 0 and under 1, not {p}.")
+        self.p, self.init = p, init or Init.unnamed()
+
+    def forward(self, input: Tensor, keys: Tensor | None = None) -> Tensor:
+        if keys is None or not self.p:
+            return input
+        if tuple(keys.shape) != tuple(input.shape[:-1]):
+            raise ValueError(
+                f"Dropout '{self.init.name}' needs one key a token, but got keys of shape {tuple(keys.shape)} for an "
+                f"input of shape {tuple(input.shape)}. Cut the keys as the tokens were cut."
+            )
+        ops, memory = get_platform().ops, get_platform().memory
+        salts = self.init.generator().integers(1, _PRIME, (2, input.shape[-1]))
+        factor, offset = (memory.from_numpy(salt, memory.device_of(input)) for salt in salts)
+        mixed = (keys.reshape((*keys.shape, 1)) * factor + offset) % _PRIME
+        kept = (mixed * mixed + offset) % _PRIME >= round(self.p * _PRIME)
+        return ops.where(kept, input * (1 / (1 - self.p)), 0)

@@ -1,0 +1,77 @@
+"""Plain classes whose instances are native modules."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+from hyper_parallel.platform import get_platform
+
+
+class Layer:
+    """Subclass it, call `super().__init__()` and define `forward`. An instance is also an `nn.Module` or a `Cell`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        base: Any = get_platform().modules.base
+        layer: Self = base.__new__(cls if issubclass(cls, base) else _native_class(cls))
+        return layer
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        plain = vars(type(self)).get("_plain_class")
+        return (_blank, (plain,), *reduced[2:]) if plain else reduced  # pickle cannot import a combined class
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class LayerList(Layer):
+    """Modules named by number. Given a mapping, it keeps those numbers, as a part of a longer list."""
+
+    def __init__(self, layers: Iterable[Any] | Mapping[int, Any] = ()) -> None:
+        super().__init__()
+        for index, layer in layers.items() if isinstance(layers, Mapping) else enumerate(layers):
+            self[index] = layer
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._by_number().values())
+
+    def __len__(self) -> int:
+        return len(self._by_number())
+
+    def __getitem__(self, index: int) -> Any:
+        layers = self._by_number()
+        if index < 0:
+            return list(layers.values())[index]
+        if index not in layers:
+            raise IndexError(f"There is no layer {index} here, only {list(layers)}.")
+        return layers[index]
+
+    def __setitem__(self, index: int, layer: Any) -> None:
+        setattr(self, str(list(self._by_number())[index] if index < 0 else index), layer)
+
+    def _by_number(self) -> dict[int, Any]:
+        return dict(sorted((int(name), child) for name, child in get_platform().modules.children(self)))
+
+
+@functools.cache
+def _native_class(plain: type) -> type:
+    modules = get_platform().modules
+    members = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "_plain_class": plain}
+    if modules.forward_name != "forward":
+        members[modules.forward_name] = _call_forward
+    return types.new_class(plain.__name__, (plain, modules.base), exec_body=lambda body: body.update(members))
+
+
+def _call_forward(self: Layer, *args: Any, **kwargs: Any) -> Any:
+    return self.forward(*args, **kwargs)
+
+
+def _blank(plain: type[Layer]) -> Layer:
+    return plain.__new__(plain)

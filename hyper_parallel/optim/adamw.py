@@ -1,0 +1,127 @@
+"""AdamW as torch defines it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.api.ops_optimizer import AdamWStep
+
+
+class AdamW:
+    """Adam with decoupled weight decay, for plain and sharded parameters of either framework.
+
+    It takes parameters, or groups of them as in torch: `{"params": [...], "weight_decay": 0.0}`. Moments are float32
+    even for narrower parameters. A parameter with no gradient is left alone: no decay, and its step is not counted.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor] | Iterable[Mapping[str, Any]],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        self.defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: dict[int, dict[str, Any]] = {}  # by id(parameter): "step", "exp_avg" and "exp_avg_sq"
+        given: list[Any] = [parameters] if get_platform().memory.is_tensor(parameters) else list(parameters)
+        if not given:
+            raise ValueError("AdamW got no parameters. Pass the model's, and not an iterator that is used up.")
+        for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those of all groups, in the order that `step` takes their gradients."""
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        is_tensor = get_platform().memory.is_tensor
+        added = [group["params"]] if is_tensor(group["params"]) else list(group["params"])
+        if strays := [type(parameter).__name__ for parameter in added if not is_tensor(parameter)]:
+            raise TypeError(f"AdamW takes {get_platform().name} parameters, but got a {strays[0]}.")
+        everything = [*self.parameters, *added]
+        if len(set(map(id, everything))) != len(everything):
+            raise ValueError("AdamW got a parameter twice, so it would take two steps. List a tied weight once.")
+        group = {**self.defaults, **group, "params": added}
+        _settings(group, 1)
+        self.param_groups.append(group)
+
+    def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
+        """Update from `main_grad` where a parameter has one, else from `grads`, else from the parameter's `grad`."""
+        platform = get_platform()
+        pending = iter(self._gradients(grads))
+        for group in self.param_groups:
+            batches: dict[tuple[int, str], list[tuple[Tensor, Tensor, dict[str, Any]]]] = {}
+            for parameter, grad in zip(group["params"], pending):
+                if grad is not None:
+                    state = self.state.get(id(parameter)) or self._new_state(parameter)
+                    key = int(state["step"]) + 1, platform.memory.device_of(parameter)
+                    batches.setdefault(key, []).append((parameter, grad, state))
+            for (number, _), batch in batches.items():
+                parameters, gradients, states = zip(*batch)
+                moments = [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states]
+                platform.ops.adamw(parameters, gradients, *moments, _settings(group, number))
+                for state in states:
+                    state["step"] = number
+
+    def zero_grad(self) -> None:
+        modules = get_platform().modules
+        for parameter in self.parameters:
+            modules.set_grad(parameter, None)
+            if getattr(parameter, "main_grad", None) is not None:
+                setattr(parameter, "main_grad", None)  # noqa: B010
+
+    def _gradients(self, grads: Sequence[Tensor | None] | None) -> list[Tensor | None]:
+        """Checked before anything changes: the kernels trust the shapes."""
+        platform, parameters = get_platform(), self.parameters
+        main = [getattr(parameter, "main_grad", None) for parameter in parameters]
+        if grads is None:
+            if not platform.modules.stores_gradients and all(grad is None for grad in main):
+                raise ValueError(
+                    f"{platform.name} keeps no gradients on parameters. Pass those that value_and_grad returned: "
+                    "optimizer.step(grads)."
+                )
+            grads = [platform.modules.grad(parameter) for parameter in parameters]
+        if len(grads) != len(parameters):
+            raise ValueError(
+                f"AdamW has {len(parameters)} parameters but got {len(grads)} gradients. Pass one for each of "
+                "optimizer.parameters, in that order."
+            )
+        chosen = [grad if preferred is None else preferred for preferred, grad in zip(main, grads)]
+        for index, (parameter, grad) in enumerate(zip(parameters, chosen)):
+            if grad is None:
+                continue
+            if platform.memory.device_of(parameter) == "meta":
+                raise ValueError(f"Parameter {index} has no memory yet. Call materialize(model) first.")
+            state = self.state.get(id(parameter))
+            others = {"gradient": grad, **{key: state[key] for key in ("exp_avg", "exp_avg_sq") if state}}
+            for name, other in others.items():
+                if other.shape != parameter.shape:
+                    raise ValueError(
+                        f"Parameter {index} has shape {tuple(parameter.shape)} but its {name} has "
+                        f"{tuple(other.shape)}. Build the optimizer after sharding, and keep its order of parameters."
+                    )
+        return chosen
+
+    def _new_state(self, parameter: Tensor) -> dict[str, Any]:
+        memory = get_platform().memory
+        dtype = "float64" if memory.dtype_name(parameter) == "float64" else "float32"
+        first, second = (memory.zeros(tuple(parameter.shape), dtype, memory.device_of(parameter)) for _ in range(2))
+        state = self.state[id(parameter)] = {"step": 0, "exp_avg": first, "exp_avg_sq": second}
+        return state
+
+
+def _settings(group: Mapping[str, Any], number: int) -> AdamWStep:
+    for name in ("lr", "eps", "weight_decay"):
+        if not 0 <= group[name] < math.inf:
+            raise ValueError(f"AdamW's {name} must be a finite number, 0 or more, not {group[name]!r}.")
+    betas = group["betas"]
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"AdamW's betas must be two numbers, each at least 0 and under 1, not {betas!r}.")
+    return AdamWStep(number, group["lr"], betas[0], betas[1], group["eps"], group["weight_decay"])

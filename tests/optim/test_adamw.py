@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+from hyper_parallel import AdamW
+
+SHAPES = [(3, 4), (), (70000,)]
+SETTINGS = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}
+
+
+def draw(seed):
+    random = np.random.default_rng(seed)
+    return [np.asarray(random.standard_normal(shape), np.float32) for shape in SHAPES]
+
+
+def gradients(step):
+    grads = draw(step)
+    return [None, *grads[1:]] if step == 2 else grads
+
+
+def expected_after(steps):
+    """In float64, as the paper has it. The last parameter has no decay."""
+    results = []
+    for index, value in enumerate(draw(0)):
+        value, m, v = value.astype(np.float64), 0, 0
+        taken = [grad for step in range(1, steps + 1) if (grad := gradients(step)[index]) is not None]
+        for t, grad in enumerate(taken, 1):
+            m, v = 0.8 * m + 0.2 * grad, 0.95 * v + 0.05 * grad**2
+            decay = 0.3 * value if index < 2 else 0
+            value = value - 0.1 * (m / (1 - 0.8**t) / (np.sqrt(v / (1 - 0.95**t)) + 1e-3) + decay)
+        results.append(value)
+    return results
+
+
+def train(platform, device, dtype="float32", through="argument"):
+    memory = platform.memory
+    parameters = [
+        platform.modules.new_parameter(platform.ops.cast(memory.from_numpy(a, device), dtype)) for a in draw(0)
+    ]
+    optimizer = AdamW([{"params": parameters[:2]}, {"params": parameters[2], "weight_decay": 0}], **SETTINGS)
+    for step in range(1, 5):
+        grads = [None if a is None else memory.from_numpy(a, device) for a in gradients(step)]
+        if grads[0] is not None:
+            grads[0] = platform.ops.transpose(memory.from_numpy(gradients(step)[0].T, device), 0, 1)
+        if through == "argument":
+            optimizer.step(grads)
+            np.testing.assert_array_equal(memory.to_numpy(grads[2]), gradients(step)[2])
+            continue
+        for parameter, grad in zip(parameters, grads):
+            if grad is not None:
+                setattr(parameter, through, grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [optimizer.state[id(parameter)]["step"] for parameter in parameters] == [3, 4, 4]
+    return [memory.to_numpy(parameter).astype(np.float64) for parameter in parameters]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("dtype", "through", "tolerance"),
+    [("float32", "argument", 1e-5), ("float32", "main_grad", 1e-5), ("bfloat16", "main_grad", 3e-2)],
+)
+def test_follows_the_formula(platform, device, dtype, through, tolerance):
+    for got, expected in zip(train(platform, device, dtype, through), expected_after(4)):
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.ranks(1)
+def test_the_update_for_ascend_gives_the_same(platform, device):
+    import importlib
+
+    module = importlib.import_module(f"hyper_parallel.platform.{platform.name}.ops_optimizer")
+    usual, other = {"torch": ("_fused", "_unfused"), "mindspore": ("_on_host", "_with_ops")}[platform.name]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, usual, getattr(module, other))
+        for got, expected in zip(train(platform, device), expected_after(4)):
+            np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.ranks(1, backends=("torch",))
+def test_equals_torchs_own(platform, device):
+    import torch
+
+    parameters = [torch.nn.Parameter(torch.tensor(a)) for a in draw(0)]
+    optimizer = torch.optim.AdamW(
+        [{"params": parameters[:2]}, {"params": parameters[2], "weight_decay": 0}], **SETTINGS
+    )
+    for step in range(1, 5):
+        for parameter, grad in zip(parameters, gradients(step)):
+            parameter.grad = None if grad is None else torch.tensor(grad)
+        optimizer.step()
+    for got, expected in zip(train(platform, device, through="grad"), parameters):
+        np.testing.assert_allclose(got, expected.detach().numpy(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.ranks(1)
+def test_misuse_is_named_before_anything_moves(platform, device):
+    memory = platform.memory
+    first, second = (platform.modules.new_parameter(memory.from_numpy(np.ones(n, "f"), device)) for n in (2, 3))
+    optimizer = AdamW([first, second])
+    for attempt, message in [
+        (lambda: AdamW(iter([])), "no parameters"),
+        (lambda: AdamW([first, first]), "twice"),
+        (lambda: AdamW([("name", first)]), "got a tuple"),
+        (lambda: AdamW([first], lr=float("nan")), "lr must be"),
+        (lambda: AdamW([first], betas=(0.9, 1)), "betas must be"),
+        (lambda: optimizer.step([first]), "2 parameters but got 1"),
+        (lambda: optimizer.step([first, first]), r"Parameter 1 has shape \(3,\)"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            attempt()
+    if not platform.modules.stores_gradients:
+        with pytest.raises(ValueError, match=r"optimizer.step\(grads\)"):
+            optimizer.step()
+    assert not optimizer.state
