@@ -1,0 +1,114 @@
+"""Drives NCCL or HCCL through a distributed module. torch's and MindSpore's agree on most of their calls."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple
+
+from hyper_parallel.platform.api import Shape, T
+from hyper_parallel.transport.api import Wait
+from hyper_parallel.transport.arrays import ReduceOp
+from hyper_parallel.transport.world import World
+
+# The library's own clock runs this much longer than ours, whose error names the missing ranks.
+TIMEOUT_MARGIN = 60.0
+
+
+class Transfer(NamedTuple):
+    is_send: bool
+    rank: int  # global
+    tensor: Any
+
+
+class Driver(ABC, Generic[T]):
+    """Buffers are flat and contiguous. A communicator orders its ranks by their global number.
+
+    On hardware the function that a call returns does not block the host: it makes the current stream wait.
+    """
+
+    def __init__(self, distributed: Any, device_type: str) -> None:
+        self.device_type = device_type
+        self._dist = distributed
+
+    def start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None:
+        """Adopt the running library, or start it. `meet` turns rank 0's port into an address that all ranks know."""
+        if not self._dist.is_initialized():
+            self._start(world, meet)
+        theirs = self._dist.get_rank(), self._dist.get_world_size()
+        if theirs != (world.rank, world.size):
+            raise RuntimeError(
+                f"The framework's process group makes this rank {theirs[0]} of {theirs[1]}, but hyper_parallel's "
+                f"makes it {world.rank} of {world.size}. Start both from the same launcher, or only one of them."
+            )
+
+    def all_gather(self, communicator: Any, output: T, piece: T) -> Wait:
+        work = self._call("all_gather_into_tensor")(output, piece, group=communicator, async_op=True)
+        return self._waiter([work], [output, piece])
+
+    def reduce_scatter(self, communicator: Any, output: T, whole: T, op: ReduceOp) -> Wait:
+        work = self._call("reduce_scatter_tensor")(output, whole, op=self._op(op), group=communicator, async_op=True)
+        return self._waiter([work], [output, whole])
+
+    def all_reduce(self, communicator: Any, buffer: T, op: ReduceOp) -> Wait:
+        return self._waiter(
+            [self._dist.all_reduce(buffer, op=self._op(op), group=communicator, async_op=True)], [buffer]
+        )
+
+    def broadcast(self, communicator: Any, buffer: T, source: int) -> Wait:
+        return self._waiter([self._dist.broadcast(buffer, source, group=communicator, async_op=True)], [buffer])
+
+    def all_to_all(self, communicator: Any, output: T, whole: T, received: list[int], sent: list[int]) -> Wait:
+        work = self._dist.all_to_all_single(output, whole, received, sent, group=communicator, async_op=True)
+        return self._waiter([work], [output, whole])
+
+    def exchange(self, communicator: Any, transfers: Sequence[Transfer]) -> Wait:
+        dist = self._dist
+        batch = [dist.P2POp(dist.isend if t.is_send else dist.irecv, t.tensor, t.rank, communicator) for t in transfers]
+        return self._waiter(dist.batch_isend_irecv(batch), [transfer.tensor for transfer in transfers])
+
+    def _call(self, name: str) -> Any:
+        return getattr(self._dist, name)
+
+    def _waiter(self, works: Sequence[Any], buffers: Sequence[T]) -> Wait:
+        held = list(buffers)  # the library reads and writes them on its own stream
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+            held.clear()
+
+        return wait
+
+    @abstractmethod
+    def _start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None: ...
+
+    @abstractmethod
+    def _op(self, op: ReduceOp) -> Any: ...
+
+    @abstractmethod
+    def communicator(self, ranks: list[int], key: int, timeout: float) -> Any:
+        """A new one among sorted ranks. Only they call, with a `key` that no other communicator has had."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """From another thread, after a failure: break off what can be, and return once the device is idle."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Destroy the communicators, and stop the library unless it was adopted."""
+
+    @abstractmethod
+    def empty(self, count: int, dtype: str) -> T: ...
+
+    @abstractmethod
+    def reinterpret(self, flat: T, dtype: str) -> T:
+        """The same bytes as another dtype."""
+
+    @abstractmethod
+    def split_columns(self, matrix: T, widths: Sequence[int]) -> Sequence[T]:
+        """Runs of columns, each contiguous in storage of its own."""
+
+    @abstractmethod
+    def shaped(self, flat: T, shape: Shape) -> T:
+        """The first elements in a shape, fit to stand in for a weight."""

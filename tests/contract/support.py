@@ -1,0 +1,48 @@
+"""How a test declares the contracts that it verifies, and says which one it found broken."""
+
+import contextlib
+import re
+
+import numpy as np
+
+from hyper_parallel.platform.api.contracts import CONTRACTS
+
+LINKS = ("default", "gloo", "stand-in")
+
+
+class Violation(AssertionError):
+    def __init__(self, contract, evidence):
+        super().__init__(f"[{contract}] {CONTRACTS[contract].statement}, but: {evidence}")
+        self.contract = contract
+
+
+def verifies(*contracts):
+    def declare(test):
+        test.contracts = [CONTRACTS[contract].id for contract in contracts]
+        return test
+
+    return declare
+
+
+def require(condition, contract, evidence):
+    if not condition:
+        raise Violation(contract, evidence)
+
+
+@contextlib.contextmanager
+def blaming(contract, symptom):
+    """An error whose text matches `symptom` is this contract's failure. Any other stays what it is."""
+    try:
+        yield
+    except Exception as error:
+        if re.search(symptom, str(error)):
+            raise Violation(contract, error) from error
+        raise
+
+
+def assert_equal(platform, tensor, expected, contract, tolerance=0.0):
+    require(tensor is not None, contract, "there is no tensor")
+    actual, expected = platform.memory.to_numpy(tensor), np.asarray(expected)
+    require(actual.shape == expected.shape, contract, f"the shape is {actual.shape}, not {expected.shape}")
+    same = np.allclose(actual, expected, tolerance, tolerance) if tolerance else np.array_equal(actual, expected)
+    require(same, contract, f"got\n{actual}\nin place of\n{expected}" if not same else "")

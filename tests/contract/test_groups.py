@@ -1,0 +1,192 @@
+"""The collectives of a group, against numpy."""
+
+import math
+
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from hyper_parallel.platform.api import Incoming
+from hyper_parallel.transport.arrays import DTYPES
+
+from .support import LINKS, assert_equal, verifies
+
+on_every_link = pytest.mark.ranks(1, 2, 3, links=LINKS)
+REDUCE = {"sum": np.sum, "max": np.max, "min": np.min}
+SHAPES = [(), (0,), (1,), (5,), (2, 3), (3, 0), (4, 1, 2), (33,)]
+
+
+def value(rank, number, shape, dtype):
+    """Small whole numbers, which every dtype holds and adds exactly."""
+    values = np.random.default_rng([rank, number]).integers(0, 2 if dtype == "bool" else 30, shape)
+    return np.asarray(values * (1 + 2j) if dtype.startswith("complex") else values).astype(DTYPES[dtype])
+
+
+def draws(device, count=12, without=()):
+    """Seeded calls: an order of the ranks, and the shapes and dtypes of some tensors. The first holds every dtype."""
+    rng = np.random.default_rng(0)
+    lacking = ("float64", "complex64", "complex128") if device == "npu" else ()  # HCCL cannot reduce them
+    dtypes = [dtype for dtype in DTYPES if dtype not in (*without, *lacking)]
+    for number in range(count):
+        chosen = list(rng.choice(dtypes[: 4 if number % 2 else None], rng.integers(1, 4))) if number else dtypes
+        ranks = rng.permutation(hp.get_world_size()).tolist() if number > 1 else None
+        yield ranks, [(SHAPES[rng.integers(len(SHAPES))], str(dtype)) for dtype in chosen]
+
+
+def own_tensors(platform, device, specs):
+    return [platform.memory.from_numpy(value(hp.get_rank(), i, *spec), device) for i, spec in enumerate(specs)]
+
+
+def check(platform, wait, expected, inputs=(), specs=()):
+    results = wait()
+    assert len(results) == len(expected)
+    for result, array in zip(results, expected):
+        assert platform.memory.is_contiguous(result)
+        assert platform.memory.dtype_name(result) == array.dtype.name
+        assert_equal(platform, result, array, "layout.rank-order")
+    for number, (tensor, spec) in enumerate(zip(inputs, specs)):
+        assert_equal(platform, tensor, value(hp.get_rank(), number, *spec), "layout.no-alias")
+
+
+@verifies("layout.rank-order")
+@on_every_link
+def test_all_gather_joins_pieces_in_order_and_drops_the_excess(platform, device):
+    for ranks, specs in draws(device):
+        group, pieces = platform.comm.group(ranks, device), own_tensors(platform, device, specs)
+        assert group.ranks == tuple(ranks or range(group.size))
+        assert (group.ranks[group.index], group.device_type) == (hp.get_rank(), device)
+        wholes = [np.concatenate([value(r, i, *spec).ravel() for r in group.ranks]) for i, spec in enumerate(specs)]
+        wholes = [whole[: max(0, whole.size - i % 3)] for i, whole in enumerate(wholes)]
+        check(platform, group.all_gather(pieces, [w.shape for w in wholes], "gathering"), wholes, pieces, specs)
+
+
+def reduced(group, number, spec, op):
+    return np.asarray(REDUCE[op]([value(rank, number, *spec) for rank in group.ranks], axis=0)).astype(DTYPES[spec[1]])
+
+
+@verifies("layout.rank-order", "layout.no-alias")
+@on_every_link
+def test_reductions_take_ragged_wholes_of_any_dtype(platform, device):
+    for op in REDUCE:
+        for ranks, specs in draws(device, 8, without=() if op == "sum" else ("complex64", "complex128")):
+            group, tensors = platform.comm.group(ranks, device), own_tensors(platform, device, specs)
+            totals = [reduced(group, number, spec, op) for number, spec in enumerate(specs)]
+            check(platform, group.all_reduce(tensors, "reducing", op), totals, tensors, specs)
+            pieces = []
+            for number, total in enumerate(totals):
+                padded = np.zeros((group.size, math.ceil(total.size / group.size) + number % 2), total.dtype)
+                padded.ravel()[: total.size] = total.ravel()
+                pieces.append(padded[group.index])
+            wait = group.reduce_scatter(tensors, [piece.shape for piece in pieces], "scattering", op)
+            check(platform, wait, pieces, tensors, specs)
+
+
+@on_every_link
+def test_16_bit_floats_are_reduced_and_scaled_in_float32(platform, device):
+    group = platform.comm.group(None, device)
+    large = np.full(group.size, 49152, np.float16)  # two of them overflow
+    small = np.full(group.size, 1 if group.index else 256, DTYPES["bfloat16"])  # 256 + 1 rounds to 256
+    tensors = [platform.memory.from_numpy(array, device) for array in (large, small)]
+    expected = [large / 4 * group.size, np.full(group.size, (255 + group.size) / 4).astype(small.dtype)]
+    check(platform, group.all_reduce(tensors, "averaging", scale=0.25), expected)
+    check(platform, group.reduce_scatter(tensors, [(1,), (1,)], "averaging", scale=0.25), [e[:1] for e in expected])
+
+
+@on_every_link
+def test_nan_on_one_rank_reaches_all(platform, device):
+    group = platform.comm.group(None, device)
+    for op in REDUCE:
+        for dtype in ("float32", "bfloat16"):
+            arrays = np.array([[1, np.inf, -np.inf, rank] for rank in range(group.size)], np.float32)
+            arrays[-1, 0] = np.nan
+            tensor = platform.memory.from_numpy(arrays[group.index].astype(DTYPES[dtype]), device)
+            (result,) = group.all_reduce([tensor], "reducing", op)()
+            np.testing.assert_array_equal(platform.memory.to_numpy(result).astype(np.float32), REDUCE[op](arrays, 0))
+
+
+@verifies("layout.rank-order")
+@on_every_link
+def test_broadcast_comes_from_an_index(platform, device):
+    for number, (ranks, specs) in enumerate(draws(device)):
+        group, tensors = platform.comm.group(ranks, device), own_tensors(platform, device, specs)
+        source = number % group.size
+        expected = [value(group.ranks[source], i, *spec) for i, spec in enumerate(specs)]
+        check(platform, group.broadcast(tensors, source, "broadcasting"), expected, tensors, specs)
+
+
+@verifies("layout.rank-order")
+@on_every_link
+def test_all_to_all_takes_uneven_and_empty_runs(platform, device):
+    for number, (ranks, ((row, dtype), *_)) in enumerate(draws(device)):
+        group = platform.comm.group(ranks, device)
+        counts = np.random.default_rng(number).integers(0, 3, (group.size, group.size))
+        if number % 4 == 3:
+            counts[0], counts[:, -1] = 0, 0  # one rank sends nothing, and one receives nothing
+        runs = [[value(i, j, (count, *row), dtype) for j, count in enumerate(sent)] for i, sent in enumerate(counts)]
+        tensor = platform.memory.from_numpy(np.concatenate(runs[group.index]), device)
+        wait = group.all_to_all(tensor, counts[group.index].tolist(), counts[:, group.index].tolist(), "dealing")
+        check(platform, wait, [np.concatenate([sent[group.index] for sent in runs])])
+
+
+@verifies("layout.rank-order")
+@on_every_link
+def test_messages_match_in_order_however_they_are_batched(platform, device):
+    for ranks, specs in draws(device):
+        group, tensors = platform.comm.group(ranks, device), own_tensors(platform, device, specs)
+        group.note("about to pass messages")
+        others = [index for index in range(group.size) if index != group.index]
+        sends = [(peer, tensor) for peer in others for tensor in tensors]
+        expected = [value(group.ranks[peer], i, *spec) for peer in others for i, spec in enumerate(specs)]
+        wait = group.exchange(sends, [Incoming(peer, *spec) for peer in others for spec in specs], "swapping")
+        check(platform, wait, expected, tensors, specs)
+        if group.index == 1:
+            for number, spec in enumerate(specs):
+                wait = group.exchange([], [Incoming(0, *spec)], "receiving")
+                check(platform, wait, [value(group.ranks[0], number, *spec)])
+        elif group.index == 0 and group.size > 1:
+            check(platform, group.exchange([(1, tensor) for tensor in tensors], [], "sending"), [])
+        group.barrier("between draws")
+
+
+@pytest.mark.ranks(3, links=LINKS)
+def test_only_its_members_make_and_use_a_group(platform, device):
+    for ranks in ([1, 0], [0, 2], [2, 1]):
+        if hp.get_rank() in ranks:
+            piece = platform.memory.from_numpy(np.array([hp.get_rank()]), device)
+            check(
+                platform, platform.comm.group(ranks, device).all_gather([piece], [(2,)], "pairing"), [np.array(ranks)]
+            )
+
+
+@verifies("layout.stream-safe")
+@on_every_link
+def test_calls_in_flight_keep_their_buffers_and_end_in_any_order(platform, device):
+    group, memory, count = platform.comm.group(None, device), platform.memory, 20_000
+
+    def fresh(number):  # dropped at once, and still being computed where ops are asynchronous
+        return memory.from_numpy(np.full(count, number + 10 * group.index, np.float32), device) * 2.0
+
+    waits = [group.all_gather([fresh(number)], [(group.size, count)], "gathering") for number in range(4)]
+    waits += [group.all_reduce([fresh(number)], "reducing") for number in range(4)]
+    results = [wait()[0] for wait in reversed(waits)][::-1]
+    group.all_gather([fresh(99)], [(group.size, count)], "reusing whatever is free")()
+    for number in range(4):
+        rows = np.repeat(2.0 * (number + 10 * np.arange(group.size)), count).reshape(group.size, count)
+        assert_equal(platform, results[number], rows, "layout.stream-safe")
+        assert_equal(platform, results[4 + number], rows.sum(0), "layout.stream-safe")
+
+
+@on_every_link
+def test_bad_arguments_are_refused_before_anything_is_sent(platform, device):
+    group, tensor = platform.comm.group(None, device), platform.memory.zeros((2, 3), "float32", device)
+    with pytest.raises(ValueError, match="not contiguous"):
+        group.all_reduce([platform.ops.transpose(tensor, 0, 1)], "reducing")
+    with pytest.raises(ValueError, match="not the index"):
+        group.broadcast([tensor], group.size, "broadcasting")
+    with pytest.raises(ValueError, match="cannot send"):
+        group.all_to_all(tensor, [5] * group.size, [5] * group.size, "dealing")
+    with pytest.raises(ValueError, match="not the index"):
+        group.exchange([(group.index, tensor)], [], "sending")
+    with pytest.raises(ValueError, match="distinct ranks"):
+        platform.comm.group([0, 0, 1, 2], device)
+    check(platform, group.all_reduce([tensor], "reducing"), [np.zeros((2, 3), np.float32)])
