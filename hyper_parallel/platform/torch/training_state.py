@@ -1,2 +1,131 @@
+"""The state of optimizers, schedulers and random generators on torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, ParameterState
+from hyper_parallel.platform.common.options import numeric_options
+
+_NON_PERSISTENT, _INNER_SCHEDULERS, _LAST_LR = "_non_persistent_buffers_set", "_schedulers", "_last_lr"
+
+_SCALAR_KEYS = ("step", "mu_product", "eta", "mu")  # by shape alone, a scalar parameter's moments would look the same
+# Another layout may have other groups. The first two follow from the groups' options; the rest never change.
+_PER_GROUP = ("base_lrs", _LAST_LR, "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+
+
+class TorchOptimizer:
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer, cls = optimizer, type(optimizer)
+        self.kind = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+        if isinstance(optimizer, (optim.Adam, optim.AdamW)):
+            self.kind = "adam"
+        elif isinstance(optimizer, optim.SGD):
+            self.kind = "sgd"
+
+    def groups(self) -> list[tuple[list[Tensor], GroupInfo]]:
+        return [
+            (list(group["params"]), GroupInfo(numeric_options(group, torch.is_tensor), self._tensor_keys(group)))
+            for group in self._optimizer.param_groups
+        ]
+
+    def set_options(self, group: int, options: Mapping[str, Any]) -> None:
+        live = self._optimizer.param_groups[group]
+        for key, value in options.items():
+            live[key] = _assigned(live.get(key), value)
+
+    def state(self, parameter: Tensor) -> ParameterState[Tensor]:
+        state = ParameterState[Tensor]()
+        for key, value in self._optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and not (value.ndim == 0 and key in _SCALAR_KEYS):
+                state.tensors[key] = value
+            elif isinstance(value, (Tensor, Real)):
+                state.scalars[key] = value if isinstance(value, int) else float(value)
+            elif value is not None:
+                raise TypeError(
+                    f"{type(self._optimizer).__name__} keeps a {type(value).__name__} as its state '{key}'. A "
+                    "checkpoint holds tensors and numbers for each parameter: leave this optimizer out."
+                )
+        return state
+
+    def state_dtype(self, parameter: Tensor) -> str | None:
+        # Other optimizers may keep float32 state for 16-bit weights.
+        is_builtin = self.kind in ("adam", "sgd") or self.kind.startswith("torch.")
+        return str(parameter.dtype).removeprefix("torch.") if is_builtin else None
+
+    def restore(self, states: list[tuple[Tensor, ParameterState[Tensor]]]) -> None:
+        groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
+        for parameter, state in states:
+            self._optimizer.state.pop(parameter, None)
+            scalars: dict[str, Any] = dict(state.scalars)
+            if self.kind in ("adam", "sgd"):
+                scalars = {"step": float(scalars.get("step", 0))} if self.kind == "adam" and state.tensors else {}
+            group = groups[id(parameter)]
+            device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+            dtype = torch.float32 if group.get("fused") else torch.promote_types(torch.get_default_dtype(), torch.float)
+            for key, value in scalars.items():
+                if key in _SCALAR_KEYS and isinstance(value, float):
+                    scalars[key] = torch.tensor(value, dtype=dtype, device=device)
+            if state.tensors or scalars:
+                self._optimizer.state[parameter] = {**scalars, **state.tensors}
+
+    def _tensor_keys(self, group: Mapping[str, Any]) -> frozenset[str] | None:
+        if self.kind == "adam":
+            return ADAM_KEYS | {"max_exp_avg_sq"} if group.get("amsgrad") else ADAM_KEYS
+        if self.kind == "sgd":
+            return frozenset({"momentum_buffer"} if group.get("momentum") else ())
+        return None
+
+
 class TorchTrainingState:
-    pass
+    def optimizer(self, optimizer: object) -> TorchOptimizer | None:
+        return TorchOptimizer(optimizer) if isinstance(optimizer, optim.Optimizer) else None
+
+    def scheduler_state(self, scheduler: object) -> dict[str, Any] | None:
+        if not isinstance(scheduler, optim.lr_scheduler.LRScheduler):
+            return None
+        state = {key: value for key, value in scheduler.state_dict().items() if key not in _PER_GROUP}
+        if not any(state.get("lr_lambdas", ())):  # plain functions, which have no state
+            state.pop("lr_lambdas", None)
+        if _INNER_SCHEDULERS in state:
+            state[_INNER_SCHEDULERS] = [self.scheduler_state(inner) for inner in vars(scheduler)[_INNER_SCHEDULERS]]
+        return state
+
+    def restore_scheduler(self, scheduler: Any, state: Mapping[str, Any]) -> None:
+        for inner, inner_state in zip(vars(scheduler).get(_INNER_SCHEDULERS, ()), state.get(_INNER_SCHEDULERS, ())):
+            self.restore_scheduler(inner, inner_state)
+        merged, groups = scheduler.state_dict(), scheduler.optimizer.param_groups
+        merged.update({key: value for key, value in state.items() if key in merged and key != _INNER_SCHEDULERS})
+        for key, option in (("base_lrs", "initial_lr"), (_LAST_LR, "lr")):
+            if key in merged and all(option in group for group in groups):
+                merged[key] = [g[option].clone() if torch.is_tensor(g[option]) else g[option] for g in groups]
+        scheduler.load_state_dict(merged)
+
+    def random_state(self, device_type: str) -> bytes:
+        owner: Any = torch if device_type == "cpu" else getattr(torch, device_type)
+        return bytes(owner.get_rng_state().numpy())
+
+    def set_random_state(self, device_type: str, state: bytes) -> None:
+        owner: Any = torch if device_type == "cpu" else getattr(torch, device_type)
+        owner.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def persistent_buffers(self, module: Module) -> list[str]:
+        assert isinstance(module, torch.nn.Module)
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        return [key for key, _ in buffers if key not in vars(module)[_NON_PERSISTENT]]
+
+    def portable_key(self, module: Module, key: str) -> str:
+        return key
+
+
+def _assigned(old: Any, new: Any) -> Any:
+    """A tensor, such as a learning rate in a captured graph, keeps its identity."""
+    if isinstance(old, Tensor):
+        return old.fill_(new)
+    return tuple(map(_assigned, old, new)) if isinstance(old, (tuple, list)) else new

@@ -1,0 +1,129 @@
+"""Lets all ranks take a step together, so that an error on one is raised on all.
+
+Values go through the job's coordinator and no collective is used. So a background thread may do this while training
+goes on, and a job on accelerators needs no host transport. Each rank sends one small value and receives one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from hyper_parallel.checkpoint.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
+from hyper_parallel.errors import CommunicationError
+from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.transport.wire import name_ranks
+from hyper_parallel.transport.world import World
+
+R = TypeVar("R")
+
+_FAN_IN = 32  # reports climb a tree, so that no rank waits for thousands of round trips
+_KEPT_ERRORS = (
+    CheckpointMismatchError,
+    DamagedCheckpointError,
+    FileNotFoundError,
+    FileExistsError,
+    ImportError,
+    TypeError,
+    ValueError,
+    CheckpointError,
+)
+_sittings: weakref.WeakKeyDictionary[World, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class Council:
+    def __init__(self, doing: str) -> None:
+        """Every rank must make it, on its main thread. `doing` completes "rank 3 is ..."."""
+        self.world, self.doing = current_world(), doing
+        self.rank, self.size = self.world.rank, self.world.size
+        if self.size > 1:
+            self.world.monitor.barrier(doing)  # names a rank that is doing something else
+        self._name = f"checkpoint/{next(_sittings.setdefault(self.world, itertools.count()))}"
+        self._rounds = itertools.count()
+
+    def together(self, work: Callable[[], R]) -> R:
+        """The result of this rank's work, once it has succeeded on all."""
+        results = []
+        self.consult(lambda: results.append(work()), lambda reports: reports)
+        return results[0]
+
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        """The result, as JSON, of work that only rank 0 does."""
+        return self.consult(lambda: None, lambda reports: [work()] * self.size)
+
+    def consult(self, report: Callable[[], Any], decide: Callable[[list[Any]], list[Any]]) -> Any:
+        """Rank 0 turns the reports of all ranks into an answer for each. Both are JSON."""
+        key, cause = f"{self._name}/{next(self._rounds)}", None
+        try:
+            outcome = {"value": report()}
+        except CommunicationError:
+            raise
+        except Exception as error:
+            outcome, cause = _failure(error), error
+        outcomes = self._climb(key, outcome)
+        if self.rank == 0:
+            answers, late_cause = self._rule([outcomes[str(rank)] for rank in range(self.size)], decide)
+            for rank in range(1, self.size):
+                self.world.monitor.publish(f"{key}/answer/{rank}", json.dumps(answers[rank]))
+            answer, cause = answers[0], cause or late_cause
+        else:
+            answer = self._receive(f"{key}/answer/{self.rank}")
+        if "error" in answer:
+            raise _KEPT_ERRORS[answer["error"]](answer["text"]) from cause
+        return answer["value"]
+
+    def consult_distinct(
+        self, common: Any, own: Any, decide: Callable[[list[Any], list[tuple[int, Any]]], list[Any]]
+    ) -> Any:
+        """As `consult`, for a large report `common` that many ranks share: each distinct one travels once.
+
+        `decide` gets the distinct ones, and for each rank the index of its own among them, with its `own`.
+        """
+        senders: dict[str, int] = {}
+        firsts: list[Any] = []
+
+        def choose_senders(reports: list[Any]) -> list[bool]:
+            firsts.extend(reports)
+            return [senders.setdefault(digest, rank) == rank for rank, (digest, _) in enumerate(reports)]
+
+        def decide_all(reports: list[Any]) -> list[Any]:
+            index = {digest: number for number, digest in enumerate(senders)}
+            return decide([reports[rank] for rank in senders.values()], [(index[d], mine) for d, mine in firsts])
+
+        sends = self.consult(lambda: [hashlib.sha256(json.dumps(common).encode()).hexdigest(), own], choose_senders)
+        return self.consult(lambda: common if sends else None, decide_all)
+
+    def _climb(self, key: str, outcome: dict[str, Any]) -> dict[str, Any]:
+        outcomes = {str(self.rank): json.loads(json.dumps(outcome))}
+        for child in range(self.rank * _FAN_IN + 1, min((self.rank + 1) * _FAN_IN + 1, self.size)):
+            outcomes.update(self._receive(f"{key}/report/{child}"))
+        if self.rank:
+            self.world.monitor.publish(f"{key}/report/{self.rank}", json.dumps(outcomes))
+        return outcomes
+
+    def _receive(self, key: str) -> Any:
+        return json.loads(self.world.monitor.take(key, self.doing))
+
+    def _rule(
+        self, outcomes: list[dict[str, Any]], decide: Callable[[list[Any]], list[Any]]
+    ) -> tuple[list[dict[str, Any]], Exception | None]:
+        failed = [rank for rank, outcome in enumerate(outcomes) if "error" in outcome]
+        if failed:
+            first = outcomes[failed[0]]
+            where = f" (on {name_ranks(failed)}, while {self.doing})" if len(failed) < self.size else ""
+            return [{**first, "text": first["text"] + where}] * self.size, None
+        try:
+            return [{"value": value} for value in decide([outcome["value"] for outcome in outcomes])], None
+        except Exception as error:
+            return [_failure(error)] * self.size, error
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    for index, kind in enumerate(_KEPT_ERRORS):
+        if isinstance(error, kind):
+            return {"error": index, "text": str(error)}
+    return {"error": _KEPT_ERRORS.index(CheckpointError), "text": f"{type(error).__name__}: {error}"}

@@ -1,0 +1,100 @@
+"""A folder of checkpoints, such as step-100 and step-200: listing, choosing and removing them."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import re
+import warnings
+from pathlib import Path
+
+from hyper_parallel.checkpoint import disk
+from hyper_parallel.checkpoint.background import wait_for_saves
+from hyper_parallel.checkpoint.council import Council
+from hyper_parallel.checkpoint.errors import DamagedCheckpointError
+from hyper_parallel.checkpoint.manifest import MANIFEST, has_own_manifest, own_files, read_manifest
+from hyper_parallel.checkpoint.reader import Checkpoint, PathLike, as_folder
+
+
+def list_checkpoints(folder: PathLike, pattern: str = "*") -> list[Path]:
+    """The subfolders that `save_checkpoint` wrote to, whole or not, the newest last. It needs no ranks.
+
+    They are ordered by name, with numbers by their value. Clocks differ between hosts, and copying changes times.
+    """
+    root = as_folder(folder)
+    found = [path for path in root.iterdir() if fnmatch.fnmatchcase(path.name, pattern)] if root.is_dir() else []
+    return sorted(filter(_is_ours, found), key=_order)
+
+
+def latest_checkpoint(folder: PathLike, pattern: str = "*") -> Checkpoint | None:
+    """The newest whole checkpoint, if any. Every rank must call it: they share the checking of all its bytes.
+
+    Rank 0 warns of each that it passes over. One from a newer version is an error.
+    """
+    council = Council("looking for the latest checkpoint")
+    council.together(wait_for_saves)
+    root = council.together(functools.partial(as_folder, folder))
+    for name in reversed(council.on_first(lambda: [path.name for path in list_checkpoints(root, pattern)])):
+        try:
+            return council.together(functools.partial(_verified, root / name, council))
+        except DamagedCheckpointError as error:
+            if council.rank == 0:
+                warnings.warn(f"Passing over the damaged checkpoint {name}. {error}", stacklevel=2)
+    return None
+
+
+def remove_checkpoint(path: PathLike) -> None:
+    """Delete the files that `save_checkpoint` wrote there, and the folder if nothing else is in it. For one rank."""
+    folder = as_folder(path)
+    if folder.is_symlink() or not _is_ours(folder):
+        raise FileNotFoundError(f"{folder} is not a checkpoint's own folder, so nothing was removed.")
+    with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
+        read_manifest(folder)  # we cannot know the files of a newer format
+    if has_own_manifest(folder):
+        (folder / MANIFEST).unlink()  # first, so that what an interruption leaves is never taken for whole
+        disk.sync_folder(folder)
+    for file in own_files(folder):
+        file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest: PathLike | None = None) -> list[Path]:
+    """Remove all that is older than the last `keep` whole checkpoints, and return it. For one rank.
+
+    Only sizes and headers are checked here. So name the one just saved as `newest`: later ones, which a resume may
+    have passed over, are then neither counted nor removed.
+    """
+    if type(keep) is not int or keep < 1:
+        raise ValueError(f"keep must be a whole number, 1 or more, not {keep!r}.")
+    removed, kept = [], 0
+    for path in reversed(list_checkpoints(folder, pattern)):
+        if path.is_symlink() or (newest is not None and _order(path) > _order(Path(newest))):
+            continue
+        if kept == keep:
+            remove_checkpoint(path)
+            removed.append(path)
+        else:
+            with contextlib.suppress(DamagedCheckpointError):
+                Checkpoint(path).verify(data=False)
+                kept += 1
+    return removed[::-1]
+
+
+def _verified(path: Path, council: Council) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.verify(part=council.rank, parts=council.size)
+    return checkpoint
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return path.is_dir() and (has_own_manifest(path) or bool(own_files(path)))
+    except PermissionError:  # such as lost+found
+        return False
+
+
+def _order(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", path.name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name

@@ -1,0 +1,89 @@
+"""What this rank could contribute to a save."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from hyper_parallel.checkpoint import plain
+from hyper_parallel.checkpoint.boxes import Box
+from hyper_parallel.checkpoint.holdings import Held, describe, stored_shape
+from hyper_parallel.checkpoint.manifest import model_key, state_key
+from hyper_parallel.checkpoint.optimizers import Dormant, dormant_state, seats_of
+from hyper_parallel.checkpoint.samples import are_apart, sample
+from hyper_parallel.checkpoint.tensor_file import CODES
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Shape, Tensor
+
+
+class Item(NamedTuple):
+    tensor: Tensor
+    dtype: str
+    box: Box | None
+    cut: int
+    is_weight: bool
+    is_first_replica: bool
+
+
+class Inventory:
+    """`table` is the same on most ranks, and `boxes` is short: one for each cut, that is, each shape and box."""
+
+    def __init__(self, held: list[Held], optimizers: Any) -> None:
+        self.items: dict[str, Item] = {}
+        self._cuts: dict[tuple[Shape, Box | None], int] = {}
+        self.table: dict[str, Any] = {"tensors": {}, "buffers": [], "aliases": {}, "groups": [], "optimizer": {}}
+        seats = seats_of(optimizers, held)
+        firsts: dict[str, Held] = {}
+        for one in held:
+            if (first := firsts.setdefault(one.name, one)) is one:
+                self._add(model_key(one.name), one.tensor, one, one.is_parameter)
+            elif not _are_copies(first, one):
+                raise ValueError(
+                    f"Two different tensors are named '{one.name}'. Let each part keep the names that it has in the "
+                    "whole model, or pass a dict of the parts, whose keys become prefixes."
+                )
+            self.table["aliases"].update(dict.fromkeys(one.names[1:], one.name))
+            if not one.is_parameter:
+                self.table["buffers"].append(model_key(one.name))
+            if seat := seats.get(id(one.tensor)):
+                self._add_state(one, Dormant(seat.optimizer.kind, seat.info.options, seat.optimizer.state(one.tensor)))
+            elif optimizers is not None and (dormant := dormant_state(one.tensor)):
+                self._add_state(one, dormant)
+        self.table["shapes"] = [shape for shape, _ in self._cuts]
+        self.boxes = [box for _, box in self._cuts]
+
+    def _add_state(self, one: Held, found: Dormant) -> None:
+        if self.table["optimizer"].get(one.name, {}).get("tensors"):
+            return  # another copy of this weight has brought it
+        group = {"kind": found.kind, "options": plain.encode(found.options, "The optimizer's options")}
+        if group not in self.table["groups"]:
+            self.table["groups"].append(group)
+        self.table["optimizer"][one.name] = {
+            "group": self.table["groups"].index(group),
+            "tensors": list(found.state.tensors),
+            "scalars": plain.encode(found.state.scalars, "The optimizer's state"),
+        }
+        for key, tensor in found.state.tensors.items():
+            is_elementwise = tuple(tensor.shape) == stored_shape(one.tensor)
+            if not (is_elementwise or one.is_whole):
+                raise ValueError(
+                    f"The optimizer's '{key}' for the sharded '{one.name}' has shape {tuple(tensor.shape)}, not that "
+                    f"of the shard, {stored_shape(one.tensor)}. Use an elementwise optimizer, such as AdamW."
+                )
+            self._add(state_key(one.name, key), tensor, one if is_elementwise else describe(tensor, False), False)
+
+    def _add(self, key: str, tensor: Tensor, like: Held, is_weight: bool) -> None:
+        memory = get_platform().memory
+        if memory.device_of(tensor) == "meta":
+            raise ValueError(f"'{like.name}' has no values yet. Call materialize(model) before saving it.")
+        dtype = memory.dtype_name(tensor)
+        if dtype not in CODES:
+            raise TypeError(f"'{like.name}' is {dtype}, which safetensors cannot store. Convert it.")
+        cut = self._cuts.setdefault((like.shape, like.box), len(self._cuts))
+        self.items[key] = Item(tensor, dtype, like.box, cut, is_weight, like.is_first_replica)
+        self.table["tensors"][key] = [dtype, cut]
+
+
+def _are_copies(first: Held, second: Held) -> bool:
+    if (first.shape, first.box) != (second.shape, second.box):
+        return False
+    return not are_apart(sample([(first.tensor, first.box)]), sample([(second.tensor, second.box)]))

@@ -1,0 +1,226 @@
+"""Saves a checkpoint: each rank writes one file, and then rank 0 commits them all with one rename."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import uuid
+from collections import defaultdict
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from hyper_parallel.checkpoint import disk, plain
+from hyper_parallel.checkpoint.background import PendingSave, wait_for_saves
+from hyper_parallel.checkpoint.council import Council
+from hyper_parallel.checkpoint.errors import CheckpointError, DamagedCheckpointError
+from hyper_parallel.checkpoint.holdings import Models, holdings, values_of
+from hyper_parallel.checkpoint.inventory import Inventory, Item
+from hyper_parallel.checkpoint.manifest import (
+    MANIFEST,
+    RANK_STATE,
+    FileRecord,
+    Manifest,
+    has_own_manifest,
+    own_files,
+    read_manifest,
+    shard_name,
+    stage_manifest,
+)
+from hyper_parallel.checkpoint.optimizers import as_list
+from hyper_parallel.checkpoint.plan import Duty, Plan, turns
+from hyper_parallel.checkpoint.progress import random_record, scheduler_record
+from hyper_parallel.checkpoint.reader import PathLike, as_folder
+from hyper_parallel.checkpoint.samples import sample
+from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
+from hyper_parallel.platform import get_platform
+
+
+@overload
+def save_checkpoint(
+    path: PathLike,
+    model: Models,
+    optimizer: object = None,
+    *,
+    scheduler: object = None,
+    extra: Any = None,
+    rank_extra: Any = None,
+    background: Literal[True],
+) -> PendingSave: ...
+
+
+@overload
+def save_checkpoint(
+    path: PathLike,
+    model: Models,
+    optimizer: object = None,
+    *,
+    scheduler: object = None,
+    extra: Any = None,
+    rank_extra: Any = None,
+    background: bool = False,
+) -> PendingSave | None: ...
+
+
+def save_checkpoint(
+    path: PathLike,
+    model: Models,
+    optimizer: object = None,
+    *,
+    scheduler: object = None,
+    extra: Any = None,
+    rank_extra: Any = None,
+    background: bool = False,
+) -> PendingSave | None:
+    """Save training state, and the random generators, to a folder that all ranks see. Every rank must call it.
+
+    A checkpoint that is already there stays whole until this one has replaced it. An error is raised on all ranks.
+
+    Args:
+        model: A module, a list of this rank's pipeline parts, or a dict of modules by the prefix for their names.
+        optimizer: One or a list.
+        scheduler: One or a list: the framework's, or anything with `state_dict` and `load_state_dict`.
+        extra: Plain values, such as the step and the data position. Rank 0's are saved.
+        rank_extra: Plain values of this rank. They come back only to as many ranks.
+        background: Return once this rank's part is copied to host memory, and write it from a thread.
+    """
+    council = Council("saving a checkpoint")
+    save = council.together(lambda: _Save(council, path, model, optimizer, scheduler, extra, rank_extra))
+    save.plan()
+    if not background:
+        save.collect(copy=False)
+        save.finish()
+        return None
+    save.collect(copy=True)
+    return PendingSave(save.folder, save.finish, council.world)
+
+
+class _Save:
+    def __init__(
+        self, council: Council, path: PathLike, model: Models, optimizer: Any, scheduler: Any, extra: Any, own: Any
+    ) -> None:
+        wait_for_saves()
+        self.folder, self._council = as_folder(path), council
+        held = holdings(model)
+        self._inventory = Inventory(held, optimizer)
+        self._extra = plain.encode(extra, "extra")
+        self._schedulers = [scheduler_record(one) for one in as_list(scheduler)]
+        self._rank_state = json.dumps({"random": random_record(held), "extra": plain.encode(own, "rank_extra")})
+        self._outgoing: list[Outgoing] = []
+        self._samples: dict[int, list[float]] = {}
+        self._failure: Exception | None = None
+        self._is_committed = False
+
+    def plan(self) -> None:
+        inventory = self._inventory
+        self._save_id, duties = self._council.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
+        self._duties = [Duty(*duty) for duty in duties]
+
+    def collect(self, *, copy: bool) -> None:
+        """Take all that is needed from the live tensors, or with no `copy`, arrange to read them one by one."""
+        try:
+            self._collect(copy)
+        except Exception as error:  # such as too little memory: `finish` tells the others
+            self._failure = error
+
+    def finish(self) -> None:
+        try:
+            self._council.consult(self._write, self._commit)
+        except BaseException:
+            if self._council.rank == 0 and not self._is_committed:
+                with contextlib.suppress(OSError):
+                    _delete([path for path in own_files(self.folder) if self._save_id in path.name])
+                    if self._is_new:
+                        self.folder.rmdir()
+            raise
+        finally:
+            self._outgoing.clear()
+
+    def _make_plan(self, tables: list[Any], ranks: list[tuple[int, Any]]) -> list[Any]:
+        self._plan, self._is_new = Plan(tables, ranks), not self.folder.exists()
+        disk.make_folder(self.folder)
+        if os.path.lexists(self.folder / MANIFEST) and not has_own_manifest(self.folder):
+            raise FileExistsError(f"{self.folder / MANIFEST} is not from save_checkpoint. Save to another folder.")
+        self._replaced = own_files(self.folder)
+        with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):  # a newer format is not replaced
+            in_use = {file.name for file in read_manifest(self.folder).files}
+            _delete([path for path in self._replaced if path.name not in in_use])  # from a save that was killed
+        save_id = uuid.uuid4().hex
+        return [[save_id, duties] for duties in self._plan.duties]
+
+    def _collect(self, copy: bool) -> None:
+        items, buffers = self._inventory.items, set(self._inventory.table["buffers"])
+        named, unnamed = {key for duty in self._duties for key in duty.keys or ()}, defaultdict(list)
+        for key, item in items.items():
+            if key not in named:
+                unnamed[item.cut].append(key)
+        for duty in self._duties:
+            keys = duty.keys or unnamed[duty.cut]
+            for key, turn in turns(duty.partition, keys, buffers):
+                if turn % duty.holders == duty.position:
+                    self._outgoing.append(_outgoing(key, items[key], copy))
+            weights = [items[key] for key in sorted(keys) if items[key].is_weight]
+            if duty.holders > 1 and weights and all(item.is_first_replica for item in weights):
+                self._samples[duty.partition] = sample((item.tensor, item.box) for item in weights)
+        text = np.frombuffer(self._rank_state.encode(), np.uint8)
+        self._outgoing.append(Outgoing(RANK_STATE, "uint8", text.shape, lambda: [text]))
+
+    def _write(self) -> list[Any]:
+        if self._failure:
+            raise self._failure
+        path = self.folder / shard_name(self._save_id, self._council.rank)
+        size, crc = write_file(path, self._outgoing, {"save_id": self._save_id}, checksums=True)
+        disk.sync_folder(self.folder)
+        return [size, crc, self._samples]
+
+    def _commit(self, reports: list[Any]) -> list[None]:
+        plan, folder = self._plan, self.folder
+        plan.check_replicas([samples for _, _, samples in reports])
+        files = [
+            FileRecord(name=shard_name(self._save_id, rank), size=size, header_crc32=crc)
+            for rank, (size, crc, _) in enumerate(reports)
+        ]
+        present = set(os.listdir(folder))
+        for rank, file in enumerate(files):
+            if file.name not in present and not (folder / file.name).exists():
+                raise CheckpointError(
+                    f"Rank 0 does not find the file that rank {rank} wrote in {folder}. All ranks must name the same "
+                    "folder, on a file system that they share."
+                )
+        manifest = Manifest.model_construct(
+            save_id=self._save_id,
+            created=datetime.now(timezone.utc).isoformat(),
+            platform=get_platform().name,
+            extra=self._extra,
+            schedulers=self._schedulers,
+            groups=plan.groups,
+            optimizer=plan.optimizer,
+            aliases=plan.aliases,
+            tensors=plan.tensors,
+            partitions=plan.partitions,
+            files=files,
+        )
+        staged = stage_manifest(folder, manifest)
+        self._is_committed = True  # set first: an interrupt must never lead to deleting what the manifest names
+        os.replace(staged, folder / MANIFEST)
+        disk.sync_folder(folder)
+        _delete(self._replaced)
+        return [None] * len(reports)
+
+
+def _outgoing(key: str, item: Item, copy: bool) -> Outgoing:
+    box = item.box
+    assert box is not None
+    if copy:
+        values = values_of(item.tensor, box, copy=True)
+        return Outgoing(key, item.dtype, box.shape, lambda: [values])
+    return Outgoing(key, item.dtype, box.shape, lambda: [values_of(item.tensor, box, copy=False)])
+
+
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # litter does no harm, and the next save tries again
+            path.unlink()
