@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -24,10 +23,10 @@ class PendingSave:
     def __init__(self, path: Path, work: Callable[[], None], world: World) -> None:
         self.path = path
         self._error: BaseException | None = None
-        # Not a daemon: the interpreter waits for it before it runs exit handlers, and so before ranks part.
-        self._thread = threading.Thread(target=self._run, args=(work,), name="hyper_parallel checkpoint", daemon=False)
+        self._thread = threading.Thread(target=self._run, args=(work,), name="hyper_parallel checkpoint", daemon=True)
         _unreported.append(self)
         world.before_close(wait_for_saves)
+        world.on_close(_unreported.clear)  # a rank that has left the job cannot finish
         self._thread.start()
 
     def done(self) -> bool:
@@ -55,14 +54,10 @@ def wait_for_saves() -> None:
 
 
 @atexit.register
-def _report_at_exit() -> None:
-    try:
-        wait_for_saves()
-    except Exception as error:
-        # An exception in an exit handler would leave the exit status at 0.
-        sys.stdout.flush()
-        print(f"A background save failed. {type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
+def _finish_at_exit() -> None:
+    """Also when the script has failed: that is when its last checkpoint is needed. Leaving the job reports errors."""
+    for save in _unreported:
+        save._thread.join()
 
 
 os.register_at_fork(after_in_child=_unreported.clear)

@@ -11,6 +11,7 @@ import numpy as np
 
 from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.dtensor.writing import BEFORE_WRITE
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module, Shape, Tensor
 from hyper_parallel.platform.common.walk import join_names, named_modules
@@ -91,18 +92,21 @@ def stored_shape(tensor: Tensor) -> Shape:
 def values_of(tensor: Tensor, box: Box, *, copy: bool) -> Array:
     """The elements without padding, flat. Unless `copy`, they may lie in the tensor's own memory."""
     memory = get_platform().memory
+    tensor = memory.alias(tensor)
     if memory.device_of(tensor) == "cpu" and memory.is_contiguous(tensor):
         values = memory.host_array(tensor)[: box.size]
         return values.copy() if copy else values
     return memory.to_numpy(tensor).reshape(-1)[: box.size]
 
 
-def make_writable(held: Held) -> None:
+def make_writable(held: Held, device: str | None = None) -> None:
     """Give a tensor contiguous memory if it has none. A parameter stays the same object."""
     platform = get_platform()
     memory, tensor = platform.memory, held.tensor
+    for prepare in BEFORE_WRITE if held.is_parameter else ():
+        prepare(tensor)
     if memory.device_of(tensor) == "meta":
-        device = [*held.device_types, "cpu"][1]
+        device = [*held.device_types, device or "cpu"][1]
         data = memory.zeros(stored_shape(tensor), memory.dtype_name(tensor), device)
     elif not memory.is_contiguous(tensor):
         data = memory.copy(tensor)
