@@ -4,17 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from typing_extensions import Self
 
-from hyper_parallel.transport.arrays import Array
-
-
-def rope_frequencies(head_dim: int, theta: float, scaling: dict[str, Any] | None) -> tuple[Array, float]:
-    if scaling:
-        raise ValueError("Only plain RoPE is available. Leave out rope_scaling.")
-    return (theta ** -(np.arange(0, head_dim, 2) / head_dim)).astype(np.float32), 1.0
+from hyper_parallel.models.rope_scaling import rope_frequencies
 
 
 class LlamaConfig(BaseModel):

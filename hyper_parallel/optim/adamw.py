@@ -53,7 +53,7 @@ class AdamW:
         self.param_groups.append(group)
 
     def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
-        """Update from `main_grad` where a parameter has one, else from `grads`, else from the parameter's `grad`."""
+        """Update from `grads` if given, else from each parameter's `main_grad`, else from its `grad`."""
         platform = get_platform()
         pending = iter(self._gradients(grads))
         for group in self.param_groups:
@@ -80,39 +80,39 @@ class AdamW:
     def _gradients(self, grads: Sequence[Tensor | None] | None) -> list[Tensor | None]:
         """Checked before anything changes: the kernels trust the shapes."""
         platform, parameters = get_platform(), self.parameters
-        main = [getattr(parameter, "main_grad", None) for parameter in parameters]
         if grads is None:
+            main = [getattr(parameter, "main_grad", None) for parameter in parameters]
             if not platform.modules.stores_gradients and all(grad is None for grad in main):
                 raise ValueError(
                     f"{platform.name} keeps no gradients on parameters. Pass those that value_and_grad returned: "
                     "optimizer.step(grads)."
                 )
-            grads = [platform.modules.grad(parameter) for parameter in parameters]
+            grads = [platform.modules.grad(p) if grad is None else grad for p, grad in zip(parameters, main)]
         if len(grads) != len(parameters):
             raise ValueError(
                 f"AdamW has {len(parameters)} parameters but got {len(grads)} gradients. Pass one for each of "
                 "optimizer.parameters, in that order."
             )
-        chosen = [grad if preferred is None else preferred for preferred, grad in zip(main, grads)]
-        for index, (parameter, grad) in enumerate(zip(parameters, chosen)):
+        for index, (parameter, grad) in enumerate(zip(parameters, grads)):
             if grad is None:
                 continue
             if platform.memory.device_of(parameter) == "meta":
                 raise ValueError(f"Parameter {index} has no memory yet. Call materialize(model) first.")
-            state = self.state.get(id(parameter))
+            state, shape = self.state.get(id(parameter)), platform.memory.alias(parameter).shape
             others = {"gradient": grad, **{key: state[key] for key in ("exp_avg", "exp_avg_sq") if state}}
             for name, other in others.items():
-                if other.shape != parameter.shape:
+                if other.shape != shape:
                     raise ValueError(
-                        f"Parameter {index} has shape {tuple(parameter.shape)} but its {name} has "
+                        f"Parameter {index} has shape {tuple(shape)} but its {name} has "
                         f"{tuple(other.shape)}. Build the optimizer after sharding, and keep its order of parameters."
                     )
-        return chosen
+        return list(grads)
 
     def _new_state(self, parameter: Tensor) -> dict[str, Any]:
         memory = get_platform().memory
         dtype = "float64" if memory.dtype_name(parameter) == "float64" else "float32"
-        first, second = (memory.zeros(tuple(parameter.shape), dtype, memory.device_of(parameter)) for _ in range(2))
+        shape = tuple(memory.alias(parameter).shape)
+        first, second = (memory.zeros(shape, dtype, memory.device_of(parameter)) for _ in range(2))
         state = self.state[id(parameter)] = {"step": 0, "exp_avg": first, "exp_avg_sq": second}
         return state
 

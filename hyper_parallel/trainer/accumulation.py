@@ -1,0 +1,44 @@
+"""Forward and backward over a step's micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.trainer.corpus import IGNORED
+from hyper_parallel.trainer.data import MicroBatch
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]  # (logits, labels) -> the sum over tokens
+
+
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return get_platform().ops.cross_entropy(logits, labels, IGNORED)
+
+
+class Accumulation:
+    def __init__(self, model: Any, loss_function: LossFunction, reduce_every_micro_batch: bool) -> None:
+        self._model, self._loss_function, self._reduce_each = model, loss_function, reduce_every_micro_batch
+
+    def __call__(
+        self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """This rank's summed loss times `weight`, and the gradients of that summed over the ranks."""
+        losses: list[Tensor] = []
+        totals: list[Tensor | None] = [None] * len(parameters)
+        for number, micro_batch in enumerate(micro_batches, 1):
+            last = number == len(micro_batches)
+            self._model.set_requires_gradient_sync(last or self._reduce_each)
+            self._model.set_requires_all_reduce(last)
+            loss, grads = get_platform().autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
+            losses.append(loss)
+            totals = [
+                grad if total is None else total if grad is None else total + grad for total, grad in zip(totals, grads)
+            ]
+        return sum(losses[1:], losses[0]), totals
+
+    def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
+        logits = self._model(micro_batch.input_ids, **micro_batch.extras)
+        return self._loss_function(logits, micro_batch.labels) * weight

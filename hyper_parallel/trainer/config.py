@@ -1,0 +1,156 @@
+"""The trainer's settings. docs/config.md is generated from this file."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from typing_extensions import Self
+
+from hyper_parallel.models import LlamaConfig
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(LlamaConfig):
+    name: Literal["llama", "moe", "hf"] = Field("llama", description="The architecture.")
+    weights_path: str | None = Field(None, description="A Hugging Face folder or hub name to start from.")
+    tokenizer_path: str | None = Field(None, description="A Hugging Face tokenizer; by default, UTF-8 bytes.")
+    num_experts: int = Field(8, ge=1, description="`moe` only: experts in each layer.")
+    num_experts_per_tok: int = Field(2, ge=1, description="`moe` only: experts that each token visits.")
+    router_aux_loss_coef: float = Field(0.01, ge=0, description="`moe` only: weight of the load-balance loss.")
+
+
+class DataConfig(Section):
+    train_path: str | None = Field(None, description="A text file; by default, Python's own documentation.")
+    max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
+
+
+class AcceleratorConfig(Section):
+    dp_shard: int = Field(-1, description="Ranks that shard each weight; -1 takes those left over.")
+    dp_replicate: int = Field(1, ge=1, description="Copies of the sharded model.")
+    tp: int = Field(1, ge=1, description="Tensor-parallel ranks.")
+    cp: int = Field(1, ge=1, description="Context-parallel ranks.")
+    pp: int = Field(1, ge=1, description="Pipeline ranks.")
+    ep: int = Field(1, ge=1, description="Expert-parallel ranks, borrowed from `dp_shard`.")
+    pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = Field(
+        "1f1b", description="The order of a pipeline's work."
+    )
+    reshard_after_forward: bool = Field(True, description="Free a layer's whole weights until its backward.")
+    reduce_every_micro_batch: bool = Field(
+        True, description="If false, reduce once a step: less traffic, but each rank holds whole gradients."
+    )
+
+    @field_validator("dp_shard")
+    @classmethod
+    def _check_dp_shard(cls, value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError(f"{value} is not a number of ranks. Use 1 or more, or -1 for those left over.")
+        return value
+
+
+class OptimizerConfig(Section):
+    lr: float = Field(1e-3, ge=0, description="AdamW's peak learning rate.")
+    betas: tuple[_Beta, _Beta] = Field((0.9, 0.999), description="Decay of the two moments.")
+    eps: float = Field(1e-8, gt=0, description="Added to the root of the second moment.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of every weight.")
+    max_grad_norm: float | None = Field(1.0, ge=0, description="Clip the global norm to this; 0 or null never clips.")
+    lr_warmup_ratio: float = Field(0.1, ge=0, le=1, description="The share of steps over which the rate rises.")
+    lr_decay_style: Literal["cosine", "linear", "constant"] = Field("cosine", description="How it then falls.")
+    min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The share of `lr` that it falls towards.")
+
+
+class MixedPrecisionConfig(Section):
+    enabled: bool = Field(False, description="Compute in `param_dtype`. Stored weights and moments stay float32.")
+    param_dtype: Literal["bfloat16", "float16", "float32"] = Field(
+        "bfloat16", description="float16 turns on dynamic loss scaling."
+    )
+    reduce_dtype: Literal["float32", "bfloat16", "float16"] = Field("float32", description="Gradients travel in this.")
+    initial_loss_scale: float = Field(
+        65536.0, ge=1, description="float16 only. An overflow halves it and skips the step."
+    )
+
+
+class RecomputeConfig(Section):
+    activation_checkpoint: Literal["off", "full", "selective"] = Field(
+        "off", description="Run each layer again in backward, to save memory."
+    )
+    swap_inputs: bool = Field(False, description="Keep those layers' inputs in host memory.")
+
+    @field_validator("activation_checkpoint", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return "off" if value is False else value  # what a YAML 1.1 tool makes of an unquoted off
+
+    @model_validator(mode="after")
+    def _check_swap(self) -> Self:
+        if self.swap_inputs and self.activation_checkpoint == "off":
+            raise ValueError("swap_inputs needs activation_checkpoint to be full or selective.")
+        return self
+
+
+class CheckpointConfig(Section):
+    output_dir: str = Field("runs/default", min_length=1, description="Where the run's files go.")
+    save_steps: int = Field(500, ge=0, description="Steps between checkpoints.")
+
+
+class LoggingConfig(Section):
+    log_steps: int = Field(1, ge=1, description="Steps between lines of metrics. The last step always gets one.")
+
+
+class TrainConfig(Section):
+    backend: Literal["auto", "torch", "mindspore"] = Field(
+        "auto", description="`auto` is `HYPER_PARALLEL_PLATFORM`, else the one installed, torch first."
+    )
+    device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="`auto` prefers an accelerator.")
+    max_steps: int = Field(100, ge=1, description="Optimizer steps.")
+    global_batch_size: int = Field(8, ge=1, le=1 << 24, description="Samples in a step, over all ranks.")
+    micro_batch_size: int | None = Field(1, ge=1, description="Samples in a forward; null is a rank's whole share.")
+    seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
+    accelerator: AcceleratorConfig = AcceleratorConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mixed_precision: MixedPrecisionConfig = MixedPrecisionConfig()
+    gradient_checkpointing: RecomputeConfig = RecomputeConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+
+    def with_values(self, values: dict[str, Any]) -> Config:
+        """A checked copy with some dotted keys changed. Keys that were left at their defaults stay unset."""
+        tree = self.model_dump(exclude_unset=True)
+        for key, value in values.items():
+            set_dotted(tree, key, value)
+        return Config.model_validate(tree)
+
+
+def set_dotted(tree: dict[str, Any], key: str, value: Any) -> None:
+    """A mapping is merged into the one that it meets."""
+    *sections, last = key.split(".")
+    for name in sections:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    if isinstance(value, dict) and isinstance(tree.get(last), dict):
+        for name, inner in value.items():
+            set_dotted(tree[last], name, inner)
+    else:
+        tree[last] = value
+
+
+def dotted_fields(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every key's pydantic field, sections too, by dotted name."""
+    fields = {}
+    for name, field in section.model_fields.items():
+        fields[prefix + name] = field
+        if isinstance(field.default, BaseModel):
+            fields.update(dotted_fields(type(field.default), f"{prefix}{name}."))
+    return fields

@@ -1,0 +1,68 @@
+"""Deals samples to steps and ranks. A sample's place depends on the seed and its global position only."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hyper_parallel.nn import dropout_keys
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.corpus import Samples
+from hyper_parallel.transport.arrays import Array
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Every tensor is [batch, seq]."""
+
+    input_ids: Tensor
+    labels: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)  # the model's keyword arguments
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro_batches: list[MicroBatch]  # this rank's
+    tokens: int  # labels that count, on all ranks together
+
+
+class Batches:
+    """It has no position of its own: any step's batch can be had at any time."""
+
+    def __init__(self, samples: Samples, config: Config, data_rank: int, data_ranks: int) -> None:
+        self._samples, self._config = samples, config
+        share = config.train.global_batch_size // data_ranks
+        places = np.arange(data_rank * share, (data_rank + 1) * share)
+        self._places = places.reshape(-1, config.train.micro_batch_size or share)
+
+    def at(self, step: int) -> Batch:
+        """Steps count from 1."""
+        train = self._config.train
+        positions = range((step - 1) * train.global_batch_size, step * train.global_batch_size)
+        chosen = [sample_at(position, len(self._samples), train.seed) for position in positions]
+        micro_batches = [self._micro_batch(step, places, [chosen[i] for i in places]) for places in self._places]
+        return Batch(micro_batches, sum(map(self._samples.labelled, chosen)))
+
+    def _micro_batch(self, step: int, places: Array, chosen: list[int]) -> MicroBatch:
+        ids, labels = map(np.stack, zip(*(self._samples[index] for index in chosen)))
+        arrays = {"input_ids": ids, "labels": labels}
+        if self._config.model.hidden_dropout:
+            arrays["dropout_keys"] = dropout_keys(step, places, ids.shape[1])
+        memory, device = get_platform().memory, self._config.train.device
+        tensors = {name: memory.from_numpy(array, device) for name, array in arrays.items()}
+        return MicroBatch(tensors.pop("input_ids"), tensors.pop("labels"), tensors)
+
+
+def sample_at(position: int, count: int, seed: int) -> int:
+    """Each pass over the samples is a new shuffle."""
+    epoch, place = divmod(position, count)
+    return int(_order(count, seed, epoch)[place])
+
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -1,0 +1,38 @@
+"""Builds a model that no rank ever holds whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from hyper_parallel.fsdp import MixedPrecisionPolicy, fully_shard, init_empty_weights, materialize
+from hyper_parallel.models import Llama
+from hyper_parallel.recompute import apply_activation_checkpointing
+from hyper_parallel.trainer.config import Config, TrainConfig
+from hyper_parallel.trainer.meshes import Meshes
+
+
+def build_part(
+    config: Config, meshes: Meshes, layers: Iterable[int] | None = None, first: bool = True, last: bool = True
+) -> Llama:
+    """The model, or some layers of it, ready to train."""
+    train = config.train
+    with init_empty_weights():
+        model = Llama(config.model, seed=train.seed, layers=layers, first=first, last=last)
+    recompute = train.gradient_checkpointing
+    if recompute.activation_checkpoint != "off":
+        apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
+    _shard(model, train, meshes)
+    materialize(model, device=train.device)
+    return model
+
+
+def _shard(model: Llama, train: TrainConfig, meshes: Meshes) -> None:
+    options: dict[str, Any] = {"mesh": meshes.weights}
+    if (precision := train.mixed_precision).enabled:
+        options["mp_policy"] = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype)
+    for layer in model.model.layers:
+        fully_shard(layer, reshard_after_forward=train.accelerator.reshard_after_forward, **options)
+    # Backward starts with the head, so freeing it after forward would save nothing.
+    fully_shard(model, reshard_after_forward=False, **options)
+    model.set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks

@@ -1,0 +1,44 @@
+"""Ascend's kernels cannot run here, but our calls to them can be checked against MindSpore's real signatures."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from tests.ops.test_ops import ANGLES, CUBE, SOME_BLIND, K, Q, V
+
+
+@pytest.mark.ranks(1, backends=("mindspore",))
+def test_calls_fit_the_real_signatures(platform):
+    from mindspore import ops
+
+    from hyper_parallel.platform.mindspore import ops_layers
+
+    calls = {}
+
+    def recorder(name):
+        signature = inspect.signature(getattr(ops, name))
+
+        def record(*args, **kwargs):
+            calls[name] = signature.bind(*args, **kwargs).arguments
+            return args[0]
+
+        return record
+
+    q, k, v, angles, x = (platform.memory.from_numpy(a.astype(np.float16), "cpu") for a in (Q, K, V, ANGLES, CUBE))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops_layers, "_on_npu", lambda tensor: True)
+        for name in ("rms_norm", "swiglu", "rotary_position_embedding", "flash_attention_score"):
+            patch.setattr(ops, name, recorder(name))
+        layers = ops_layers.MindSporeLayerOps()
+        layers.rms_norm(x, x[0, 0], 0.5)
+        layers.swiglu(x, x)
+        layers.rotary(q, angles, angles)
+        layers.attention(q, k, v, platform.memory.from_numpy(SOME_BLIND, "cpu"), causal=True)
+
+    assert calls["rms_norm"]["epsilon"] == 0.5 and calls["swiglu"]["input"].shape == (2, 3, 8)
+    assert calls["rotary_position_embedding"]["mode"] == 0
+    attention = calls["flash_attention_score"]
+    assert (attention["head_num"], attention["input_layout"], attention["scalar_value"]) == (4, "BNSD", 6**-0.5)
+    hidden = ~(SOME_BLIND & np.tri(5, dtype=bool))  # Ascend's mask is True where a query may not look
+    np.testing.assert_array_equal(platform.memory.to_numpy(attention["attn_mask"]), hidden)

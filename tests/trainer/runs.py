@@ -1,0 +1,70 @@
+"""Small training runs for tests."""
+
+import numpy as np
+
+from hyper_parallel.models import Llama
+from hyper_parallel.optim import AdamW
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.trainer import Config, Trainer
+from hyper_parallel.trainer.corpus import load_samples
+from hyper_parallel.trainer.data import Batches
+from hyper_parallel.trainer.schedule import learning_rate
+
+# 9 samples, the last of them short: a batch spans epochs, and its micro-batches have unequal token counts.
+TEXT = "Sharded or whole, on either framework, one seed gives one run. Ranks may differ; the loss may not. Ünïcode too."
+SMALL = {
+    "model.hidden_size": 16,
+    "model.intermediate_size": 22,
+    "model.num_hidden_layers": 2,
+    "model.num_key_value_heads": 2,
+    "model.initializer_range": 0.1,
+    "data.max_seq_len": 14,
+    "train.device": "cpu",
+    "train.max_steps": 10,
+    "train.global_batch_size": 12,
+    "train.micro_batch_size": 2,
+    "train.optimizer.lr": 0.01,
+    "train.optimizer.lr_warmup_ratio": 0.2,
+}
+
+
+def small_config(folder, changes=None):
+    """Call it outside the ranks: it writes the corpus."""
+    (folder / "corpus.txt").write_text(TEXT, encoding="utf-8")
+    paths = {"data.train_path": str(folder / "corpus.txt"), "train.checkpoint.output_dir": str(folder / "run")}
+    return Config().with_values({**SMALL, **paths, **(changes or {})})
+
+
+def train(config, stop_after=None):
+    return Trainer(config).run(stop_after)
+
+
+def train_plainly(config):
+    """The same run with no sharding, accumulation or trainer. Each row also has the step's gradients by name."""
+    platform, settings = get_platform(), config.train.optimizer
+    model = Llama(config.model, seed=config.train.seed)
+    names, parameters = zip(*named_parameters(platform.modules, model))
+    optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
+    batches = Batches(load_samples(config), config.with_values({"train.micro_batch_size": None}), 0, 1)
+    rows = []
+    for step in range(1, config.train.max_steps + 1):
+        (batch,) = batches.at(step).micro_batches
+
+        def mean_loss(batch=batch):
+            count = int((platform.memory.to_numpy(batch.labels) >= 0).sum())
+            return platform.ops.cross_entropy(model(batch.input_ids, **batch.extras), batch.labels) / count
+
+        loss, grads = platform.autograd.value_and_grad(mean_loss, parameters)
+        grads = [platform.memory.to_numpy(grad) for grad in grads]
+        norm = float(np.sqrt(sum(np.square(grad, dtype=np.float64).sum() for grad in grads)))
+        factor = min(1.0, (settings.max_grad_norm or np.inf) / (norm + 1e-6))
+        optimizer.param_groups[0]["lr"] = learning_rate(settings, step, config.train.max_steps)
+        optimizer.step([platform.memory.from_numpy(grad * factor, "cpu") for grad in grads])
+        rows.append({"loss": float(loss), "grad_norm": norm, "grads": dict(zip(names, grads))})
+    return rows
+
+
+def assert_same_curves(rows, expected, tolerance=1e-4):
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose([row[key] for row in rows], [row[key] for row in expected], tolerance, err_msg=key)

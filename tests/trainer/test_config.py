@@ -1,0 +1,116 @@
+import contextlib
+import random
+import runpy
+
+import pytest
+import yaml
+
+from hyper_parallel.errors import UsageError
+from hyper_parallel.trainer import Config, load_config
+from hyper_parallel.trainer.config import OptimizerConfig
+from hyper_parallel.trainer.schedule import learning_rate
+from tests.harness.pool import ROOT
+
+TYPED = """\
+model:
+data: {train_path: 2024, max_seq_len: 010}  # no octal
+train:
+  max_steps: 1e3
+  seed: 1_000
+  optimizer: {lr: 1e-3, betas: [.9, 0.95], max_grad_norm: null}
+  mixed_precision: {enabled: yes}
+  gradient_checkpointing: {activation_checkpoint: off, swap_inputs: off}
+  checkpoint:
+    output_dir: 1.10
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8"):
+        (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+def test_scalars_mean_what_was_meant(load):
+    config = load(TYPED)
+    train = config.train
+    assert (config.data.train_path, config.data.max_seq_len, train.max_steps, train.seed) == ("2024", 10, 1000, 1000)
+    assert train.optimizer == OptimizerConfig(lr=0.001, betas=(0.9, 0.95), max_grad_norm=None)
+    assert train.mixed_precision.enabled and train.checkpoint.output_dir == "1.10"
+    assert train.gradient_checkpointing.activation_checkpoint == "off"
+    assert load("train: {gradient_checkpointing: {activation_checkpoint: false}}") == load("") == Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(TYPED.replace("\n", "\r\n"), encoding=encoding) == load(TYPED)
+
+
+def test_a_dumped_config_reads_back(load):
+    config = load(TYPED, "--model.rope_scaling={rope_type: linear, factor: 2}", "--data.train_path=a: #ü")
+    assert config.data.train_path == "a: #ü"
+    assert load(config.model_dump_json()) == load(yaml.safe_dump(config.model_dump(mode="json"))) == config
+
+
+def test_overrides_merge_in_order(load):
+    overrides = "--train.seed=1", "--train.seed", "2", "train.optimizer={eps: 1e-6}", "--train.max-steps=5"
+    train = load("train: {<<: {seed: 9, global_batch_size: 4}, optimizer: {lr: 2}}", *overrides).train
+    assert (train.seed, train.global_batch_size, train.max_steps) == (2, 4, 5)
+    assert (train.optimizer.lr, train.optimizer.eps) == (2, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {max_step: 3}", "Unknown key 'train.max_step'. Did you mean 'train.max_steps'"),
+        ("train: {lr: 3}", "Did you mean 'train.optimizer.lr'"),
+        ("modle: {}", "Did you mean 'model'"),
+        ("train: {qqq: 1}", "The keys here are backend"),
+        ("train.seed: 1", "nest the sections"),
+        ("train: 3", "train is a section"),
+        ("train: {max_steps: true}", "max_steps should be a valid integer"),
+        ("train: {max_steps: 2.5}", "max_steps should be a valid integer"),
+        ("train: {optimizer: {lr: nan}}", "lr should be a finite number"),
+        ("train: {backend: jax}", "'torch' or 'mindspore', not 'jax'"),
+        ("train: {accelerator: {dp_shard: 0}}", "dp_shard: 0 is not a number of ranks"),
+        ("train: {gradient_checkpointing: {swap_inputs: true}}", "swap_inputs needs"),
+        ("model: {hidden_size: 30}", "hidden_size 30 does not divide"),
+        ("train:\n  seed: 1\n  seed: 2", "line 3: 'seed' is given twice"),
+        ("train:\n\tseed: 1", "line 2 is not valid YAML.*Indent with spaces"),
+        ("- 1", "must hold the sections"),
+        ("train: {}\n---\ndata: {}", "2 YAML documents"),
+        ("train: &a {seed: *a}", "nests deeper"),
+        pytest.param("[" * 3000, "nests deeper", id="deep"),
+    ],
+)
+def test_mistakes_are_named_in_one_line(load, text, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        load(text)
+    assert "\n" not in str(caught.value)
+
+
+def test_any_damage_gives_a_config_or_a_usage_error(load):
+    draw, loaded = random.Random(0), 0
+    for _ in range(300):
+        letters = list(TYPED)
+        for _ in range(draw.randint(1, 3)):
+            letters[draw.randrange(len(letters))] = draw.choice(["", *"{}[]:,&*!?|-#'\"\n\t .e9\x07é"])
+        with contextlib.suppress(UsageError):
+            loaded += isinstance(load("".join(letters)), Config)
+    assert 0 < loaded < 300
+
+
+@pytest.mark.parametrize(
+    ("style", "after_warmup"), [("cosine", [1, 0.8, 0.4]), ("linear", [1, 11 / 15, 7 / 15]), ("constant", [1, 1, 1])]
+)
+def test_schedule(style, after_warmup):
+    settings = OptimizerConfig(lr=1, lr_warmup_ratio=0.4, lr_decay_style=style, min_lr_ratio=0.2)
+    assert [learning_rate(settings, step, 5) for step in range(1, 6)] == pytest.approx([0.5, 1, *after_warmup])
+
+
+def test_the_reference_page_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "config_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run scripts/config_reference.py"
