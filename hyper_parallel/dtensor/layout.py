@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform.api import Group, Shape, Tensor
 
 _ATTRIBUTE = "_hyper_parallel_layout"
 
@@ -79,6 +79,11 @@ class Layout:
     def is_first_replica(self) -> bool:
         """True on exactly one of the ranks of `splits` that hold each element: the one that counts or saves it."""
         return all(split.is_first_replica for split in self.splits)
+
+    @cached_property
+    def cutting_groups(self) -> tuple[Group, ...]:
+        """The groups whose ranks hold different parts."""
+        return tuple(s.mesh.get_group() for s in self.splits if s.dim is not None and s.mesh.size() > 1)
 
     def trim(self, stored: Tensor) -> Tensor:
         """The values of a contiguous stored part without its padding, over the same memory and with no history."""

@@ -2,10 +2,71 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
-from hyper_parallel.platform.api.tensor import T
+from hyper_parallel.platform.api.tensor import Module, Shape, T
+
+
+class Layouts(Protocol[T]):
+    """What shared code knows about split parameters. To a backend, a layout is opaque."""
+
+    def of(self, parameter: T) -> Any:
+        """None if the parameter is not split."""
+
+    def shape(self, layout: Any) -> Shape: ...
+
+    def gather(self, stored: T, layout: Any) -> T: ...
+
+    def cut(self, whole: T, layout: Any, like: T) -> T: ...
+
+    def load(self, parameter: T, whole: T, layout: Any) -> None: ...
+
+    def norms(self, local: Sequence[T], layouts: Sequence[Any], order: float) -> list[T]:
+        """The norms of whole tensors, from those of this rank's parts."""
+
+    def any(self, flag: T, layouts: Sequence[Any]) -> T: ...
+
+    def before_step(self, parameters: Callable[[], Sequence[T]]) -> None:
+        """Raises if an optimizer must not step now."""
+
+
+class Keeper(Protocol[T]):
+    """Looks after the sharded parameters of one module, by their names in it."""
+
+    def parameters(self) -> dict[str, T]: ...
+
+    def hidden(self) -> AbstractContextManager[None]:
+        """Inside, the module's table shows None for them."""
+
+    def state(self, name: str) -> object: ...
+
+    def load(self, name: str, value: object) -> None:
+        """Raises ValueError if the value does not fit."""
+
+    def replace(self, name: str, data: T, is_empty: bool) -> None:
+        """Take the converted values of a shard, or just their dtype if they are yet to be initialised."""
 
 
 class Guards(Protocol[T]):
-    pass
+    def install(self, layouts: Layouts[T]) -> None:
+        """Called once, before the others. From then on, optimizers that are not elementwise refuse shards."""
+
+    def guard_module(self, module: Module, keeper: Keeper[T]) -> None:
+        """Send the module's `state_dict`, `load_state_dict` and conversions through the keeper."""
+
+    def take_gradient_hooks(self, parameter: T) -> Collection[Callable[[T], T | None]]:
+        """The hooks on a parameter that is about to be sharded. They will not run on its shard."""
+
+    def watch_gradient(self, parameter: T, hook: Callable[[T | None], T | None]) -> None:
+        """Call `hook` with the sum of the gradients that a backward brings to a leaf. It may return another."""
+
+    def mark_gradients(self, parameters: Sequence[T]) -> None:
+        """Make the framework's norms and overflow check of their stored gradients cover all ranks."""
+
+    def begin_main_grad(self, parameter: T) -> Callable[[T], None]:
+        """Call it before a backward stores a gradient. After it, the result adds a float32 one to `main_grad`."""
+
+    def act_whole(self, parameter: T, is_on: bool) -> bool:
+        """Switch whether a split parameter shows its whole shape and takes whole values. Returns whether it did."""

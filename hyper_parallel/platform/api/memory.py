@@ -20,6 +20,12 @@ class Memory(Protocol[T]):
 
     def device_of(self, tensor: T) -> str: ...
 
+    def shape_of(self, tensor: T) -> Shape:
+        """The shape in memory. While a split parameter is being initialised, its `shape` is that of the whole."""
+
+    def pinned(self, tensor: T) -> T:
+        """The values of a CPU tensor in page-locked memory, or the tensor itself where there is no accelerator."""
+
     def zeros(self, shape: Shape, dtype: str, device: str) -> T: ...
 
     def from_numpy(self, array: Array, device: str) -> T:
@@ -65,3 +71,6 @@ class Memory(Protocol[T]):
 
     def version(self, tensor: T) -> int:
         """A counter of the in-place ops that the framework has seen."""
+
+    def versions(self, tensors: Sequence[T]) -> list[int]:
+        """The same for many, faster."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -25,6 +25,12 @@ class Modules(Protocol[T]):
 
     def buffer_table(self, module: Module) -> dict[str, T | None]:
         """The live table of a module's own buffers."""
+
+    def transient_buffers(self, module: Module) -> Collection[str]:
+        """The names of the buffers that are left out of its state dict."""
+
+    def statistics(self, module: Module) -> Collection[str]:
+        """The names of a native norm's running statistics. MindSpore keeps them among the parameters."""
 
     def new_parameter(self, data: T, requires_grad: bool = True) -> T:
         """A leaf that the framework's optimizers move [leaf.optimizable]. It may keep `data`'s memory."""

@@ -1,2 +1,43 @@
+"""Guards on MindSpore."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from mindspore import Tensor
+
+from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api.guards import Keeper, Layouts
+from hyper_parallel.platform.common.state_guard import guard_state
+from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.shard_parameter import ACTS_WHOLE, Shard
+
+
 class MindSporeGuards:
-    pass
+    def install(self, layouts: Layouts[Tensor]) -> None:
+        Shard.layouts = layouts
+
+    def guard_module(self, module: Module, keeper: Keeper[Tensor]) -> None:
+        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
+
+    def take_gradient_hooks(self, parameter: Tensor) -> Collection[Callable[[Tensor], Tensor | None]]:
+        return list(parameter.hooks() or ())  # the shard is a new Parameter
+
+    def watch_gradient(self, parameter: Tensor, hook: Callable[[Tensor | None], Tensor | None]) -> None:
+        parameter.register_hook(hook)
+
+    def mark_gradients(self, parameters: Sequence[Tensor]) -> None:
+        pass  # it stores none
+
+    def begin_main_grad(self, parameter: Tensor) -> Callable[[Tensor], None]:
+        def add(grad: Tensor) -> None:
+            earlier = vars(parameter).get("main_grad")
+            # Adding makes a tensor of its own: the user may scale the one that value_and_grad returns.
+            vars(parameter)["main_grad"] = grad + (0.0 if earlier is None else earlier)
+
+        return add
+
+    def act_whole(self, parameter: Tensor, is_on: bool) -> bool:
+        was_on = bool(vars(parameter).get(ACTS_WHOLE))
+        vars(parameter)[ACTS_WHOLE] = is_on
+        return was_on

@@ -41,6 +41,13 @@ class MindSporeMemory:
         device = tensor.device
         return "cpu" if device == "CPU" else "npu" if device.startswith("Ascend") else device
 
+    def shape_of(self, tensor: Tensor) -> Shape:
+        shape: Shape = private.stored_shape(tensor)
+        return shape
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.data.pin_memory() if mindspore.get_context("device_target") == "Ascend" else tensor
+
     def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
         if device == "cpu":
             return self.host_tensor(np.zeros(shape, DTYPES[dtype]))
@@ -100,7 +107,7 @@ class MindSporeMemory:
 
     def host_array(self, tensor: Tensor) -> Array:
         # `data_ptr` waits for pending ops, and unlike `asnumpy` it does not copy a view.
-        return array_at(tensor.data_ptr(), math.prod(tensor.shape), DTYPES[_NAMES[tensor.dtype]])
+        return array_at(tensor.data_ptr(), math.prod(private.stored_shape(tensor)), DTYPES[_NAMES[tensor.dtype]])
 
     def host_tensor(self, array: Array) -> Tensor:
         return Tensor.from_numpy(array)
@@ -120,6 +127,9 @@ class MindSporeMemory:
 
     def version(self, tensor: Tensor) -> int:
         return int(private.version(tensor))
+
+    def versions(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(private.version, tensors))
 
     def _is_plain_host(self, tensor: Tensor) -> bool:
         return tensor.device == "CPU" and tensor.is_contiguous()

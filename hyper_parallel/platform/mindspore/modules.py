@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from mindspore.nn.utils import no_init_parameters
 
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.shard_parameter import shard_class
 
 _INITIALIZER = "_hyper_parallel_initializer"
 
@@ -36,6 +37,15 @@ class MindSporeModules:
         table: dict[str, Tensor | None] = vars(module)[private.BUFFERS]
         return table
 
+    def transient_buffers(self, module: Module) -> Collection[str]:
+        names: Collection[str] = vars(module)[private.TRANSIENT_BUFFERS]
+        return names
+
+    def statistics(self, module: Module) -> Collection[str]:
+        if isinstance(module, private.NORMS_WITH_STATISTICS):
+            return "moving_mean", "moving_variance"
+        return ("running_mean", "running_var", "num_batches_tracked") if hasattr(module, "track_running_stats") else ()
+
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return Parameter(data, requires_grad=requires_grad)
 
@@ -47,6 +57,7 @@ class MindSporeModules:
         old = cast(Parameter, parameter)
         new = Parameter(data, name=old.name, requires_grad=old.requires_grad)
         vars(new)[_INITIALIZER] = _initializer_of(old)
+        new.__class__ = shard_class(type(new))
         _retire(old)
         return new
 

@@ -35,3 +35,11 @@ version = find("mindspore._c_expression", "TensorPy._version").__get__
 requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__get__
 
 PARAMETERS, BUFFERS, CHILDREN = "_params", "_buffers", "_cells"
+SAVE_STATE, LOAD_STATE = "_save_to_state_dict", "_load_from_state_dict"
+TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+NORMS_WITH_STATISTICS = tuple(
+    find("mindspore.nn.layer.normalization", name) for name in ("_BatchNorm", "_InstanceNorm")
+)
+stored_shape = find("mindspore._c_expression", "TensorPy._shape").__get__
+ExperimentalOptimizer = find("mindspore.experimental.optim.optimizer", "Optimizer")
+SERIALIZATION = "mindspore.train.serialization"

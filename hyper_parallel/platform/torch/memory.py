@@ -18,6 +18,7 @@ from hyper_parallel.transport.arrays import DTYPES, Array
 NATIVE_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
 _BFLOAT16 = DTYPES["bfloat16"]
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class TorchMemory:
@@ -34,6 +35,13 @@ class TorchMemory:
     def device_of(self, tensor: Tensor) -> str:
         return "cpu" if tensor.is_cpu else tensor.device.type
 
+    def shape_of(self, tensor: Tensor) -> Shape:
+        with private.disable_subclasses():
+            return tuple(tensor.shape)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return self.alias(tensor).pin_memory() if torch.accelerator.is_available() else tensor
+
     def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
         return torch.zeros(shape, dtype=NATIVE_DTYPES[dtype], device=device)
 
@@ -49,7 +57,7 @@ class TorchMemory:
             return tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
 
     def alias(self, tensor: Tensor, shape: Shape | None = None) -> Tensor:
-        alias = tensor.detach()
+        alias = _plain(tensor)
         if shape is None or shape == alias.shape:
             return alias
         return alias.view(-1)[: math.prod(shape)].view(shape).detach()
@@ -58,8 +66,8 @@ class TorchMemory:
         return tensor.is_contiguous()
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            tensor = tensor.detach()
+        if type(tensor) is not Tensor or tensor.requires_grad:
+            tensor = _plain(tensor)
         return tensor.to_dense() if tensor.is_sparse else tensor.contiguous()
 
     def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
@@ -75,6 +83,8 @@ class TorchMemory:
                 private.foreach_mul_(group, factor.to(device))
 
     def host_array(self, tensor: Tensor) -> Array:
+        if type(tensor) not in _PLAIN_TYPES:
+            tensor = _plain(tensor)
         if tensor.dtype is torch.bfloat16:
             return tensor.detach().view(torch.int16).numpy().ravel().view(_BFLOAT16)
         return tensor.numpy(force=True).ravel()
@@ -100,3 +110,17 @@ class TorchMemory:
 
     def version(self, tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else int(private.version(tensor))
+
+    def versions(self, tensors: Sequence[Tensor]) -> list[int]:
+        try:
+            return list(map(private.version, tensors))
+        except RuntimeError:  # inference tensors have none
+            return list(map(self.version, tensors))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Detached, and without the behaviour of a guard's subclass."""
+    if type(tensor) in _PLAIN_TYPES:
+        return tensor.detach()
+    with private.disable_subclasses():
+        return tensor.detach()

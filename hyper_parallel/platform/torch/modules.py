@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,14 @@ class TorchModules:
     def buffer_table(self, module: Module) -> dict[str, Tensor | None]:
         table: dict[str, Tensor | None] = vars(module)[private.BUFFERS]
         return table
+
+    def transient_buffers(self, module: Module) -> Collection[str]:
+        names: Collection[str] = vars(module)[private.TRANSIENT_BUFFERS]
+        return names
+
+    def statistics(self, module: Module) -> Collection[str]:
+        is_tracking = isinstance(module, private.NormWithStatistics) and module.track_running_stats
+        return ("running_mean", "running_var") if is_tracking else ()
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return nn.Parameter(data, requires_grad)

@@ -1,0 +1,206 @@
+"""`fully_shard`: makes a unit of a module's parameters."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
+from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.fsdp.honesty import guard_initializers, guard_module
+from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
+from hyper_parallel.fsdp.parameter import ShardedParameter, sharded_parameter_of
+from hyper_parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.fsdp.table import GatheringTable
+from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.platform import platform_for
+from hyper_parallel.platform.api import Group, Module, Platform, Tensor
+from hyper_parallel.platform.common.walk import join_names, named_modules
+from hyper_parallel.runtime import get_world_size
+
+M = TypeVar("M")
+
+_FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
+_numbers: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def fully_shard(
+    module: M,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = True,
+    mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Iterable[Tensor] | None = None,
+) -> M:
+    """Shard a module's parameters over the ranks, in place, and return it. Apply it to inner modules first.
+
+    The parameters that no inner call has taken form one unit: they are gathered together before its forward, and
+    their gradients are reduced together. All ranks start from the first rank's values.
+
+    Args:
+        module: An `nn.Module` or `nn.Cell`, or a list of them to make one unit of.
+        mesh: 1-D to shard, or (replicate, shard). The default shards over all ranks, on the best device.
+        reshard_after_forward: Whether to free the whole weights after forward, and gather them again in backward.
+        mp_policy: The dtypes to compute and reduce in.
+        offload_policy: Where shards are kept.
+        ignored_params: Parameters to leave alone: they are not sharded or moved, nor their gradients reduced.
+    """
+    roots: list[Module] = list(module) if isinstance(module, (list, tuple)) else [module]
+    if not roots:
+        raise ValueError("fully_shard needs a module, or a list of at least one.")
+    platform, *_ = map(platform_for, roots)
+    _check_options(platform, roots, reshard_after_forward, mp_policy, offload_policy)
+    ignored = {id(parameter) for parameter in _checked_ignored(platform, ignored_params)}
+    mesh = _checked_mesh(platform, mesh)
+    members, inner = _members(platform, roots)
+    _check_parameters(platform, members, mesh, ignored)
+
+    number = next(_numbers.setdefault(mesh.get_group(-1), itertools.count(1)))
+    unit = Unit(roots, f"'{type(roots[0]).__name__}' (unit {number})", mesh, mp_policy, offload_policy)
+    unit.reshards_after_forward = reshard_after_forward is None or bool(reshard_after_forward)
+    for path, member in members:
+        _take_parameters(unit, path, member, mesh, ignored)
+        _share_buffers(unit, path, member, mesh)
+        guard_initializers(member)
+    unit.settle()
+    below = [other for child in inner for other in unit_of(child).family]
+    unit.family = list(dict.fromkeys([unit, *unit.lenders, *below]))
+    for root in roots:
+        _name_inner_units(platform, root)
+        make_sharded(root, unit)
+    return module
+
+
+def _members(platform: Platform, roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Module]]:
+    """The modules of the new unit with their names, and the sharded modules at which it ends."""
+    members: dict[int, tuple[str, Module]] = {}
+    inner = []
+    stack = [(str(i) if len(roots) > 1 else "", root) for i, root in reversed(list(enumerate(roots)))]
+    while stack:
+        path, module = stack.pop()
+        if isinstance(module, FSDPModule):
+            inner.append(module)
+        elif id(module) not in members:
+            members[id(module)] = path, module
+            stack += reversed([(join_names(path, name), child) for name, child in platform.modules.children(module)])
+    return list(members.values()), inner
+
+
+def _take_parameters(unit: Unit, path: str, module: Module, mesh: DeviceMesh, ignored: set[int]) -> None:
+    modules = unit.platform.modules
+    table, statistics = modules.parameter_table(module), modules.statistics(module)
+    for name, value in list(table.items()):
+        if value is None or id(value) in ignored or name in statistics:
+            continue
+        parameter = sharded_parameter_of(value)
+        if parameter is None:
+            # Kernels want a norm's weights in the dtype of its statistics.
+            parameter = ShardedParameter(value, join_names(path, name), unit, mesh, may_cast=not statistics)
+            unit.add(parameter)
+        elif parameter.unit is not unit and parameter.unit not in unit.lenders:
+            unit.lenders.append(parameter.unit)
+        if not isinstance(table, GatheringTable):
+            table = GatheringTable(table)
+            modules.parameter_table(module, table)
+            guard_module(module, table)
+        if name not in table.sharded:
+            table.add(name, parameter)
+            parameter.unit.sites.append((vars(module), name, parameter.unit.parameters.index(parameter)))
+
+
+def _share_buffers(unit: Unit, path: str, module: Module, mesh: DeviceMesh) -> None:
+    """Give buffers the first rank's values and the mesh's device. From then on each rank keeps its own."""
+    memory, table = unit.platform.memory, unit.platform.modules.buffer_table(module)
+    layout = Layout(())
+    for axis in mesh.axes:
+        layout = layout.replicated(axis)
+    for name, buffer in table.items():
+        if buffer is None or memory.device_of(buffer) == "meta":
+            continue
+        values = from_first_rank(buffer, layout, f"sharing '{join_names(path, name)}'")
+        if memory.device_of(buffer) != unit.device or not memory.is_contiguous(buffer):
+            table[name] = memory.copy(values, unit.device)
+        elif mesh.size() > 1:
+            memory.write(buffer, values)
+
+
+def _name_inner_units(platform: Platform, root: Module) -> None:
+    modules = [(path, module) for path, module in named_modules(platform.modules, root) if path]
+    for path, module in reversed(modules):
+        if isinstance(module, FSDPModule):
+            unit_of(module).rename(f"'{path}'")
+
+
+def _check_options(platform: Platform, roots: Sequence[Module], reshard: object, mp: object, offload: object) -> None:
+    for root in roots:
+        table = platform.modules.parameter_table(root)
+        name = type(root).__name__
+        if isinstance(root, FSDPModule) or sum(root is other for other in roots) > 1:
+            raise ValueError(f"fully_shard was applied to this {name} twice. Apply it to each module once.")
+        if isinstance(table, GatheringTable) or any(
+            isinstance(platform.modules.parameter_table(member), GatheringTable)
+            for _, member in _members(platform, [root])[0]
+            if _has_owner_above(member, root, platform)
+        ):
+            raise ValueError(f"A parent of this {name} is already sharded. Apply fully_shard to inner modules first.")
+    if not (reshard is None or isinstance(reshard, int)):
+        raise TypeError(f"reshard_after_forward must be True or False, not {reshard!r}.")
+    for value, option, kind in ((mp, "mp_policy", MixedPrecisionPolicy), (offload, "offload_policy", OffloadPolicy)):
+        if not isinstance(value, kind):
+            given = f"{type(value).__module__}.{type(value).__name__}"
+            raise TypeError(f"{option} must be a hyper_parallel.{kind.__name__}, not a {given}.")
+
+
+def _has_owner_above(member: Module, root: Module, platform: Platform) -> bool:
+    """Whether `member` belongs to a unit that contains `root`, and is not just shared with another."""
+    table = platform.modules.parameter_table(member)
+    owners = {parameter.unit for parameter in table.sharded.values()} if isinstance(table, GatheringTable) else ()
+    parents = [parent for owner in owners for parent in owner.modules]
+    return any(module is root for parent in parents for _, module in named_modules(platform.modules, parent))
+
+
+def _checked_ignored(platform: Platform, ignored: Iterable[Tensor] | None) -> list[Tensor]:
+    parameters = [] if ignored is None else [ignored] if platform.memory.is_tensor(ignored) else list(ignored)
+    for parameter in parameters:
+        if not platform.memory.is_tensor(parameter):
+            raise TypeError(f"ignored_params holds parameters, not a {type(parameter).__name__}.")
+    return parameters
+
+
+def _checked_mesh(platform: Platform, mesh: object) -> DeviceMesh:
+    if mesh is None:
+        return init_device_mesh(platform.device.available()[0], (get_world_size(),))
+    if not isinstance(mesh, DeviceMesh):
+        if not (hasattr(mesh, "device_type") and hasattr(mesh, "mesh") and hasattr(mesh, "mesh_dim_names")):
+            raise TypeError(f"mesh must come from hyper_parallel.init_device_mesh, not be a {type(mesh).__name__}.")
+        mesh = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)  # torch's own
+    if mesh.ndim > 2:
+        raise ValueError(
+            f"fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), not {mesh!r}. Slice it by name."
+        )
+    return mesh
+
+
+def _check_parameters(
+    platform: Platform, members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int]
+) -> None:
+    """Before anything is changed."""
+    others = set(mesh.mesh.ravel().tolist()) - {mesh.get_rank()}
+    for path, module in members:
+        for name, value in platform.modules.parameter_table(module).items():
+            if value is None or id(value) in ignored or sharded_parameter_of(value):
+                continue
+            try:
+                platform.memory.dtype_name(value), tuple(value.shape)
+            except (RuntimeError, TypeError) as error:
+                raise ValueError(f"'{join_names(path, name)}' cannot be sharded: {error}") from None
+            for split in (layout_of(value) or Layout(())).splits:
+                if split.dim is not None and not others.isdisjoint(split.mesh.mesh.tolist()):
+                    raise ValueError(
+                        f"'{join_names(path, name)}' is already split over {split.mesh!r}, which overlaps {mesh!r}. "
+                        "Give fully_shard the other dimensions of the mesh."
+                    )

@@ -1,0 +1,134 @@
+"""Builds a model without its weights, and fills it in after sharding."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.fsdp.honesty import acting_whole, write_part
+from hyper_parallel.fsdp.module import units_in
+from hyper_parallel.platform import get_platform, platform_for
+from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
+from hyper_parallel.transport.arrays import FLOAT_DTYPES
+
+M = TypeVar("M")
+Init = Callable[[str, Shape], Any]
+
+
+def init_empty_weights() -> AbstractContextManager[object]:
+    """Inside, new modules allocate no parameters. Their buffers are real. Shard them, then call `materialize`."""
+    return get_platform().modules.deferred_parameters()
+
+
+def materialize(model: M, *, device: str | None = None, init: Init | Literal[False] | None = None) -> M:
+    """Give memory and values to all that is still on meta, one whole parameter at a time. All ranks call it.
+
+    Args:
+        model: It need not be sharded.
+        device: For what is not sharded (default: the device of the sharded part, else the best one).
+        init: `init(name, shape)` returns a whole parameter as an array or tensor, the same on all ranks. Where it
+            is missing or returns None, the module's own initializer runs, as on the first rank. False leaves
+            zeros, for a model that is about to be loaded.
+    """
+    platform = platform_for(model)
+    memory, modules = platform.memory, platform.modules
+    if not (init is None or init is False or callable(init)):
+        raise TypeError(f"init must be a function of (name, shape), None or False, not {init!r}.")
+    device = device or next((unit.device for unit in units_in(model)), None) or platform.device.available()[0]
+    blank: dict[str, Tensor] = {}  # what only a module's own method can fill
+    for name, parameter in named_parameters(modules, model):
+        if memory.device_of(parameter) == "meta":
+            part = None if init is False else _initial_part(name, parameter, init)
+            write_part(parameter, part, device)
+            if part is None and init is not False:
+                blank[name] = parameter
+    for path, module in named_modules(modules, model):
+        table = modules.buffer_table(module)
+        for name, buffer in table.items():
+            if buffer is not None and memory.device_of(buffer) == "meta":
+                made = memory.zeros(tuple(buffer.shape), memory.dtype_name(buffer), device)
+                table[name] = blank[join_names(path, name)] = made
+            elif buffer is not None and memory.device_of(buffer) != device:
+                table[name] = memory.copy(buffer, device)
+    if blank:
+        _run_initializers(model, blank)
+    return model
+
+
+def _initial_part(name: str, parameter: Tensor, init: Init | None) -> Tensor | None:
+    platform = get_platform()
+    layout = layout_of(parameter) or Layout(platform.memory.shape_of(parameter))
+    whole = init(name, layout.shape) if init else None
+    if whole is None:
+        whole = platform.modules.initial_value(parameter)
+        return None if whole is None else layout.cut(from_first_rank(whole, layout, f"initialising '{name}'"))
+    if tuple(np.shape(whole) if isinstance(whole, np.ndarray) else getattr(whole, "shape", ("?",))) != layout.shape:
+        given = getattr(whole, "shape", type(whole).__name__)
+        raise ValueError(f"init must return an array or tensor of shape {layout.shape} for '{name}', not {given}.")
+    if platform.memory.is_tensor(whole):
+        return layout.cut(whole)
+    return platform.memory.from_numpy(np.asarray(whole).reshape(layout.shape or (1,))[layout.box], "cpu")
+
+
+def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
+    platform = get_platform()
+    memory, modules = platform.memory, platform.modules
+    wanted = {id(tensor) for tensor in blank.values()}
+    floats = {name: tensor for name, tensor in blank.items() if memory.dtype_name(tensor) in FLOAT_DTYPES}
+    for tensor in floats.values():  # so that we can tell what no initializer has reached
+        write_part(tensor, memory.from_numpy(np.full(_local_shape(tensor), np.nan, np.float32), "cpu"))
+    for module, methods in _initializers(model, getattr(model, "_init_weights", None), set()):
+        held = [p for _, p in named_parameters(modules, module)] + list(modules.buffer_table(module).values())
+        own = [*modules.parameter_table(module).values(), *modules.buffer_table(module).values()]
+        if methods and any(id(tensor) in wanted for tensor in held if tensor is not None):
+            with _keeping([t for t in own if t is not None and id(t) not in wanted]), acting_whole(module):
+                for method in methods:
+                    method()
+    buffers = {
+        join_names(path, name): buffer
+        for path, module in named_modules(modules, model)
+        for name, buffer in modules.buffer_table(module).items()
+    }
+    for name, tensor in floats.items():
+        current = buffers.get(name)  # an initializer may have assigned a new one
+        if math.isnan(float(platform.ops.norm([tensor if current is None else current], math.inf))):
+            raise RuntimeError(
+                f"Nothing initialised '{name}'. Give its module a reset_parameters method, or pass materialize an "
+                "init function. For a buffer, build the model under init_empty_weights(), which keeps buffers real."
+            )
+
+
+def _initializers(module: Module, of_model: Any, seen: set[int]) -> Iterator[tuple[Module, list[Callable[[], Any]]]]:
+    """In the order of construction, inner modules first, so that one seed gives the weights of an eager build."""
+    seen.add(id(module))
+    for _, child in get_platform().modules.children(module):
+        if id(child) not in seen:
+            yield from _initializers(child, getattr(child, "_init_weights", of_model), seen)
+    methods = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
+    if of_model:
+        methods.append(lambda: of_model(module))
+    yield module, methods
+
+
+@contextlib.contextmanager
+def _keeping(tensors: list[Tensor]) -> Iterator[None]:
+    """An initializer also overwrites what already had values."""
+    memory = get_platform().memory
+    copies = list(map(memory.copy, tensors))
+    with get_platform().autograd.no_grad():
+        yield
+    for tensor, copy in zip(tensors, copies):
+        memory.write(tensor, copy)
+
+
+def _local_shape(tensor: Tensor) -> Shape:
+    layout = layout_of(tensor)
+    return layout.local_shape if layout else tuple(tensor.shape)

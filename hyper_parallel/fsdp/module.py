@@ -1,0 +1,163 @@
+"""The methods that `fully_shard` adds to a module."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from hyper_parallel.dtensor.holding import HeldWeights
+from hyper_parallel.fsdp.frames import Entry
+from hyper_parallel.fsdp.holding import Leaves, gathering, hold, let_go
+from hyper_parallel.fsdp.reduction import DEFERRING
+from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.platform import get_platform, platform_for
+from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common.walk import named_modules
+
+_ENTRY = "_hyper_parallel_entry"
+
+
+class UnshardHandle:
+    def __init__(self, wait: Callable[[], object]) -> None:
+        self._wait = wait
+
+    def wait(self) -> None:
+        self._wait()
+
+
+class FSDPModule:
+    """A sharded module is an instance of this and of its own class. With `recurse`, a setting also reaches the
+    sharded modules below it. All ranks must make the same calls."""
+
+    _hyper_parallel_entry: Entry
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """While it is off, backward reduces nothing. The next backward with it on gives the total."""
+        for unit in _units(self, recurse):
+            unit.syncs_gradients = unit.all_reduces = bool(requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """The same, for the sum over the replicas of a 2-D mesh alone."""
+        for unit in _units(self, recurse):
+            unit.all_reduces = bool(requires_all_reduce)
+
+    def discard_deferred_gradients(self, *, recurse: bool = True) -> None:
+        """Forget the gradients held back by the two settings above. An optimizer's `zero_grad` cannot reach them."""
+        for unit in _units(self, recurse):
+            unit.deferred, unit.unreplicated = {}, {}
+            DEFERRING.pop(unit, None)
+
+    def set_gradient_divide_factor(self, factor: float, *, recurse: bool = True) -> None:
+        """What the sum of the ranks' gradients is divided by (default: the size of the mesh)."""
+        if not 0 < factor < math.inf:
+            raise ValueError(f"The gradient divide factor must be a positive number, not {factor!r}.")
+        for unit in _units(self, recurse):
+            unit.divide_factor = float(factor)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        for unit in _units(self, recurse):
+            unit.reshards_after_forward = bool(reshard_after_forward)
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """While it is off, the next forward reuses the weights of backward, unless the shards have changed."""
+        for unit in _units(self, recurse):
+            unit.reshards_after_backward = bool(reshard_after_backward)
+
+    def set_allow_shard_gradients(self, allow: bool, *, recurse: bool = True) -> None:
+        """Let a loss use the shards themselves, as an elementwise penalty over `parameters()` does."""
+        for unit in _units(self, recurse):
+            unit.allows_shard_gradients = bool(allow)
+
+    def set_modules_to_forward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
+        """What to start gathering when this module's forward begins (default: what came next last time)."""
+        unit_of(self).forward_prefetch = list(map(unit_of, modules))
+
+    def set_modules_to_backward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
+        """What to start gathering when this module's backward begins (default: what came before it in forward)."""
+        unit_of(self).backward_prefetch = list(map(unit_of, modules))
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Accepted for programs written for FSDP2. Here every backward finishes its own work."""
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Gather this module's own weights now. They stay until its next forward, or `reshard`."""
+        unit = unit_of(self)
+        handle = UnshardHandle(hold(unit).wait if unit.shards else list)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reshard(self) -> None:
+        """Free this module's own gathered weights."""
+        let_go(unit_of(self))
+
+    def hold_weights(self) -> HeldWeights:
+        """For pipeline stages, which gather once and reduce once a step."""
+        return Leaves(unit_of(self).family)
+
+
+def make_sharded(module: Module, unit: Unit) -> None:
+    vars(module)[_ENTRY] = Entry(unit)
+    object.__setattr__(module, "__class__", _sharded_class(type(module), unit.platform.modules.forward_name))
+
+
+def unit_of(module: object) -> Unit:
+    if not isinstance(module, FSDPModule):
+        raise TypeError(f"This {type(module).__name__} is not sharded. Apply fully_shard to it first.")
+    return module._hyper_parallel_entry.unit
+
+
+def units_in(model: Module) -> list[Unit]:
+    modules = named_modules(platform_for(model).modules, model)
+    families = [unit_of(module).family for _, module in modules if isinstance(module, FSDPModule)]
+    return list(dict.fromkeys(unit for family in families for unit in family))
+
+
+def gathered(model: Module) -> AbstractContextManager[None]:
+    """Keep all of a model's weights whole. All ranks enter together, and may then run different forwards.
+
+    Inside, `module.weight` is the whole weight and gradients through it reach the shard. All ranks must still run
+    the same number of backward passes.
+    """
+    return gathering(units_in(model))
+
+
+def register_fsdp_forward_method(module: Module, method_name: str) -> None:
+    """Gather around another method, such as `generate`, as around forward. It ignores a module that is not sharded."""
+    if not callable(method := getattr(module, method_name, None)):
+        raise ValueError(f"{type(module).__name__} has no method named {method_name!r}.")
+    if isinstance(module, FSDPModule):
+        entry = module._hyper_parallel_entry
+        vars(module)[method_name] = functools.wraps(method)(lambda *args, **kwargs: entry.run(method, args, kwargs))
+
+
+def _units(module: FSDPModule, recurse: bool) -> list[Unit]:
+    return units_in(module) if recurse else [unit_of(module)]
+
+
+@functools.cache
+def _sharded_class(original: type, forward_name: str) -> type:
+    def entering(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(original, name, None) or get_platform().modules.base.__call__)
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._hyper_parallel_entry.run(getattr(super(sharded, self), name), args, kwargs)
+
+        return method
+
+    def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.discard_deferred_gradients()
+        super(sharded, self).zero_grad(*args, **kwargs)
+
+    # `__call__` as well as forward, so that the module's own hooks see whole weights.
+    members: dict[str, Any] = {name: entering(name) for name in ("__call__", forward_name)}
+    if hasattr(original, "zero_grad"):
+        members["zero_grad"] = zero_grad
+    members["__module__"] = original.__module__  # Hugging Face looks its source up by this
+    metaclass: Any = type(original)
+    sharded: Any = metaclass(f"FSDP{original.__name__}", (FSDPModule, original), members)
+    result: type = sharded
+    return result

@@ -1,0 +1,170 @@
+"""Turns the gradients of a unit's whole weights into those of its shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from hyper_parallel.fsdp.parameter import ShardedParameter
+from hyper_parallel.fsdp.unit import Gradients, Unit
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.transport.arrays import HALF_DTYPES
+
+# Units that hold gradients back. A dict, because ranks must go through them in the same order.
+DEFERRING: dict[Unit, None] = {}
+
+
+class Reductions:
+    """The reductions of one backward pass. Each overlaps with the computation up to the next one."""
+
+    def __init__(self) -> None:
+        self.results: Gradients = {}  # in the dtype they were reduced or summed in
+        self.flushed: dict[Unit, None] = {}  # the units whose held-back gradients went into `results`
+        self._scattering: tuple[Unit, Callable[[], Gradients]] | None = None
+        self._replicating: Callable[[], Gradients] | None = None
+
+    def add(self, unit: Unit, grads: Gradients) -> None:
+        """`grads` has the same keys on all ranks, with None for a weight that this rank did not use."""
+        if not unit.syncs_gradients:
+            accumulate(unit.deferred, grads)
+            DEFERRING[unit] = None
+            return
+        widen = bool(unit.deferred)
+        if widen:
+            grads, unit.deferred = accumulate(unit.deferred, grads), {}
+            self.flushed[unit] = None
+        previous, self._scattering = self._scattering, (unit, _scatter(unit, grads, widen))
+        if previous:
+            self._replicate(previous[0], previous[1]())
+
+    def flush(self, unit: Unit) -> None:
+        """Reduce what a unit holds back, if it may: it has sat out the last micro-batch."""
+        if unit.deferred and unit.syncs_gradients:
+            self.add(unit, {})
+        elif unit.unreplicated and unit.all_reduces and unit.syncs_gradients:
+            self._replicate(unit, {})
+
+    def finish(self) -> None:
+        scattering, self._scattering = self._scattering, None
+        if scattering:
+            self._replicate(scattering[0], scattering[1]())
+        self._collect(None)
+        for unit in [unit for unit in DEFERRING if not (unit.deferred or unit.unreplicated)]:
+            del DEFERRING[unit]
+
+    def abandon(self) -> None:
+        for wait in (self._scattering and self._scattering[1], self._replicating):
+            if wait:
+                wait()
+
+    def _replicate(self, unit: Unit, grads: Gradients) -> None:
+        if unit.replicas is None:
+            self._keep(grads)
+        elif not unit.all_reduces:
+            accumulate(unit.unreplicated, grads)
+            DEFERRING[unit] = None
+        else:
+            widen = bool(unit.unreplicated)
+            if widen:
+                grads, unit.unreplicated = accumulate(unit.unreplicated, grads), {}
+                self.flushed[unit] = None
+            self._collect(_all_reduce(unit, grads, widen))
+
+    def _collect(self, following: Callable[[], Gradients] | None) -> None:
+        previous, self._replicating = self._replicating, following
+        if previous:
+            self._keep(previous())
+
+    def _keep(self, grads: Gradients) -> None:
+        if self.results.keys().isdisjoint(grads):
+            self.results.update(grads)
+        else:
+            accumulate(self.results, grads)
+
+
+def accumulate(totals: Gradients, grads: Gradients) -> Gradients:
+    """Add to `totals`, in float32 at least, without writing to any tensor."""
+    for parameter, grad in grads.items():
+        total = totals.setdefault(parameter, None)
+        if grad is not None:
+            totals[parameter] = widened(grad) if total is None else widened(total) + widened(grad)
+    return totals
+
+
+def widened(grad: Tensor) -> Tensor:
+    platform = get_platform()
+    grad = platform.memory.contiguous(grad)
+    return platform.ops.cast(grad, "float32") if platform.memory.dtype_name(grad) in HALF_DTYPES else grad
+
+
+def _scatter(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradients]:
+    wholes, unused = _filled(unit, grads, widen, whole=True)
+    shapes = [parameter.shard_shape for parameter in grads]
+    if unit.group.size > 1:
+        wholes.append(_usage(unit, wholes, unused, unit.group.size))
+        shapes.append((len(grads),))
+    doing = f"reducing the gradients of {unit.label}"
+    return _unless_unused(unit.group.reduce_scatter(wholes, shapes, doing, scale=1 / unit.divide_factor), grads, unused)
+
+
+def _all_reduce(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradients]:
+    assert unit.replicas
+    pieces, unused = _filled(unit, grads, widen, whole=False)
+    pieces.append(_usage(unit, pieces, unused, 1))
+    doing = f"summing the gradients of {unit.label} over its replicas"
+    return _unless_unused(unit.replicas.all_reduce(pieces, doing), grads, unused)
+
+
+def _filled(unit: Unit, grads: Gradients, widen: bool, *, whole: bool) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Contiguous gradients in the dtypes to reduce in, with zeros at the unused positions, and those positions."""
+    memory, cast = unit.platform.memory, unit.platform.ops.cast
+    used = [memory.contiguous(grad) for grad in grads.values() if grad is not None]
+    if len(used) == len(grads) and not (unit.reduce_dtype or widen):
+        return used, ()
+    tensors, following = [], iter(used)
+    for parameter, grad in grads.items():
+        dtype = _reduce_dtype(unit, parameter, widen)
+        shape = parameter.shape if whole else parameter.shard_shape
+        tensors.append(memory.zeros(shape, dtype, unit.device) if grad is None else cast(next(following), dtype))
+    return tensors, tuple(i for i, grad in enumerate(grads.values()) if grad is None)
+
+
+def _reduce_dtype(unit: Unit, parameter: ShardedParameter, widen: bool) -> str:
+    dtype = unit.compute_dtypes[unit.parameters.index(parameter)]
+    if dtype.startswith("complex"):
+        return dtype
+    return unit.reduce_dtype or ("float32" if widen and dtype in HALF_DTYPES else dtype)
+
+
+def _usage(unit: Unit, tensors: list[Tensor], unused: tuple[int, ...], copies: int) -> Tensor:
+    """A flag for each weight, which rides along with the gradients. Its sum says whether any rank used it."""
+    dtype = unit.platform.memory.dtype_name(tensors[0])
+    return _flags(len(tensors), unused, copies, dtype, unit.device, unit.divide_factor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flags(count: int, unused: tuple[int, ...], copies: int, dtype: str, device: str, factor: float) -> Tensor:
+    platform = get_platform()
+    flags = np.full((copies, count), max(1.0, factor), np.float32)  # so that the division cannot round it to zero
+    flags[:, list(unused)] = 0
+    return platform.ops.cast(platform.memory.from_numpy(flags.ravel(), device), dtype)
+
+
+def _unless_unused(
+    wait: Callable[[], list[Tensor]], grads: Gradients, unused: tuple[int, ...]
+) -> Callable[[], Gradients]:
+    parameters = list(grads)
+
+    def finish() -> Gradients:
+        tensors = wait()
+        results: Gradients = dict(zip(parameters, tensors))
+        if unused:  # reading the flags stalls a device, so only then
+            has_flags = len(tensors) > len(parameters)
+            usage = get_platform().memory.to_numpy(tensors[-1]) if has_flags else np.zeros(len(parameters))
+            results.update({parameters[i]: None for i in unused if not usage[i]})
+        return results
+
+    return finish
