@@ -8,7 +8,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -31,6 +31,8 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     if str(source) in _BUILT_IN and not path.is_file():
         path = _BUILT_IN[str(source)]
     tree = _parse(read_text(path, "The config", MOST_BYTES), str(source), "")
+    if tree is None:
+        raise UsageError(f"The config '{source}' is empty. To take every default, write {{}} in it.")
     if not isinstance(tree, dict):
         raise UsageError(
             f"The config '{source}' must hold the sections model, data and train, as in `train: {{seed: 1}}`."
@@ -63,6 +65,7 @@ def _parse(text: str, source: str, key: str) -> Any:
         place = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         hint = " Indent with spaces." if "\\t" in problem else ""
+        hint = hint or (" It has no-break spaces: replace them with plain ones." if "\xa0" in text else "")
         raise UsageError(f"{place} is not valid YAML: {problem}.{hint}") from None
     except RecursionError:
         raise UsageError(f"{source} nests deeper than {MOST_LEVELS} levels.") from None
@@ -110,9 +113,11 @@ def _scalar(text: str, key: str) -> Any:
     field = _FIELDS.get(key)
     default = field.default if field else None
     if text in _NULLS:
-        return {} if not key or isinstance(default, BaseModel) else None
+        return {} if isinstance(default, BaseModel) else None
     if _is_path(key):
         return text
+    if field and get_origin(field.annotation) is Literal and text.lower() != "false":
+        return text.lower()
     if text.lower() in ("true", "false") and type(default) not in (int, float):  # pydantic would take true for 1
         return text.lower() == "true"
     return int(text) if _INTEGER.fullmatch(text) else float(text) if _REAL.fullmatch(text) else text
@@ -123,7 +128,8 @@ def _is_path(key: str) -> bool:
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
-    key, given = ".".join(map(str, problem["loc"])), reprlib.repr(problem["input"])
+    key = ".".join(map(str, problem["loc"]))
+    given = "empty" if problem["input"] is None else reprlib.repr(problem["input"])
     if problem["type"] == "extra_forbidden":
         return f"Unknown key {key!r}. {_suggestion(key)}"
     if problem["type"] == "value_error":

@@ -19,7 +19,7 @@ train:
   seed: 1_000
   optimizer: {lr: 1e-3, betas: [.9, 0.95], max_grad_norm: null}
   mixed_precision: {enabled: yes}
-  gradient_checkpointing: {activation_checkpoint: off, swap_inputs: off}
+  gradient_checkpointing: {activation_checkpoint: Off, swap_inputs: off}
   checkpoint:
     output_dir: 1.10
 """
@@ -41,7 +41,7 @@ def test_scalars_mean_what_was_meant(load):
     assert train.optimizer == OptimizerConfig(lr=0.001, betas=(0.9, 0.95), max_grad_norm=None)
     assert train.mixed_precision.enabled and train.checkpoint.output_dir == "1.10"
     assert train.gradient_checkpointing.activation_checkpoint == "off"
-    assert load("train: {gradient_checkpointing: {activation_checkpoint: false}}") == load("") == Config()
+    assert load("train: {gradient_checkpointing: {activation_checkpoint: false}}") == load("{}") == Config()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
@@ -80,6 +80,9 @@ def test_overrides_merge_in_order(load):
         ("model: {hidden_size: 30}", "hidden_size 30 does not divide"),
         ("train:\n  seed: 1\n  seed: 2", "line 3: 'seed' is given twice"),
         ("train:\n\tseed: 1", "line 2 is not valid YAML.*Indent with spaces"),
+        ("# nothing\n", "is empty"),
+        ("train:\n  seed:", "seed should be a valid integer, not empty"),
+        ("train:\n  seed:\xa01\n  max_steps: 2", "no-break spaces"),
         ("- 1", "must hold the sections"),
         ("train: {}\n---\ndata: {}", "2 YAML documents"),
         ("train: &a {seed: *a}", "nests deeper"),
