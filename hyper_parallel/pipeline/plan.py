@@ -1,0 +1,79 @@
+"""A schedule as plain data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Action, parse_action
+from hyper_parallel.pipeline.checker import check
+from hyper_parallel.pipeline.generators import GENERATORS
+from hyper_parallel.pipeline.simulator import simulate
+from hyper_parallel.pipeline.timeline import Timeline
+
+MOST_ACTIONS = 3_000_000  # 64 ranks of 8 stages with 1,024 micro-batches have half as many
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class PipelinePlan:
+    """For each rank, its actions in order. Making one checks it, so a plan that exists cannot deadlock.
+
+    A rank's row is text such as "0F0 0F1 0B0 0B1", or a list of such actions or of (stage, kind, micro-batch)
+    tuples. The whole plan may be text too, with one line a rank.
+    """
+
+    actions: tuple[tuple[Action, ...], ...]
+
+    def __init__(self, actions: str | Iterable[str | Iterable[object]]) -> None:
+        rows = actions.strip().splitlines() if isinstance(actions, str) else actions
+        words = [row.replace(",", " ").split() if isinstance(row, str) else list(row) for row in rows]
+        _check_size(sum(map(len, words)))
+        object.__setattr__(self, "actions", tuple(tuple(map(parse_action, row)) for row in words))
+        check(self.actions)
+
+    @classmethod
+    def named(cls, name: str, ranks: int, n_microbatches: int, stages_per_rank: int = 1) -> PipelinePlan:
+        """The plan of "gpipe", "1f1b", "interleaved" or "zero_bubble". Stage s lies on rank s % ranks."""
+        if name not in GENERATORS:
+            raise ValueError(f"Unknown pipeline schedule {name!r}. Use one of {', '.join(GENERATORS)}.")
+        for label, count in ("ranks", ranks), ("n_microbatches", n_microbatches), ("stages_per_rank", stages_per_rank):
+            if type(count) is not int or count < 1:
+                raise ValueError(f"{label} must be a whole number of 1 or more, not {count!r}.")
+        if name == "1f1b" and stages_per_rank > 1:
+            raise ValueError(f"1F1B runs one stage a rank, not {stages_per_rank}. Use the interleaved schedule.")
+        _check_size(2 * ranks * max(ranks, n_microbatches) * stages_per_rank)
+        return cls(GENERATORS[name](rank, ranks, n_microbatches, stages_per_rank) for rank in range(ranks))
+
+    @property
+    def num_stages(self) -> int:
+        return 1 + max(action.stage for row in self.actions for action in row)
+
+    @property
+    def n_microbatches(self) -> int:
+        return 1 + max(action.microbatch for action in self.actions[0])
+
+    @property
+    def peak_in_flight(self) -> list[int]:
+        """For each rank, the most forwards whose activations it holds at one time."""
+        change = {FORWARD: 1, INPUT_GRAD: 0, WEIGHT_GRAD: -1, BACKWARD: -1}
+        return [max(itertools.accumulate(change[action.kind] for action in row)) for row in self.actions]
+
+    def simulate(self, forward: float = 1, input_grad: float = 1, weight_grad: float = 1) -> Timeline:
+        """Play it through with these costs for one stage and micro-batch. A whole backward costs the last two."""
+        costs = {FORWARD: forward, INPUT_GRAD: input_grad, WEIGHT_GRAD: weight_grad}
+        if not all(0 < cost < math.inf for cost in costs.values()):
+            raise ValueError(f"The costs of the three passes must be finite and over 0, not {list(costs.values())}.")
+        return Timeline(simulate(self.actions, {**costs, BACKWARD: input_grad + weight_grad}))
+
+    def __str__(self) -> str:
+        return "\n".join(" ".join(map(str, row)) for row in self.actions)
+
+    def __repr__(self) -> str:
+        return f"PipelinePlan({str(self).splitlines()})"
+
+
+def _check_size(count: int) -> None:
+    if count > MOST_ACTIONS:
+        raise ValueError(f"A schedule holds {MOST_ACTIONS:,} actions at most, not {count:,}. Use fewer micro-batches.")
