@@ -40,10 +40,17 @@ class AcceleratorConfig(Section):
     pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = Field(
         "1f1b", description="The order of a pipeline's work."
     )
+    pp_stages_per_rank: int | None = Field(
+        None, ge=1, description="Stages on each pipeline rank; by default 2 when interleaved, and otherwise 1."
+    )
     reshard_after_forward: bool = Field(True, description="Free a layer's whole weights until its backward.")
     reduce_every_micro_batch: bool = Field(
         True, description="If false, reduce once a step: less traffic, but each rank holds whole gradients."
     )
+
+    @property
+    def stages_per_rank(self) -> int:
+        return 1 if self.pp == 1 else self.pp_stages_per_rank or (2 if self.pp_schedule == "interleaved" else 1)
 
     @field_validator("dp_shard")
     @classmethod
