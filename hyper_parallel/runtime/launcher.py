@@ -47,6 +47,8 @@ def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str
         "PYTHONFAULTHANDLER": "1",  # a crash in native code gets a traceback too
         **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
     }
+    if base.get("HYPER_PARALLEL_TUNE_CPU") != "0" and not _may_use_ascend(base):
+        defaults["MS_DEV_LAUNCH_BLOCKING"] = "1"
     job = {
         "WORLD_SIZE": str(nproc),
         "LOCAL_WORLD_SIZE": str(nproc),
@@ -57,6 +59,11 @@ def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
     return [{**defaults, **base, **job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
+
+
+def _may_use_ascend(base: Mapping[str, str]) -> bool:
+    """If not, MindSpore should run each op at once. A script may run its first op before our backend can say so."""
+    return os.path.exists("/dev/davinci_manager") or "ASCEND_HOME_PATH" in base
 
 
 def _start(supervisor: Supervisor, command: list[str], environment: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ import sys
 from datetime import timedelta
 
 from hyper_parallel.platform import get_platform, set_world_starter
-from hyper_parallel.runtime.environment import Launch, read_launch
+from hyper_parallel.runtime.environment import Launch, read_launch, read_port
 from hyper_parallel.runtime.reports import report_failure
 from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
 from hyper_parallel.transport.world import HOST_TRANSPORTS, World
@@ -47,6 +47,8 @@ def init_process_group(
             "init_process_group before anything else that needs ranks, or call destroy_process_group first."
         )
     seconds = _timeout_seconds(timeout)
+    if os.environ.get("MS_ROLE") == "MS_SCHED":
+        sys.exit(0)  # msrun's extra copy of the script is no rank, and ours meet without it
     launch, board = _find_job(seconds)
     meeting = meet(board, launch.rank, launch.size, seconds) if board else None
     _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
@@ -125,7 +127,7 @@ def _find_job(timeout: float) -> tuple[Launch, Board | None]:
         from hyper_parallel.transport.gloo import agent_store
 
         return launch, StoreBoard(agent_store(launch.host, launch.port, timeout), job, launch.host)
-    return launch, FixedBoard(launch.host, int(os.environ.get("HYPER_PARALLEL_PORT", launch.port + 1)), job)
+    return launch, FixedBoard(launch.host, read_port(os.environ, "HYPER_PARALLEL_PORT", launch.port + 1), job)
 
 
 def _adopted_host(size: int, store: object) -> str:
