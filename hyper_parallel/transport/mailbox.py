@@ -61,7 +61,7 @@ class Mailbox:
         self._reading = threading.Lock()
         self._spin = _SPIN_SECONDS if len(ranks) <= usable_cores() else _CROWDED_SPIN_SECONDS
         self._swept = time.monotonic()
-        self._aborted = False
+        self._aborted = self.closed = False
         monitor.on_tick(self._tend)
 
     def _open(self) -> list[int]:
@@ -84,7 +84,7 @@ class Mailbox:
         self._aborted = True
 
     def close(self) -> None:
-        self._aborted = True
+        self._aborted = self.closed = True
         self._pipes.clear()
         self._mapped.clear()
         self._resources.close()

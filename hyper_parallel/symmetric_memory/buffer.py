@@ -1,0 +1,90 @@
+"""One tensor for each rank, which every rank can reach."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from hyper_parallel.platform.api import Memory, Shape, Tensor
+from hyper_parallel.symmetric_memory.checks import rank_in, within
+from hyper_parallel.symmetric_memory.heap import Heap
+from hyper_parallel.symmetric_memory.signal_array import Signals
+
+
+class SymmetricBuffer:
+    """Ranks are positions in the mesh. Only a signal or a barrier orders one rank's access against another's.
+
+    The memory is freed when all ranks have dropped the buffer and its tensors.
+    """
+
+    def __init__(self, heap: Heap, memory: Memory, shape: Shape, dtype: str) -> None:
+        self.rank, self.size, self.shape, self.dtype = heap.rank, heap.size, shape, dtype
+        self._heap, self._memory = heap, memory
+        self._tensors = heap.allocate(shape, dtype)
+
+    def __repr__(self) -> str:
+        return f"SymmetricBuffer({self.shape}, {self.dtype!r}, rank={self.rank} of {self.size})"
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's tensor."""
+        return self.peer(self.rank)
+
+    def peer(self, rank: int) -> Tensor:
+        """A rank's tensor itself, not a copy."""
+        # A new alias each time: on MindSpore, `x += 1` would leave a kept one pointing at other memory.
+        return self._memory.alias(self._tensors[rank_in(rank, self.size)])
+
+    def put(self, rank: int, source: Tensor, *, offset: int = 0) -> None:
+        """Copy `source` into a rank's tensor, from flat element `offset` on. `source` is free again on return."""
+        if not self._memory.is_tensor(source):
+            raise TypeError(f"put needs a tensor of this process's framework, not {type(source).__name__}.")
+        if (dtype := self._memory.dtype_name(source)) != self.dtype:
+            raise TypeError(f"Cannot put {dtype} into a buffer of {self.dtype}. Cast it first.")
+        target, start = self.peer(rank), self._start(offset, math.prod(source.shape))
+        if self._memory.storage_key(source) == self._memory.storage_key(target):
+            source = self._memory.copy(source)  # the ranges may overlap
+        self._memory.write(target, source, start)
+
+    def get(self, rank: int, *, offset: int | None = None, count: int | None = None) -> Tensor:
+        """A copy of a rank's tensor. With `offset` or `count`, of that flat range of it."""
+        source, total = self.peer(rank), math.prod(self.shape)
+        if offset is None and count is None:
+            return self._memory.copy(source)
+        offset = 0 if offset is None else offset
+        count = total - self._start(offset, 0) if count is None else within(count, 0, total, "The count")
+        start = self._start(offset, count)
+        if not count:
+            return self._memory.zeros((0,), self.dtype, self._memory.device_of(source))
+        return self._memory.copy(self._memory.alias(source, (total,))[start : start + count])
+
+    def put_with_signal(
+        self,
+        rank: int,
+        source: Tensor,
+        signals: Signals,
+        value: int = 1,
+        *,
+        offset: int = 0,
+        index: int = 0,
+        op: Literal["set", "add"] = "set",
+    ) -> None:
+        """`put`, then change that rank's signal. When it sees the signal, the data is there."""
+        if op not in ("set", "add"):
+            raise ValueError(f"Unknown signal op {op!r}. Use 'set' or 'add'.")
+        if not isinstance(signals, Signals) or signals._heap.ranks != self._heap.ranks:
+            raise ValueError("put_with_signal needs signals that were made on the same mesh as the buffer.")
+        signals._checked(rank, index, value)  # before anything is written
+        self.put(rank, source, offset=offset)
+        (signals.add if op == "add" else signals.set)(rank, value, index=index)
+
+    def barrier(self) -> None:
+        """Wait for all ranks. Each then sees all that the others wrote before, to any buffer or signal."""
+        self._heap.barrier()
+
+    def _start(self, offset: int, count: int) -> int:
+        total = math.prod(self.shape)
+        start = within(offset, 0, total, "The offset")
+        if start + count > total:
+            raise ValueError(f"{count} elements from offset {start} do not fit a buffer of shape {self.shape}.")
+        return start
