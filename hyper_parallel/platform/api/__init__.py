@@ -7,6 +7,7 @@ from hyper_parallel.platform.api.guards import Guards
 from hyper_parallel.platform.api.layers import Layers
 from hyper_parallel.platform.api.memory import Memory
 from hyper_parallel.platform.api.modules import Modules
+from hyper_parallel.platform.api.native import Native
 from hyper_parallel.platform.api.ops import Ops
 from hyper_parallel.platform.api.platform import Platform
 from hyper_parallel.platform.api.recompute import Recompute
@@ -28,6 +29,7 @@ __all__ = [
     "Memory",
     "Module",
     "Modules",
+    "Native",
     "Node",
     "Ops",
     "Platform",

@@ -9,6 +9,7 @@ from hyper_parallel.platform.api.device import Device
 from hyper_parallel.platform.api.guards import Guards
 from hyper_parallel.platform.api.layers import Layers
 from hyper_parallel.platform.api.modules import Modules
+from hyper_parallel.platform.api.native import Native
 from hyper_parallel.platform.api.recompute import Recompute
 from hyper_parallel.platform.api.tape import Tape
 from hyper_parallel.platform.api.tensor import T
@@ -42,3 +43,6 @@ class Platform(DifferentiableCollectives[T], Protocol[T]):
 
     @property
     def layers(self) -> Layers[T]: ...
+
+    @property
+    def native(self) -> Native[T]: ...

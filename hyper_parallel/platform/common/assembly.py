@@ -12,6 +12,7 @@ from hyper_parallel.platform.api import (
     Layers,
     Memory,
     Modules,
+    Native,
     Ops,
     Recompute,
     T,
@@ -35,6 +36,7 @@ class Roles(DifferentiableCollectives[T]):
     training_state: TrainingState[T]
     guards: Guards[T]
     layers: Layers[T]
+    native: Native[T]
 
     def __repr__(self) -> str:
         return f"<Platform {self.name}>"

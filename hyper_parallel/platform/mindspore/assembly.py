@@ -14,6 +14,7 @@ from hyper_parallel.platform.mindspore.guards import MindSporeGuards
 from hyper_parallel.platform.mindspore.layers import MindSporeLayers
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.modules import MindSporeModules
+from hyper_parallel.platform.mindspore.native import MindSporeNative
 from hyper_parallel.platform.mindspore.ops import MindSporeOps
 from hyper_parallel.platform.mindspore.recompute import MindSporeRecompute
 from hyper_parallel.platform.mindspore.tape import MindSporeTape
@@ -33,6 +34,7 @@ def create() -> Platform[mindspore.Tensor]:
         comm,
         tape=MindSporeTape(),
         layers=MindSporeLayers(),
+        native=MindSporeNative(),
         guards=MindSporeGuards(),
         training_state=MindSporeTrainingState(),
         recompute=MindSporeRecompute(),

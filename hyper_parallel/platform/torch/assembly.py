@@ -14,6 +14,7 @@ from hyper_parallel.platform.torch.guards import TorchGuards
 from hyper_parallel.platform.torch.layers import TorchLayers
 from hyper_parallel.platform.torch.memory import TorchMemory
 from hyper_parallel.platform.torch.modules import TorchModules
+from hyper_parallel.platform.torch.native import TorchNative
 from hyper_parallel.platform.torch.ops import TorchOps
 from hyper_parallel.platform.torch.recompute import TorchRecompute
 from hyper_parallel.platform.torch.tape import TorchTape
@@ -33,6 +34,7 @@ def create() -> Platform[torch.Tensor]:
         comm,
         tape=TorchTape(),
         layers=TorchLayers(),
+        native=TorchNative(),
         guards=TorchGuards(),
         training_state=TorchTrainingState(),
         recompute=TorchRecompute(),
