@@ -13,6 +13,7 @@ from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.norms import any_rank, whole_norms
 from hyper_parallel.dtensor.parts import from_first_rank, padded_part
 from hyper_parallel.dtensor.whole import gather_whole
+from hyper_parallel.dtensor.writing import BEFORE_WRITE
 from hyper_parallel.fsdp.parameter import sharded_parameter_of
 from hyper_parallel.fsdp.reduction import DEFERRING
 from hyper_parallel.fsdp.table import GatheringTable
@@ -163,3 +164,11 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
         sharded.unit.loads += 1
         if is_deferred:
             sharded.unit.replaced(sharded, was_deferred=True)
+
+
+def _before_write(parameter: Tensor) -> None:
+    if sharded_parameter_of(parameter):
+        write_part(parameter, None)
+
+
+BEFORE_WRITE.append(_before_write)
