@@ -1,0 +1,102 @@
+"""Samples text from a model, to see what it has learned. It is for one process and one sequence."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.models.llama import Attention, Llama
+from hyper_parallel.nn import AttentionCore, AttentionMask
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
+from hyper_parallel.transport.arrays import Array
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    seed: int = 0
+    vocab_size: int | None = None  # a model may have more rows than its tokenizer has ids
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < math.inf and self.top_k >= 0 and 0 < self.top_p <= 1 and self.seed >= 0):
+            raise ValueError("The temperature, top-k and seed must be 0 or more, and top-p over 0 and at most 1.")
+
+    def choose(self, logits: Array, generator: np.random.Generator) -> int:
+        logits = logits[: self.vocab_size].astype(np.float64)
+        if not math.isfinite(logits.max()):
+            raise ValueError("The model's logits are not finite: its training has diverged. Try an earlier checkpoint.")
+        if not self.temperature:
+            return int(logits.argmax())
+        order = np.argsort(-logits, kind="stable")[: self.top_k or None]
+        totals = np.cumsum(np.exp((logits[order] - logits.max()) / self.temperature))
+        kept = totals[np.searchsorted(totals, self.top_p * totals[-1])]
+        return int(order[np.searchsorted(totals, generator.random() * kept)])
+
+
+def generate(model: Any, prompt: Sequence[int], sampling: Sampling, context: int | None = None) -> Iterator[int]:
+    """The tokens that follow a prompt, without end. On reaching `context` tokens, it forgets the older half."""
+    if not prompt:
+        raise ValueError("The prompt has no tokens. Give at least one.")
+    generator, tokens = np.random.default_rng(sampling.seed), list(prompt)[-(context or 0) :]
+    while True:
+        with _remembering(model):
+            seen, cache = 0, None
+            while context is None or len(tokens) <= context:
+                logits, cache = _next_logits(model, tokens[seen:], seen, cache)
+                seen = len(tokens)
+                tokens.append(sampling.choose(logits, generator))
+                yield tokens[-1]
+        tokens = tokens[-(context // 2 or 1) :]
+
+
+def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple[Array, Any]:
+    platform = get_platform()
+    memory = platform.memory
+    device = memory.device_of(next(named_parameters(platform.modules, model))[1])
+    ids = memory.from_numpy(np.array([tokens], np.int64), device)
+    with platform.autograd.no_grad():
+        if isinstance(model, Llama):
+            logits = model(ids, memory.from_numpy(np.arange(start, start + len(tokens)), device))
+        else:  # a transformers model
+            output = model(ids, past_key_values=cache, use_cache=True)
+            logits, cache = output.logits, output.past_key_values
+        return memory.to_numpy(logits[0, -1]), cache
+
+
+class _RememberingCore(AttentionCore):
+    """Keeps keys and values, so that after the prompt each call needs only the newest token."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._past: dict[str, Tensor] = {}
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
+        ops = get_platform().ops
+        if self._past:
+            key, value = ops.cat([self._past["key"], key], 2), ops.cat([self._past["value"], value], 2)
+            if mask and mask.window and key.shape[2] > mask.window:
+                key, value = (ops.narrow(x, 2, x.shape[2] - mask.window, mask.window) for x in (key, value))
+            mask = AttentionMask(causal=False)
+        self._past.update(key=key, value=value)
+        return super().forward(query, key, value, mask)
+
+
+@contextlib.contextmanager
+def _remembering(model: Any) -> Iterator[None]:
+    cores = [(m, m.core) for _, m in named_modules(get_platform().modules, model) if isinstance(m, Attention)]
+    for attention, _ in cores:
+        attention.core = _RememberingCore()
+    try:
+        yield
+    finally:
+        for attention, core in cores:
+            attention.core = core

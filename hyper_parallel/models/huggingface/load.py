@@ -1,0 +1,153 @@
+"""Streams Hugging Face weights into a model. Each rank reads only the parts that it holds."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.checkpoint.council import Council
+from hyper_parallel.checkpoint.errors import CheckpointMismatchError
+from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, parts_of
+from hyper_parallel.checkpoint.matching import Findings, are_equal
+from hyper_parallel.checkpoint.reader import PathLike
+from hyper_parallel.fsdp import init_empty_weights, materialize
+from hyper_parallel.models.huggingface.config import differences, from_hf_config
+from hyper_parallel.models.huggingface.source import Source
+from hyper_parallel.models.llama import Llama
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import DTypeLike, Module, Shape
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
+
+SOURCE_ATTRIBUTE = "_hyper_parallel_source"  # so that an export can bring the tokenizer along
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Buffers that older versions of transformers saved, and that follow from the config.
+_DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|position_ids)$")
+_PEFT_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
+_ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.")
+
+
+def from_pretrained(
+    name_or_path: PathLike, *, dtype: DTypeLike = "float32", device: str = "cpu", revision: str | None = None
+) -> Llama:
+    """A whole Hugging Face Llama, Mistral, Qwen2 or Qwen3, which maps token ids to logits. It needs no other ranks."""
+    if (name := get_platform().memory.dtype_name(dtype)) not in FLOAT_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
+    source = Source(name_or_path, revision)
+    config = from_hf_config(source.config(), source.name)
+    with init_empty_weights():
+        model = Llama(config, dtype=dtype)
+    load = _Load(model, source, strict=True)
+    load.judge([vars(load.findings)])
+    load.check_ties()
+    load.apply(device)
+    return model
+
+
+def load_pretrained(
+    model: Models,
+    name_or_path: PathLike,
+    *,
+    strict: bool = True,
+    device: str | None = None,
+    revision: str | None = None,
+) -> tuple[list[str], list[str]]:
+    """Fill a model, which may be sharded and need not have memory yet. Every rank must call it.
+
+    Args:
+        model: One of ours, a list of this rank's pipeline parts, or a transformers model, with LoRA or without.
+        strict: Refuse missing and extra weights, and settings such as `rope_theta` that differ from the config's.
+        device: For deferred weights that are not sharded (default: that of the sharded ones, else the CPU).
+
+    Returns:
+        The missing and the extra names. Missing weights keep their values; deferred ones are initialised.
+    """
+    council = Council("loading pretrained weights")
+    # One rank of each host asks the hub. The others then find the files in the cache.
+    council.together(lambda: council.world.local_rank or _fetch(model, Source(name_or_path, revision), strict))
+    load = council.together(lambda: _Load(model, Source(name_or_path, revision, cached=True), strict))
+    missing, extra = council.consult_distinct(
+        vars(load.findings), None, lambda reports, ranks: [load.judge(reports)] * len(ranks)
+    )
+    council.together(load.check_ties)
+    device = council.together(lambda: load.apply(device))
+    for _, part in parts_of(model):
+        materialize(part, device=device, init=_adapter_start)
+    return missing, extra
+
+
+def _fetch(model: Models, source: Source, strict: bool) -> None:
+    _config_differences(model, source, strict)  # refuse before the long download
+    source.weights()
+
+
+def _config_differences(model: Models, source: Source, strict: bool) -> list[str]:
+    config = source.config()
+    ours = [part.config for _, part in parts_of(model) if isinstance(part, Llama)]
+    if not ours:
+        return ["the checkpoint is quantized"] if config.get("quantization_config") else []
+    stored = from_hf_config(config, source.name)
+    return differences(ours[0], stored) if strict else []
+
+
+def _adapter_start(name: str, shape: Shape) -> Array | None:
+    """LoRA must start by adding nothing, but the layers that hold its factors would draw both at random."""
+    if ".lora_embedding_B." in name:
+        return np.random.default_rng(list(name.encode())).standard_normal(shape, np.float32)
+    return np.zeros(shape, np.float32) if ".lora_B." in name or ".lora_embedding_A." in name else None
+
+
+class _Load:
+    def __init__(self, model: Models, source: Source, strict: bool) -> None:
+        self.findings = Findings()
+        self.findings.unfit += _config_differences(model, source, strict)
+        self._source, self._strict, self._files = source, strict, source.weights()
+        self._parts: list[Module] = [part for _, part in parts_of(model)]
+        self._is_tied = bool(source.config().get("tie_word_embeddings"))
+        self._matches: list[tuple[Held, list[str]]] = []
+        for held in holdings(model):
+            keys = list(dict.fromkeys(key for name in held.names if (key := self._key_for(name))))
+            if keys:
+                self._matches.append((held, keys))
+            elif not _ADAPTER.search(held.name):
+                self.findings.missing.append(held.name)
+            self.findings.used += keys
+            for key in keys:
+                stored = self._files[key].tensors[key]
+                self.findings.check_tensor(held, stored.shape, stored.dtype)
+
+    def judge(self, reports: list[Any]) -> list[list[str]]:
+        offered = [key for key in self._files if not _DERIVED.search(key)]
+        return Findings.judge(reports, offered, self._source.name, self._strict)
+
+    def check_ties(self) -> None:
+        for held, keys in self._matches:
+            if held.box and not are_equal(held.box, [functools.partial(self._files[key].read, key) for key in keys]):
+                raise CheckpointMismatchError(
+                    f"The model ties {' and '.join(keys)}, but they differ in {self._source.name}. Nothing was "
+                    "changed. Set tie_word_embeddings to false."
+                )
+
+    def apply(self, device: str | None) -> str:
+        """Returns the device that it chose for what had none."""
+        in_use = [kind for held, _ in self._matches for kind in held.device_types if kind not in ("cpu", "meta")]
+        device = device or next(iter(in_use), "cpu")
+        for held, keys in self._matches:
+            make_writable(held, device)
+            if held.box:
+                fill(held.tensor, held.box, functools.partial(self._files[keys[0]].read, keys[0]))
+        for part in self._parts:
+            vars(part)[SOURCE_ATTRIBUTE] = str(self._source.folder or self._source.name), self._source.revision
+        return device
+
+    def _key_for(self, name: str) -> str | None:
+        name = _PEFT_WRAPPING.sub("", name)
+        # A file saved from a model without its head lacks the first part of each name.
+        prefix = getattr(self._parts[0], "base_model_prefix", "model")
+        candidates = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"]
+        if self._is_tied and name in (_EMBEDDING, _HEAD):
+            candidates += [_EMBEDDING, _HEAD]
+        return next((key for key in candidates if key in self._files), None)

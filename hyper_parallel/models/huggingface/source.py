@@ -1,0 +1,94 @@
+"""The files of a pretrained model, in a folder or on the hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.checkpoint.reader import PathLike
+from hyper_parallel.checkpoint.tensor_file import TensorFile
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class Source:
+    """A folder wins over a hub model of the same name. Files are downloaded one by one, as they are asked for."""
+
+    def __init__(self, name_or_path: PathLike, revision: str | None = None, *, cached: bool = False) -> None:
+        if not isinstance(name_or_path, (str, os.PathLike)):
+            raise TypeError(f"Expected a hub name or a folder, not a {type(name_or_path).__name__}.")
+        self.name, self.revision, self._cached = os.fspath(name_or_path), revision, cached
+        path = Path(self.name).expanduser()
+        self.folder = path.absolute() if self.name and path.is_dir() else None
+        if self.folder is None and path.is_file():
+            raise FileNotFoundError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.")
+        if self.folder is None and not (isinstance(name_or_path, str) and _HUB_NAME.fullmatch(self.name)):
+            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a hub name such as 'Qwen/Qwen3-0.6B'.")
+
+    def file(self, name: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        except ImportError as error:
+            raise ImportError(
+                f"'{self.name}' is not a folder, and the hub needs huggingface_hub. Install the `hf` extra."
+            ) from error
+        if self._cached and (known := try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
+            return Path(known) if isinstance(known, str) else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except Exception as error:  # its errors share no base class
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not (is_offline and name == CONFIG):
+                return None
+            raise FileNotFoundError(
+                f"'{self.name}' is not a folder, and the hub did not give its {name}. Check the name, the network "
+                f"and, for a gated model, HF_TOKEN. {type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
+            ) from error
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.file(name)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} holds no JSON object.")
+        return content
+
+    def config(self) -> dict[str, Any]:
+        if (config := self.json(CONFIG)) is None:
+            raise FileNotFoundError(
+                f"{self.name} has no {CONFIG}, so it is not a Hugging Face model. For one of our checkpoints, use "
+                "load_checkpoint or `hyper-parallel export`."
+            )
+        return config
+
+    def weights(self) -> dict[str, TensorFile]:
+        """The file of each tensor. Only headers are read."""
+        if path := self.file(WEIGHTS):
+            file = TensorFile(path)
+            return dict.fromkeys(file.tensors, file)
+        if (index := self.json(INDEX)) is None:
+            raise FileNotFoundError(
+                f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin) are never read: have "
+                "transformers load them and save them again."
+            )
+        places = index.get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(p, str) and Path(p).name == p for p in places.values()):
+            raise ValueError(f"The weight_map in {INDEX} of {self.name} must name files in that same folder.")
+        files = {}
+        for name in sorted(set(places.values())):
+            if (path := self.file(name)) is None:
+                raise FileNotFoundError(f"{self.name} lacks {name}, which its {INDEX} names. Download it again.")
+            files[name] = TensorFile(path)
+        for key, name in places.items():
+            if key not in files[name].tensors:
+                raise ValueError(f"{files[name].path} lacks '{key}', which {INDEX} puts there.")
+        return {key: files[name] for key, name in places.items()}
