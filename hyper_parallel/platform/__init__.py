@@ -89,5 +89,5 @@ def _load(name: str) -> Platform:
         # Each backend's `create` is typed with its own tensor, which proves that it conforms.
         platform = cast(Platform, importlib.import_module(f"{__name__}.{name}").create())
         platform.comm.open(lambda: _start_world())
-        _platforms[name] = platform
+        _platforms.setdefault(name, platform)  # threads that race here must all get the same one
     return _platforms[name]

@@ -39,10 +39,7 @@ class TorchNative:
         if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or private.functorch_is_active():
             return False
         native = NATIVE_DTYPES[dtype]
-        return all(
-            type(t) in _PLAIN and t.dtype is native and t.is_cpu and t.layout is torch.strided and t.numel() > 0
-            for t in tensors
-        )
+        return all(type(t) in _PLAIN and t.dtype is native and t.is_cpu and _is_dense(t) for t in tensors)
 
     def address(self, tensor: Tensor) -> int:
         return tensor.data_ptr()
@@ -56,3 +53,8 @@ class TorchNative:
     def apply(self, kernel: Kernel[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         output: Tensor = CustomOp.apply(kernel, *inputs)  # type: ignore[no-untyped-call]
         return output
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds its values: `x.conj().imag` is stored with the other sign."""
+    return tensor.layout is torch.strided and tensor.numel() > 0 and not (tensor.is_neg() or tensor.is_nested)

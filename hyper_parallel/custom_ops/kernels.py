@@ -1,0 +1,201 @@
+"""Each op's forward and backward as calls into the C library. `cpu.py` has checked the arguments."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.custom_ops import library
+from hyper_parallel.platform.api import Platform, Shape, Tensor
+from hyper_parallel.platform.api.ops_optimizer import AdamWStep
+
+
+class Host:
+    """The library, and what its calls need from the platform."""
+
+    def __init__(self, platform: Platform, opened: library.Library) -> None:
+        self.functions = opened.functions
+        self.memory, self.native, self.ops = platform.memory, platform.native, platform.ops
+
+
+class Call:
+    """Turns tensors into addresses, and keeps any copy made for that alive until the function returns."""
+
+    __slots__ = ("_alive", "_host", "results")
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._alive: list[object] = []
+        self.results: list[Any] = []
+
+    def read(self, tensor: Tensor) -> int:
+        if not self._host.memory.is_contiguous(tensor):
+            tensor = self._host.memory.contiguous(tensor)
+        self._alive.append(tensor)
+        return self._host.native.address(tensor)
+
+    def grad(self, tensor: Tensor) -> Tensor:
+        """MindSpore does not cast a gradient to its output's dtype."""
+        return self._host.ops.cast(tensor, "float32")
+
+    def heads(self, tensor: Tensor) -> tuple[int, int, int, int]:
+        """An address and three strides, so that a view with its heads transposed needs no copy."""
+        native = self._host.native
+        if (strides := native.strides(tensor))[3] == 1:
+            self._alive.append(tensor)
+            return native.address(tensor), strides[0], strides[1], strides[2]
+        _, heads, rows, width = tensor.shape
+        return self.read(tensor), heads * rows * width, rows * width, width
+
+    def result(self, shape: Shape, needed: bool = True) -> int | None:
+        array = np.empty(shape, np.float32) if needed else None
+        self.results.append(None if array is None else self._host.memory.host_tensor(array))
+        return None if array is None else array.ctypes.data
+
+    def scratch(self, count: int) -> int:
+        array = np.empty(count, np.float32)
+        self._alive.append(array)
+        return array.ctypes.data
+
+    def run(self, name: str, *arguments: object) -> Any:
+        return self._host.functions[name](*arguments)
+
+
+class _Kernel:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs
+
+
+class Linear(_Kernel):
+    def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[:2]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        call, (x, weight, *bias) = Call(self.host), inputs
+        leading, (outputs, width) = x.shape[:-1], weight.shape
+        operands = call.read(x), call.read(weight), call.read(bias[0]) if bias else None
+        call.run("linear", call.result((*leading, outputs)), *operands, math.prod(leading), width, outputs)
+        return call.results[0]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call, (x, weight) = Call(self.host), saved
+        shape, (outputs, width) = x.shape, weight.shape
+        results = map(call.result, (shape, (outputs, width), (outputs,)), (*needed, False))
+        operands = map(call.read, (call.grad(grad), x, weight))
+        call.run("linear_backward", *results, *operands, math.prod(shape[:-1]), width, outputs)
+        return call.results[: len(needed)]
+
+
+class RMSNorm(_Kernel):
+    def __init__(self, host: Host, eps: float) -> None:
+        self.host, self.eps = host, eps
+
+    def forward(self, *inputs: Tensor) -> Any:
+        call, shape = Call(self.host), inputs[0].shape
+        call.run("rms_norm", call.result(shape), *map(call.read, inputs), math.prod(shape[:-1]), shape[-1], self.eps)
+        return call.results[0]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call, shape = Call(self.host), saved[0].shape
+        buffers = call.result(shape), call.result(shape[-1:]), *map(call.read, (call.grad(grad), *saved))
+        call.run("rms_norm_backward", *buffers, math.prod(shape[:-1]), shape[-1], self.eps)
+        return call.results
+
+
+class SwiGLU(_Kernel):
+    def forward(self, *inputs: Tensor) -> Any:
+        call, shape = Call(self.host), inputs[0].shape
+        call.run("swiglu", call.result(shape), *map(call.read, inputs), math.prod(shape))
+        return call.results[0]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call, shape = Call(self.host), saved[0].shape
+        buffers = call.result(shape), call.result(shape), *map(call.read, (call.grad(grad), *saved))
+        call.run("swiglu_backward", *buffers, math.prod(shape))
+        return call.results
+
+
+class Rotary(_Kernel):
+    def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[1:]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self._rotate(Call(self.host), inputs[0], inputs[1:], transposed=False)
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call = Call(self.host)
+        return self._rotate(call, call.grad(grad), saved, transposed=True), None, None
+
+    def _rotate(self, call: Call, x: Tensor, tables: Sequence[Tensor], transposed: bool) -> Any:
+        shape = x.shape
+        stride = shape[2] * shape[3] if tables[0].shape[0] > 1 else 0
+        call.run("rotary", call.result(shape), *call.heads(x), *map(call.read, tables), stride, *shape, transposed)
+        return call.results[0]
+
+
+class Attention(_Kernel):
+    def __init__(self, host: Host, causal: bool, scale: float) -> None:
+        self.host, self.causal, self.scale = host, bool(causal), scale
+
+    def forward(self, *inputs: Tensor) -> Any:
+        call = Call(self.host)
+        problem, scratch = self._describe(call, inputs)
+        call.run("attention", call.result((*inputs[0].shape[:3], inputs[2].shape[3])), scratch, problem)
+        return call.results[0]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call = Call(self.host)
+        problem, scratch = self._describe(call, saved)
+        results = [call.result(tensor.shape) for tensor in saved[:3]]
+        incoming = ctypes.byref(library.Heads(*call.heads(call.grad(grad))))
+        call.run("attention_backward", *results, scratch, incoming, problem)
+        return [*call.results, None][: len(saved)]
+
+    def _describe(self, call: Call, inputs: Sequence[Tensor]) -> tuple[object, int]:
+        (batch, heads, queries, width), (_, key_heads, keys, value_width) = inputs[0].shape, inputs[2].shape
+        mask: tuple[int | None, ...] = (None, 0, 0, 0, 0)
+        if len(inputs) > 3:
+            sizes = (1, 1, 1, 1, *inputs[3].shape)[-4:]
+            mask = call.read(inputs[3]), *(math.prod(sizes[dim + 1 :]) * (sizes[dim] > 1) for dim in range(4))
+        counts = batch, heads, key_heads, queries, keys, width, value_width
+        problem = ctypes.byref(library.Attention(*map(call.heads, inputs[:3]), *mask, *counts, self.causal, self.scale))
+        return problem, call.scratch(call.run("attention_scratch", problem))
+
+
+class CrossEntropy(_Kernel):
+    def __init__(self, host: Host, ignored: int) -> None:
+        self.host, self.ignored = host, ignored
+
+    def forward(self, *inputs: Tensor) -> Any:
+        call = Call(self.host)
+        self._run(call, "cross_entropy", call.result(()), call.scratch(inputs[0].shape[-1]), inputs)
+        return call.results[0]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+        call = Call(self.host)
+        self._run(call, "cross_entropy_backward", call.result(saved[0].shape), call.read(call.grad(grad)), saved)
+        return call.results[0], None
+
+    def _run(self, call: Call, name: str, result: int | None, other: int, inputs: Sequence[Tensor]) -> None:
+        *leading, classes = inputs[0].shape
+        row = call.run(name, result, other, *map(call.read, inputs), math.prod(leading), classes, self.ignored)
+        if row >= 0:
+            raise IndexError(
+                f"Label {self.host.memory.to_numpy(inputs[1]).flat[row]} is out of bounds for {classes} classes. "
+                f"Check the vocabulary's size, and mark a token to ignore with {self.ignored}."
+            )
+
+
+def adamw(host: Host, parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: AdamWStep) -> None:
+    call, correction = Call(host), math.sqrt(1 - step.beta2**step.step)
+    buffers = map(call.read, (parameter, grad, first, second))
+    decay, size = 1 - step.lr * step.weight_decay, step.lr * correction / (1 - step.beta1**step.step)
+    rates = 1 - step.beta1, 1 - step.beta2
+    call.run("adamw", *buffers, math.prod(parameter.shape), *rates, decay, size, step.eps * correction)
