@@ -13,3 +13,4 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.recompute import *
 from hyper_parallel.runtime import *
 from hyper_parallel.tensor_parallel import *
+from hyper_parallel.verification import *

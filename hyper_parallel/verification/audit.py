@@ -1,0 +1,260 @@
+"""Checks, around the first optimizer step, for the mistakes that let a run go on and learn the wrong thing."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.checkpoint.council import Council
+from hyper_parallel.checkpoint.holdings import Held, Models, holdings, parts_of, values_of
+from hyper_parallel.checkpoint.optimizers import _access, as_list
+from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.walk import join_names, named_modules
+from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.wire import name_ranks
+
+_FOLD, _PROJECTIONS = 4093, 4  # a prime, so that the rows of a weight do not line up
+# Replicas may differ by this share of their update: an accelerator's sums are not always taken in one order.
+_DRIFT = 0.05
+_MOST_NAMES = 3
+
+Faults = dict[str, list[str]]  # a message with a place for names -> those names
+
+_META = "{} still on meta, with no values. Call hyper_parallel.materialize(model), or load a checkpoint."
+_NOT_FINITE_BEFORE = "{} not finite before any step. Initialise all weights after `to_empty`, or check the checkpoint."
+_NOT_FINITE_AFTER = "{} not finite after the step. Lower the learning rate, or skip steps unless `all_finite`."
+_UNOWNED = "{} trainable but in no optimizer. Build the optimizer after sharding, and freeze what it should leave out."
+_STRAY = "{} in the optimizer but not in the model. Build the optimizer after sharding, and pass all it trains."
+_REPLACED = "{} no longer the parameter that the optimizer trains. Replace or tie weights before building it."
+_UNTIED = "{} not tied to the embedding, though the config says so. Tie them again after `to_empty`, before sharding."
+_STARTED_APART = (
+    "{} not the same on the ranks that replicate it, from the start. Seed all ranks alike. If these ranks are "
+    "different pipeline stages, pass pp_mesh."
+)
+_DRIFTED = (
+    "{} updated differently by the ranks that replicate it. Reduce the gradient over those ranks, as fully_shard "
+    "does, and give them the same learning rate."
+)
+_NONE_MOVED = (
+    "{} unchanged by the step, like every other weight of that optimizer. Check that backward runs, that gradients "
+    "are not cleared before the step, and that MindSpore's optimizer is not one of mint.optim on the CPU."
+)
+_SOME_STILL = (
+    "{} trainable but unchanged by the first step. That is fine if it had no gradient yet, like an idle expert or "
+    "LoRA's A. Otherwise it is unused, or its update is too small for its dtype."
+)
+
+
+class AuditError(RuntimeError):
+    """The audit has found a mistake. All ranks raise it, with the same text."""
+
+
+class FirstStepAudit:
+    """Make it just before training, and call `check` after each optimizer step. All ranks do both.
+
+    It reads every local weight twice, and keeps no copy.
+
+    Args:
+        model: A module, or the list of this rank's pipeline parts.
+        optimizer: The framework's own, `hyper_parallel.AdamW`, or a list of them.
+        pp_mesh: The pipeline's ranks, which hold different weights under names that may be the same.
+    """
+
+    def __init__(self, model: Models, optimizer: object, *, pp_mesh: DeviceMesh | None = None) -> None:
+        self._model, self._held, self._pp_mesh = model, holdings(model), pp_mesh
+        self._optimizers = [_access(each) for each in as_list(optimizer)]
+        self._owners = {
+            id(parameter): (number, parameter)
+            for number, each in enumerate(self._optimizers)
+            for parameters, _ in each.groups()
+            for parameter in parameters
+        }
+        self._weights = [held for held in self._held if _is_weight(held)]
+        self._before = list(map(_sketch, self._weights))
+        self._may_idle, self._has_waited, self.done = self._rate_may_be_zero(), False, False
+        faults = {
+            _META: list(_on_meta(model)),
+            _NOT_FINITE_BEFORE: self._not_finite(self._before),
+            _UNOWNED: [held.name for held in self._trainable() if id(held.tensor) not in self._owners],
+            _STRAY: self._strays(),
+            _UNTIED: list(_untied_heads(model)),
+        }
+        council = Council("auditing the model")
+        _raise(council.consult(lambda: faults, lambda reports: [_describe(reports)] * len(reports)))
+
+    def check(self) -> None:
+        """Raises `AuditError`. Once `done`, it returns at once. Do not call it after a step that was skipped."""
+        if self.done:
+            return
+        after, now = list(map(_sketch, self._weights)), holdings(self._model)
+        live = {(id(module), key): held.tensor for held in now for module, key in held.places}
+        replaced = [
+            held.name
+            for held in self._trainable()
+            if any(live.get((id(module), key)) is not held.tensor for module, key in held.places)
+        ]
+        report = {
+            "faults": {_NOT_FINITE_AFTER: self._not_finite(after), _REPLACED: replaced},
+            "may_idle": not self._has_waited and (self._may_idle or self._rate_may_be_zero()),
+            "is_idle": all(rate == 0 for rate in self._rates()),
+            "stage": self._pp_mesh.get_local_rank() if self._pp_mesh else 0,
+            "weights": [
+                [held.name, self._identity(held), self._owner(held), before, later]
+                for held, before, later in zip(self._weights, self._before, after)
+                if held.box
+            ],
+        }
+        council = Council("auditing the first step")
+        error, warning, waits = council.consult(lambda: report, lambda reports: [_judge(reports)] * len(reports))
+        self._has_waited, self.done = True, not waits
+        _raise(error)
+        if warning and council.rank == 0:
+            warnings.warn(warning, stacklevel=2)
+
+    def _trainable(self) -> list[Held]:
+        return [held for held in self._weights if get_platform().autograd.requires_grad(held.tensor)]
+
+    def _owner(self, held: Held) -> int | None:
+        is_trained = id(held.tensor) in self._owners and get_platform().autograd.requires_grad(held.tensor)
+        return self._owners[id(held.tensor)][0] if is_trained else None
+
+    def _strays(self) -> list[str]:
+        known = {id(held.tensor) for held in self._held}
+        return [f"a weight of shape {tuple(p.shape)}" for key, (_, p) in self._owners.items() if key not in known]
+
+    def _not_finite(self, sketches: Sequence[list[float]]) -> list[str]:
+        return [held.name for held, sketch in zip(self._weights, sketches) if not all(map(math.isfinite, sketch))]
+
+    def _rates(self) -> list[float | None]:
+        """None where a schedule inside the optimizer hides it."""
+        return [info.options.get("lr") for each in self._optimizers for _, info in each.groups()]
+
+    def _rate_may_be_zero(self) -> bool:
+        return not all(self._rates())
+
+    def _identity(self, held: Held) -> str:
+        """Equal on the ranks that must hold the same values."""
+        layout, place = layout_of(held.tensor), f"{held.shape}{held.box}"
+        stages = set(self._pp_mesh.mesh.ravel().tolist()) if self._pp_mesh else set()
+        for split in layout.splits if layout else ():
+            if split.dim is None and split.mesh.size() > 1 and stages.issuperset(split.mesh.mesh.tolist()):
+                return f"tie {sorted(split.mesh.mesh.tolist())}{place}"  # its copies may have other names
+        return place
+
+
+def _judge(reports: list[dict[str, Any]]) -> tuple[str, str, bool]:
+    """The error, the warning, and whether to look again after the next step."""
+    faults: list[Faults] = [report["faults"] for report in reports]
+    if error := _describe(faults):
+        return error, "", False
+    for copies in _replicas(reports):
+        ranks, names, before, after = zip(*copies)
+        starts, updates = np.array(before), np.array(after) - np.array(before)
+        allowed = _DRIFT * np.linalg.norm(updates, axis=1).max() + 1e-12 * np.abs(starts).max()
+        if np.linalg.norm(np.array(after) - after[0], axis=1).max() > allowed:
+            message = _DRIFTED if np.allclose(starts, starts[0], rtol=1e-9, atol=0) else _STARTED_APART
+            for rank, name in zip(ranks, names):
+                faults[rank].setdefault(message, []).append(name)
+    moved: dict[tuple[int, int], dict[str, bool]] = {}  # by stage and optimizer: whether any part of a weight has
+    for report in reports:
+        for name, _, owner, before, after in report["weights"]:
+            if owner is not None:
+                table = moved.setdefault((report["stage"], owner), {})
+                table[name] = table.get(name, False) or before != after
+    stuck = [name for table in moved.values() if not any(table.values()) for name in table]
+    still = [name for table in moved.values() for name, has_moved in table.items() if not has_moved]
+    if (error := _describe(faults)) or (still and any(report["may_idle"] for report in reports)):
+        return error, "", not error
+    if any(report["is_idle"] for report in reports):
+        return "", "The learning rate is still 0, so the audit cannot tell whether the weights train.", False
+    return _sentence(_NONE_MOVED, stuck), _sentence(_SOME_STILL, still), False
+
+
+def _replicas(reports: list[dict[str, Any]]) -> Iterator[list[tuple[int, str, list[float], list[float]]]]:
+    groups: dict[tuple[object, ...], dict[int, tuple[int, str, Any, Any]]] = {}
+    for rank, report in enumerate(reports):
+        for name, identity, _, before, after in report["weights"]:
+            key = (identity,) if identity.startswith("tie") else (report["stage"], name, identity)
+            group = groups.setdefault(key, {})
+            if rank in group:  # two ties of one shape, or two parts with one name: their sums must agree
+                before, after = np.add(before, group[rank][2]).tolist(), np.add(after, group[rank][3]).tolist()
+            group[rank] = rank, name, before, after
+    return (list(group.values()) for group in groups.values() if len(group) > 1)
+
+
+def _describe(faults: Sequence[Faults]) -> str:
+    lines = []
+    for message in dict.fromkeys(message for own in faults for message in own):
+        if ranks := [rank for rank, own in enumerate(faults) if own.get(message)]:
+            where = f" (On {name_ranks(ranks)}.)" if len(ranks) < len(faults) else ""
+            lines.append(_sentence(message, (name for rank in ranks for name in faults[rank][message])) + where)
+    return "\n".join(lines)
+
+
+def _sentence(message: str, names: Iterable[str]) -> str:
+    quoted = [name if " " in name else repr(name) for name in dict.fromkeys(names)]
+    more = f" and {len(quoted) - _MOST_NAMES} more" if len(quoted) > _MOST_NAMES else ""
+    subject = f"{', '.join(quoted[:_MOST_NAMES])}{more} {'is' if len(quoted) == 1 else 'are'}"
+    return message.format(subject) if quoted else ""
+
+
+def _raise(error: str) -> None:
+    if error:
+        raise AuditError(f"The first-step audit failed:\n{error}")
+
+
+def _is_weight(held: Held) -> bool:
+    """MindSpore keeps a norm's running statistics, which differ among ranks, with the parameters."""
+    module, key = held.places[0]
+    return held.is_parameter and key not in get_platform().modules.statistics(module)
+
+
+def _sketch(held: Held) -> list[float]:
+    """A few random projections of the local values. Distances between sketches are about those between weights."""
+    if held.box is None or get_platform().memory.device_of(held.tensor) == "meta":
+        return [0.0] * _PROJECTIONS
+    values = values_of(held.tensor, held.box, copy=False)
+    values = values.view(values.real.dtype) if values.dtype.kind == "c" else values
+    whole_rows = values.size - values.size % _FOLD
+    with np.errstate(invalid="ignore", over="ignore"):
+        folded = values[:whole_rows].reshape(-1, _FOLD).sum(0, dtype=np.float64)
+        folded[: values.size - whole_rows] += values[whole_rows:].astype(np.float64)
+        if not get_platform().autograd.requires_grad(held.tensor):
+            folded[np.isinf(folded)] = 0  # a frozen mask may hold infinities
+        return list(map(float, (_directions() * folded).sum(1)))
+
+
+@functools.cache
+def _directions() -> Array:
+    return np.random.default_rng(0).standard_normal((_PROJECTIONS, _FOLD))
+
+
+def _on_meta(model: Models) -> Iterator[str]:
+    modules, memory = get_platform().modules, get_platform().memory
+    for root, part in parts_of(model):
+        for path, module in named_modules(modules, part):
+            for key, tensor in (*modules.parameter_table(module).items(), *modules.buffer_table(module).items()):
+                if tensor is not None and memory.device_of(tensor) == "meta":
+                    yield join_names(join_names(root, path), key)
+
+
+def _untied_heads(model: Models) -> Iterator[str]:
+    """Of models with a config in Hugging Face's style."""
+    modules = get_platform().modules
+    for _, part in parts_of(model):
+        if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
+            ends = {
+                path: dict(modules.parameter_table(module).items()).get("weight")
+                for path, module in named_modules(modules, part)
+                if path.rpartition(".")[2] in ("lm_head", "embed_tokens", "wte")
+            }
+            head = ends.pop("lm_head", None)
+            if head is not None and ends and not any(weight is head for weight in ends.values()):
+                yield "lm_head.weight"
