@@ -1,0 +1,88 @@
+"""Applies a plan of styles to a module tree."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from hyper_parallel.dtensor.intercept import intercept
+from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
+from hyper_parallel.platform import get_platform, platform_for
+from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common.walk import named_modules
+from hyper_parallel.tensor_parallel.dropout import guard_dropouts
+from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
+
+M = TypeVar("M")
+Plan = Mapping[str, ParallelStyle | Sequence[ParallelStyle]]
+
+
+def parallelize_module(
+    module: M, device_mesh: DeviceMesh, parallelize_plan: ParallelStyle | Plan, *, src_data_rank: int | None = 0
+) -> M:
+    """Change `module` in place so that the ranks of a 1-D mesh compute it together, and return it.
+
+    A key of the plan names submodules: `*`, `?` and `[seq]` match within one level, `**` matches any number of
+    levels, and "" is the module itself. Nothing is changed unless the whole plan is sound. Parameters take the values
+    of the mesh's rank at index `src_data_rank`; with None, every rank must already hold the same.
+    """
+    platform_for(module)
+    if not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(f"parallelize_module takes a mesh from hyper_parallel.init_device_mesh, not {device_mesh!r}.")
+    if device_mesh.ndim != 1:
+        raise ValueError(f'parallelize_module takes a 1-D mesh, not {device_mesh!r}. Slice it, as in mesh["tp"].')
+    if src_data_rank is not None and src_data_rank not in range(device_mesh.size()):
+        raise ValueError(f"src_data_rank={src_data_rank!r} is not an index into {device_mesh!r}.")
+    matches = _match(module, device_mesh, parallelize_plan)
+    changes: list[tuple[Site, Change]] = [(site, style.plan(site)) for site, style in matches]
+    if any(style.replicates_parameters for _, style in matches) or any(change.cuts for _, change in changes):
+        replicate = any(style.replicates_parameters for _, style in matches)
+        place_parameters(module, device_mesh, check_cuts(module, device_mesh, changes), replicate, src_data_rank)
+        if replicate:
+            guard_dropouts(module, device_mesh)
+    # A layer that is computed from its parts never calls what it replaces, so those go innermost.
+    for site, change in sorted(changes, key=lambda pair: not pair[1].cuts):
+        if change.around is not None:
+            intercept(site.module, change.around)
+    for _, change in changes:
+        if change.finish is not None:
+            change.finish()
+    return module
+
+
+def _match(root: Module, mesh: DeviceMesh, plan: ParallelStyle | Plan) -> list[tuple[Site, ParallelStyle]]:
+    plan = {"": plan} if isinstance(plan, ParallelStyle) else plan
+    if not isinstance(plan, Mapping) or not plan:
+        raise TypeError(f"A plan is a style, or a dict from the names of submodules to styles, not {plan!r}.")
+    modules = dict(named_modules(get_platform().modules, root, repeats=True))
+    matches: dict[tuple[int, int], tuple[Site, ParallelStyle]] = {}  # a module may be shared under several names
+    for key, value in plan.items():
+        styles = value if isinstance(value, Sequence) else [value]
+        if not (isinstance(key, str) and styles and all(isinstance(style, ParallelStyle) for style in styles)):
+            raise TypeError(
+                f"A plan maps names to hyper_parallel's styles, such as ColwiseParallel(), not {key!r}: {value!r}."
+            )
+        names = [name for name in modules if matches_key(key, name)]
+        if not names:
+            guess = difflib.get_close_matches(key, modules, n=1)
+            hint = f" Did you mean {guess[0]!r}?" if guess else f" It has {', '.join(map(repr, list(modules)[1:9]))}."
+            raise ValueError(f"The plan's key {key!r} matches no submodule of {type(root).__name__}.{hint}")
+        for name in names:
+            site = Site(name, modules[name], modules.get(name.rpartition(".")[0]) if name else None, mesh)
+            for style in styles:
+                matches.setdefault((id(site.module), id(style)), (site, style))
+    return list(matches.values())
+
+
+def matches_key(key: str, name: str) -> bool:
+    levels = name.split(".") if name else []
+    reached = {0}  # how many of the name's levels the key so far can cover
+    for pattern in key.split(".") if key else []:
+        if pattern == "**":
+            reached = set(range(min(reached), len(levels) + 1)) if reached else reached
+        else:
+            reached = {i + 1 for i in reached if i < len(levels) and fnmatch.fnmatchcase(levels[i], pattern)}
+    return len(levels) in reached
