@@ -1,0 +1,47 @@
+"""An all-to-all trades each rank's tokens of all heads for all tokens of some heads, and another trades them back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.dtensor.layout import chunk_ranges
+from hyper_parallel.dtensor.placements import Shard
+from hyper_parallel.dtensor.redistribute import step
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Group, Tensor
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_HEADS, _TOKENS = Shard(1), Shard(2)
+
+
+def check_heads(heads: int, size: int, label: str) -> None:
+    if heads % size:
+        raise ValueError(
+            f"The {heads} query heads that each rank has in {label} do not divide among {size} context-parallel ranks. "
+            "Use mode 'ring' or 'gather', which take any number."
+        )
+
+
+def ulysses_attention(
+    query: Tensor, key: Tensor, value: Tensor, attend: Attend, group: Group, held: Arrangement
+) -> Tensor:
+    ops, memory = get_platform().ops, get_platform().memory
+
+    def by_heads(tensor: Tensor) -> Tensor:
+        heads = tensor.shape[1]
+        if heads % group.size:  # repeat each key head just often enough
+            repeated = np.repeat(np.arange(heads, dtype=np.int64), group.size // math.gcd(heads, group.size))
+            tensor = ops.index_select(tensor, 1, memory.from_numpy(repeated, memory.device_of(tensor)))
+        runs = chunk_ranges(tensor.shape[1], group.size)
+        return held.in_position_order(
+            step(group, _TOKENS, _HEADS, held.slots, runs, "trading tokens for heads")(tensor), 2
+        )
+
+    runs = chunk_ranges(query.shape[1], group.size)
+    key, value = ops.split(by_heads(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
+    output = held.in_rank_order(attend(by_heads(query), key, value), 2)
+    return step(group, _HEADS, _TOKENS, runs, held.slots, "trading heads for tokens")(output)

@@ -1,0 +1,106 @@
+"""The tensor-parallel and context-parallel plans of Llama, or of a part of it such as a pipeline stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hyper_parallel.context_parallel import ContextParallel
+from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.dtensor import DeviceMesh, DTensor, Replicate, Shard
+from hyper_parallel.models.llama import FeedForward, Llama
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.tensor_parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+)
+from hyper_parallel.tensor_parallel.edges import Placed, moved
+
+
+def tensor_parallel_plan(
+    model: Llama, *, sequence_parallel: bool = True, loss_parallel: bool = True
+) -> dict[str, ParallelStyle]:
+    """Splits heads, feed-forward features and the vocabulary.
+
+    With `sequence_parallel`, the hidden states between blocks are cut along the sequence, so a part that is not the
+    first needs `position_ids`. With `loss_parallel` each rank returns its run of the logits, for
+    `vocab_parallel_cross_entropy`. A feed-forward block of another kind, such as one of experts, stays replicated.
+    """
+    config, decoder = model.config, model.model
+    between = Shard(1) if sequence_parallel else Replicate()
+    heads, kv_heads = config.num_attention_heads, config.kv_heads
+    plan: dict[str, ParallelStyle] = {}
+    if hasattr(decoder, "embed_tokens"):
+        plan["model.embed_tokens"] = RowwiseParallel(output_layouts=between)
+    for number, layer in get_platform().modules.children(decoder.layers):
+        styles: dict[str, ParallelStyle] = {
+            "self_attn.q_proj": ColwiseParallel(input_layouts=between, heads=heads),
+            "self_attn.[kv]_proj": ColwiseParallel(input_layouts=between, heads=heads, kv_heads=kv_heads),
+            "self_attn.o_proj": RowwiseParallel(output_layouts=between),
+        }
+        if config.qk_norm:  # each rank applies them to its own heads
+            styles["self_attn.[qk]_norm"] = SequenceParallel(sequence_dim=1)
+        if isinstance(getattr(layer, "mlp", None), FeedForward):
+            styles["mlp.gate_proj"] = styles["mlp.up_proj"] = ColwiseParallel(input_layouts=between)
+            styles["mlp.down_proj"] = RowwiseParallel(output_layouts=between)
+        elif sequence_parallel:
+            styles["mlp"] = _OnWholeSequence()
+        if sequence_parallel:
+            styles["*_layernorm"] = SequenceParallel()
+            styles["*_dropout"] = PrepareModuleInput(  # the keys, one a token
+                input_layouts=(None, Replicate()), desired_input_layouts=(None, between)
+            )
+        plan |= {f"model.layers.{number}.{name}": style for name, style in styles.items()}
+    if model.last:
+        if sequence_parallel:
+            plan["model.norm"] = SequenceParallel()
+        plan["lm_head"] = ColwiseParallel(input_layouts=between, output_layouts=None if loss_parallel else Replicate())
+    return plan
+
+
+def context_parallel_plan(
+    model: Llama, mode: str = "ring", *, balanced_inputs: bool = False, tensor_parallel_size: int = 1
+) -> dict[str, ParallelStyle]:
+    """Each rank then passes its tokens from `shard_sequence`. Positions default to those of the whole sequence."""
+    heads = model.config.num_attention_heads // tensor_parallel_size
+    plan: dict[str, ParallelStyle] = {"model": _GlobalPositions(balanced_inputs)}
+    if len(model.model.layers):
+        plan["model.layers.*.self_attn.core"] = ContextParallel(mode, balanced_inputs=balanced_inputs, heads=heads)
+    return plan
+
+
+class _OnWholeSequence(ParallelStyle):
+    """Every rank runs the module on all tokens, as without tensor parallel, and keeps the results of its own."""
+
+    def forward(self, module: Any, mesh: DeviceMesh, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        whole = DTensor.from_local(args[0], mesh, [Shard(1)]).full_tensor()
+        output = call(whole, *args[1:], **kwargs)
+        return moved(Placed(output, Replicate()), Shard(1), mesh.get_group(), "a replicated block's output").local
+
+
+class _GlobalPositions(ParallelStyle):
+    replicates_parameters = False
+
+    def __init__(self, balanced: bool) -> None:
+        self._balanced = balanced
+
+    def forward(
+        self,
+        module: Any,
+        mesh: DeviceMesh,
+        call: Callable[..., Any],
+        /,
+        inputs: Tensor,
+        position_ids: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if position_ids is None and inputs.ndim > 1:
+            memory, group = get_platform().memory, mesh.get_group()
+            held = Arrangement.found(group, inputs.shape, 1, self._balanced, "the model's input")
+            position_ids = memory.from_numpy(held.positions(group.index), memory.device_of(inputs))
+        return call(inputs, position_ids, *args, **kwargs)
