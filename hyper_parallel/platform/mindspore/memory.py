@@ -82,7 +82,8 @@ class MindSporeMemory:
         return tensor.is_contiguous()
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        return tensor.data.contiguous()
+        alias = tensor.data
+        return alias if alias.is_contiguous() else alias.contiguous()  # it would copy a run of rows too
 
     def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
         if self.device_of(target) == "cpu":
@@ -93,7 +94,7 @@ class MindSporeMemory:
 
     def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
         on_host = [tensor for tensor in tensors if self.device_of(tensor) == "cpu"]
-        number = np.float32(float(factor)) if on_host else None
+        number = np.float32(float(factor) if on_host else 1)  # reading it would make a device wait
         with np.errstate(all="ignore"):
             for tensor in on_host:
                 if tensor.is_contiguous():

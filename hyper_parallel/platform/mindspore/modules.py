@@ -38,7 +38,7 @@ class MindSporeModules:
         return table
 
     def transient_buffers(self, module: Module) -> Collection[str]:
-        names: Collection[str] = vars(module)[private.TRANSIENT_BUFFERS]
+        names: Collection[str] = getattr(module, private.TRANSIENT_BUFFERS)  # made on first use
         return names
 
     def statistics(self, module: Module) -> Collection[str]:
