@@ -118,7 +118,7 @@ class Packer(Generic[T]):
     def nan_where(self, tensor: T, marks: T) -> T:
         dtype = self._memory.dtype_name(tensor)
         wide = _REDUCED_IN.get(dtype, "float32")
-        sound = self._ops.cast(cast(T, marks == 0), wide)
+        sound = self._ops.cast(self._ops.equal(marks, 0), wide)
         return self._ops.cast(cast(T, self._ops.cast(tensor, wide) * (sound / sound)), dtype)  # 0 / 0 is NaN
 
     def reorder(self, bucket: T, lengths: Sequence[int], order: Sequence[int]) -> T:

@@ -9,8 +9,6 @@ import mindspore
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.transport.cores import bind_to_core, usable_cores
 
-_RuntimeConf = private.find("mindspore._c_expression", "RuntimeConf")
-
 
 def tune_cpu_runtime() -> None:
     """MindSpore reads these settings at its first op, and ignores them afterwards."""
@@ -29,16 +27,16 @@ def tune_cpu_runtime() -> None:
 
 def _suggest_threads(count: int) -> None:
     """Set the number of kernel threads, but leave the script the one call to `threads_num` that MindSpore allows."""
-    if _RuntimeConf.get_instance().is_op_threads_num_configured():
+    if private.RuntimeConf.get_instance().is_op_threads_num_configured():
         return
     mindspore.device_context.cpu.op_tuning.threads_num(count)
-    is_configured = vars(_RuntimeConf)["is_op_threads_num_configured"]
+    is_configured = vars(private.RuntimeConf)["is_op_threads_num_configured"]
 
     def not_yet(_: object) -> bool:
-        _RuntimeConf.is_op_threads_num_configured = is_configured
+        private.RuntimeConf.is_op_threads_num_configured = is_configured
         return False
 
-    _RuntimeConf.is_op_threads_num_configured = not_yet
+    private.RuntimeConf.is_op_threads_num_configured = not_yet
 
 
 def _number(*names: str) -> int | None:

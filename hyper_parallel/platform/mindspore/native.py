@@ -11,8 +11,6 @@ from hyper_parallel.platform.api.native import Kernel
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES
 
-_amp_strategy = private.find("mindspore._c_expression.amp", "get_curr_amp_strategy")
-
 
 class CustomOp(private.Function):  # type: ignore[misc,name-defined]
     @staticmethod
@@ -33,7 +31,7 @@ class MindSporeNative:
 
     def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
         native = NATIVE_DTYPES[dtype]
-        return not _amp_strategy() and all(
+        return not private.amp_strategy() and all(
             isinstance(t, Tensor) and t.dtype == native and not t.has_init and t.device == "CPU" and 0 not in t.shape
             for t in tensors
         )

@@ -43,3 +43,31 @@ NORMS_WITH_STATISTICS = tuple(
 stored_shape = find("mindspore._c_expression", "TensorPy._shape").__get__
 ExperimentalOptimizer = find("mindspore.experimental.optim.optimizer", "Optimizer")
 SERIALIZATION = "mindspore.train.serialization"
+RuntimeConf = find("mindspore._c_expression", "RuntimeConf")
+amp_strategy = find("mindspore._c_expression.amp", "get_curr_amp_strategy")
+executor = find("mindspore.graph.api", "_pynative_executor")
+new_empty_graph = find("mindspore.graph.api", "_pynative_executor.new_empty_graph")
+end_empty_graph = find("mindspore.graph.api", "_pynative_executor.end_empty_graph")
+AmpDecorator = find("mindspore.train.amp", "AmpDecorator")
+MixedPrecisionType = find("mindspore._c_expression", "MixedPrecisionType")
+is_leaf = find("mindspore._c_expression", "TensorPy._is_leaf").__get__
+set_requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__set__
+run_op = find("mindspore.ops.primitive", "_run_op")
+run_backward = find("mindspore._c_expression", "run_backward")
+GradientEdge = find("mindspore.graph.api", "_GradientEdge")
+node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
+INNER_SCHEDULERS = "_schedulers"
+_primitives = find("mindspore.ops", "primitive")
+
+
+def set_op_runner(runner: Any) -> None:
+    """Replace `run_op`, through which the older primitives run."""
+    _primitives._run_op = runner
+
+
+def node_id(node: Any) -> int:
+    return int(node._unique_id())
+
+
+def cut_edge(node: Any, slot: int) -> None:
+    node._set_next_edge(slot, None)

@@ -18,17 +18,6 @@ from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 
-_executor = private.find("mindspore.graph.api", "_pynative_executor")
-_new_empty_graph = private.find("mindspore.graph.api", "_pynative_executor.new_empty_graph")
-_end_empty_graph = private.find("mindspore.graph.api", "_pynative_executor.end_empty_graph")
-_amp_strategy = private.find("mindspore._c_expression.amp", "get_curr_amp_strategy")
-_AmpDecorator = private.find("mindspore.train.amp", "AmpDecorator")
-_MixedPrecisionType = private.find("mindspore._c_expression", "MixedPrecisionType")
-_is_leaf = private.find("mindspore._c_expression", "TensorPy._is_leaf").__get__
-_set_requires_grad = private.find("mindspore._c_expression", "TensorPy._requires_grad").__set__
-_primitives = private.find("mindspore.ops", "primitive")
-_run_op = private.find("mindspore.ops.primitive", "_run_op")
-
 _MEMORY = MindSporeMemory()
 # These kernels keep a generator of their own, which `set_rng_state` does not reach.
 _DROPOUTS = frozenset({"Dropout", "Dropout2D", "Dropout3D"})
@@ -45,7 +34,7 @@ class MindSporeRecompute:
         self._drawing, self._lock = 0, threading.Lock()
 
     def conditions(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
-        amp = _amp_strategy()
+        amp = private.amp_strategy()
         lists = amp and (amp.get_amp_level(), amp.get_amp_dtype(), amp.get_white_list(), amp.get_black_list())
         return functools.partial(_recording, lists, getattr(module, "mixed_precision_type", None))
 
@@ -59,14 +48,14 @@ class MindSporeRecompute:
     def repeatable_draws(self) -> Iterator[None]:
         with self._lock:
             self._drawing += 1
-            _primitives._run_op = _run_repeatably
+            private.set_op_runner(_run_repeatably)
         try:
             yield
         finally:
             with self._lock:
                 self._drawing -= 1
                 if not self._drawing:
-                    _primitives._run_op = _run_op
+                    private.set_op_runner(private.run_op)
 
     def state_tables(self, module: Module) -> Sequence[dict[str, Tensor | None]]:
         return vars(module)[private.BUFFERS], vars(module)[private.PARAMETERS]  # BatchNorm's are frozen Parameters
@@ -74,15 +63,15 @@ class MindSporeRecompute:
     def stand_in(self, tensor: Tensor, requires_grad: bool) -> Tensor:
         alias = tensor.data
         if requires_grad:
-            _set_requires_grad(alias, True)
+            private.set_requires_grad(alias, True)
         return alias
 
     def before_backward(self, tensor: Tensor, callback: Callable[[], None]) -> None:
-        if not _is_leaf(tensor):
+        if not private.is_leaf(tensor):
             tensor.register_hook(lambda grad: callback())
 
     def park(self, tensor: Tensor) -> _OnHost | _Parked | None:
-        if _is_leaf(tensor) or not tensor.is_contiguous() or tensor.storage_offset() or not tensor.size:
+        if private.is_leaf(tensor) or not tensor.is_contiguous() or tensor.storage_offset() or not tensor.size:
             return None
         if tensor.untyped_storage().nbytes() > tensor.nbytes + 1024:  # the allocator rounds sizes up
             return None
@@ -94,19 +83,19 @@ class MindSporeRecompute:
 
 @contextlib.contextmanager
 def _recording(amp: Any, precision: Any) -> Iterator[None]:
-    flag, enabled = _executor.grad_flag(), _executor.enable_grad()
+    flag, enabled = private.executor.grad_flag(), private.executor.enable_grad()
     with contextlib.ExitStack() as stack:
-        stack.callback(_executor.set_grad_flag, flag)
-        stack.callback(_executor.set_enable_grad, enabled)
-        _executor.set_grad_flag(True)
-        _executor.set_enable_grad(True)
-        _new_empty_graph()
-        stack.callback(_end_empty_graph)
+        stack.callback(private.executor.set_grad_flag, flag)
+        stack.callback(private.executor.set_enable_grad, enabled)
+        private.executor.set_grad_flag(True)
+        private.executor.set_enable_grad(True)
+        private.new_empty_graph()
+        stack.callback(private.end_empty_graph)
         if amp:
-            stack.enter_context(_AmpDecorator(*amp))
+            stack.enter_context(private.AmpDecorator(*amp))
         if precision is not None:  # `Cell.to_float`
-            _executor.set_mixed_precision_type(precision)
-            stack.callback(_executor.set_mixed_precision_type, _MixedPrecisionType.NOTSET, False)
+            private.executor.set_mixed_precision_type(precision)
+            stack.callback(private.executor.set_mixed_precision_type, private.MixedPrecisionType.NOTSET, False)
         yield
 
 
@@ -115,11 +104,13 @@ def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
         if name in _DROPOUTS:
             return _dropout(primitive, name, args)
         if name in _SAMPLERS:
-            return replay.remembered(lambda: _run_op(primitive, name, args))
+            return replay.remembered(lambda: private.run_op(primitive, name, args))
         if name == "RandomShuffle":
-            order = replay.remembered(lambda: _run_op(primitive, name, (ops.arange(args[0].shape[0]), *args[1:])))
+            order = replay.remembered(
+                lambda: private.run_op(primitive, name, (ops.arange(args[0].shape[0]), *args[1:]))
+            )
             return ops.gather(args[0], order, 0)
-    return _run_op(primitive, name, args)
+    return private.run_op(primitive, name, args)
 
 
 def _dropout(primitive: Any, name: str, args: Any) -> tuple[Tensor, Tensor]:
@@ -128,7 +119,7 @@ def _dropout(primitive: Any, name: str, args: Any) -> tuple[Tensor, Tensor]:
 
     def draw() -> Any:
         with private.no_grad():
-            kept = _run_op(primitive, name, (ops.ones(x.shape, x.dtype), *args[1:]))[0] != 0
+            kept = private.run_op(primitive, name, (ops.ones(x.shape, x.dtype), *args[1:]))[0] != 0
         return np.packbits(kept.asnumpy()) if device == "cpu" else kept
 
     kept = replay.remembered(draw)

@@ -22,8 +22,6 @@ from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.transport.arrays import DTYPES
 
-_NON_PERSISTENT, _INNER_SCHEDULERS = "_non_persistent_buffers_set", "_schedulers"
-
 _KINDS = {
     **dict.fromkeys(("Adam", "AdamW", "AdamWeightDecay", "AdamOffload", "LazyAdam", "FusedAdamW"), "adam"),
     **dict.fromkeys(("SGD", "Momentum"), "sgd"),
@@ -172,13 +170,13 @@ class MindSporeTrainingState:
         state: dict[str, Any] = {key: _number(own[key]) for key in _PROGRESS if key in own}
         if "last_epoch" in state:
             state["last_epoch"] = int(state["last_epoch"])
-        if _INNER_SCHEDULERS in own:
-            state[_INNER_SCHEDULERS] = [self.scheduler_state(inner) for inner in own[_INNER_SCHEDULERS]]
+        if private.INNER_SCHEDULERS in own:
+            state[private.INNER_SCHEDULERS] = [self.scheduler_state(inner) for inner in own[private.INNER_SCHEDULERS]]
         return state
 
     def restore_scheduler(self, scheduler: Any, state: Mapping[str, Any]) -> None:
         own = vars(scheduler)
-        for inner, inner_state in zip(own.get(_INNER_SCHEDULERS, ()), state.get(_INNER_SCHEDULERS, ())):
+        for inner, inner_state in zip(own.get(private.INNER_SCHEDULERS, ()), state.get(private.INNER_SCHEDULERS, ())):
             self.restore_scheduler(inner, inner_state)
         for key in _PROGRESS:
             if key in own and key in state:
@@ -197,7 +195,9 @@ class MindSporeTrainingState:
 
     def persistent_buffers(self, module: Module) -> list[str]:
         buffers = vars(module)[private.BUFFERS].items()
-        return [key for key, value in buffers if value is not None and key not in getattr(module, _NON_PERSISTENT)]
+        return [
+            key for key, value in buffers if value is not None and key not in getattr(module, private.TRANSIENT_BUFFERS)
+        ]
 
     def portable_key(self, module: Module, key: str) -> str:
         is_layer = any(cls.__module__.startswith("mindspore.nn.layer.") for cls in type(module).__mro__)

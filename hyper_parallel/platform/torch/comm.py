@@ -16,6 +16,7 @@ from torch import Tensor
 from hyper_parallel.platform.api import Link, Shape
 from hyper_parallel.platform.common.device_driver import TIMEOUT_MARGIN, Driver
 from hyper_parallel.platform.common.device_link import DeviceLink
+from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES, TorchMemory
 from hyper_parallel.platform.torch.ops import TorchOps
 from hyper_parallel.transport.api import Wait
@@ -36,7 +37,9 @@ class TorchDriver(Driver[Tensor]):
         super().__init__(distributed, device_type)
         self._library, self._devices = _LIBRARIES[device_type], getattr(torch, device_type)
         # Each thread has a current device of its own, and backward and `drain` run on other threads.
-        self._device = torch.device(device_type, None if device_type == "cpu" else self._devices.current_device())
+        self._device = torch.device(
+            "cpu" if device_type == "cpu" else f"{device_type}:{self._devices.current_device()}"
+        )
         self._communicators: list[Any] = []
         self._started = False
 
@@ -71,7 +74,7 @@ class TorchDriver(Driver[Tensor]):
         torch names a group by a count that all ranks must share, even with `use_local_synchronization`, so we lend
         it ours. And it would split the group off a default group that is bound to a device, which all must join in.
         """
-        state, default = self._dist.distributed_c10d._world, self._dist.group.WORLD
+        state, default = private.group_registry(self._dist), self._dist.group.WORLD
         count, bound = state.group_count, default.bound_device_id
         state.group_count, default.bound_device_id = key, None
         try:
@@ -82,8 +85,8 @@ class TorchDriver(Driver[Tensor]):
     def drain(self) -> None:
         self._devices.set_device(self._device)
         for communicator in list(self._communicators):
-            if self.device_type == "npu":  # as torch_npu's own reinit_process_group does it
-                communicator._get_backend(self._device).abort_hccl_comm("the ranks have failed")
+            if self.device_type == "npu":
+                private.abort_hccl(communicator, self._device, "the ranks have failed")
             else:
                 communicator.abort()
         self._devices.synchronize(self._device)

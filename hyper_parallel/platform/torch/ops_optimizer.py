@@ -10,8 +10,6 @@ from torch import Tensor
 from hyper_parallel.platform.api.ops_optimizer import AdamWStep
 from hyper_parallel.platform.torch import private
 
-_fused_adamw = private.find("torch", "_fused_adamw_")
-
 
 class TorchOptimizerOps:
     def adamw(
@@ -47,7 +45,7 @@ def _fused(
 ) -> None:
     counts = [torch.full((), step.step, dtype=torch.float32, device=values[0].device)] * len(values)
     settings = {name: float(value) for name, value in step._asdict().items() if name != "step"}
-    _fused_adamw(values, grads, firsts, seconds, [], counts, **settings, amsgrad=False, maximize=False)
+    private.fused_adamw_(values, grads, firsts, seconds, [], counts, **settings, amsgrad=False, maximize=False)
 
 
 def _unfused(

@@ -41,3 +41,17 @@ foreach_types = find("torch.utils._foreach_utils", "_foreach_supported_types")
 optimizer_foreach_types = find("torch.optim.optimizer", "_foreach_supported_types")
 tree_map_only = find("torch.utils._pytree", "tree_map_only")
 NormWithStatistics = find("torch.nn.modules.batchnorm", "_NormBase")
+fused_adamw_ = find("torch", "_fused_adamw_")
+# Unlike `torch.autograd.backward`, it sums a gradient over the dims that its edge was broadcast along.
+run_engine = find("torch.autograd.graph", "_engine_run_backward")
+INNER_SCHEDULERS, LAST_LR = "_schedulers", "_last_lr"
+
+
+def group_registry(distributed: Any) -> Any:
+    """Its `group_count` names the next process group."""
+    return distributed.distributed_c10d._world
+
+
+def abort_hccl(group: Any, device: torch.device, reason: str) -> None:
+    """As torch_npu's own `reinit_process_group` does it."""
+    group._get_backend(device).abort_hccl_comm(reason)

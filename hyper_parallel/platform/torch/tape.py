@@ -15,9 +15,6 @@ from torch.autograd.graph import GradientEdge
 from hyper_parallel.platform.common.graph_split import Edge, Fork, find_forks, observing
 from hyper_parallel.platform.torch import private
 
-# Unlike `torch.autograd.backward`, it sums a gradient over the dims that its edge was broadcast along.
-_run_engine = private.find("torch.autograd.graph", "_engine_run_backward")
-
 
 class TorchTape:
     def record(self) -> AbstractContextManager[object]:
@@ -43,7 +40,7 @@ class TorchTape:
         if now:
             with observing(forks):
                 roots, seeds = zip(*now)
-                _run_engine(roots, seeds, True, False, (anchor,), True, accumulate_grad=False)
+                private.run_engine(roots, seeds, True, False, (anchor,), True, accumulate_grad=False)
 
         def finish() -> list[Tensor | None]:
             pairs = [pair for fork in forks for pair in fork.finished]
@@ -59,7 +56,7 @@ class TorchTape:
 def _accumulate(pairs: Sequence[tuple[Any, Tensor]]) -> None:
     if pairs:
         roots, seeds = zip(*pairs)
-        _run_engine(roots, seeds, False, False, (), True, accumulate_grad=True)
+        private.run_engine(roots, seeds, False, False, (), True, accumulate_grad=True)
 
 
 def _weight_sides(forks: deque[Fork]) -> list[tuple[Edge, Tensor]]:
@@ -82,5 +79,7 @@ def _weight_sides(forks: deque[Fork]) -> list[tuple[Edge, Tensor]]:
         trigger = torch.zeros((), device="cpu", requires_grad=True)
         trigger.register_hook(call_forks)  # type: ignore[no-untyped-call]
         wanted = [GradientEdge(*edge) for fork in forks for edge in fork.weight_edges.values()]
-        _run_engine((trigger,), (trigger.detach(),), True, False, (trigger, *wanted), True, accumulate_grad=False)
+        private.run_engine(
+            (trigger,), (trigger.detach(),), True, False, (trigger, *wanted), True, accumulate_grad=False
+        )
     return found

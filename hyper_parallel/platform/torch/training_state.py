@@ -12,12 +12,11 @@ from torch import Tensor, optim
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, ParameterState
 from hyper_parallel.platform.common.options import numeric_options
-
-_NON_PERSISTENT, _INNER_SCHEDULERS, _LAST_LR = "_non_persistent_buffers_set", "_schedulers", "_last_lr"
+from hyper_parallel.platform.torch import private
 
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")  # by shape alone, a scalar parameter's moments would look the same
 # Another layout may have other groups. The first two follow from the groups' options; the rest never change.
-_PER_GROUP = ("base_lrs", _LAST_LR, "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_PER_GROUP = ("base_lrs", private.LAST_LR, "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
 class TorchOptimizer:
@@ -93,16 +92,20 @@ class TorchTrainingState:
         state = {key: value for key, value in scheduler.state_dict().items() if key not in _PER_GROUP}
         if not any(state.get("lr_lambdas", ())):  # plain functions, which have no state
             state.pop("lr_lambdas", None)
-        if _INNER_SCHEDULERS in state:
-            state[_INNER_SCHEDULERS] = [self.scheduler_state(inner) for inner in vars(scheduler)[_INNER_SCHEDULERS]]
+        if private.INNER_SCHEDULERS in state:
+            state[private.INNER_SCHEDULERS] = [
+                self.scheduler_state(inner) for inner in vars(scheduler)[private.INNER_SCHEDULERS]
+            ]
         return state
 
     def restore_scheduler(self, scheduler: Any, state: Mapping[str, Any]) -> None:
-        for inner, inner_state in zip(vars(scheduler).get(_INNER_SCHEDULERS, ()), state.get(_INNER_SCHEDULERS, ())):
+        for inner, inner_state in zip(
+            vars(scheduler).get(private.INNER_SCHEDULERS, ()), state.get(private.INNER_SCHEDULERS, ())
+        ):
             self.restore_scheduler(inner, inner_state)
         merged, groups = scheduler.state_dict(), scheduler.optimizer.param_groups
-        merged.update({key: value for key, value in state.items() if key in merged and key != _INNER_SCHEDULERS})
-        for key, option in (("base_lrs", "initial_lr"), (_LAST_LR, "lr")):
+        merged.update({key: value for key, value in state.items() if key in merged and key != private.INNER_SCHEDULERS})
+        for key, option in (("base_lrs", "initial_lr"), (private.LAST_LR, "lr")):
             if key in merged and all(option in group for group in groups):
                 merged[key] = [g[option].clone() if torch.is_tensor(g[option]) else g[option] for g in groups]
         scheduler.load_state_dict(merged)
@@ -118,7 +121,7 @@ class TorchTrainingState:
     def persistent_buffers(self, module: Module) -> list[str]:
         assert isinstance(module, torch.nn.Module)
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-        return [key for key, _ in buffers if key not in vars(module)[_NON_PERSISTENT]]
+        return [key for key, _ in buffers if key not in vars(module)[private.TRANSIENT_BUFFERS]]
 
     def portable_key(self, module: Module, key: str) -> str:
         return key
