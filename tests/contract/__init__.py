@@ -1,1 +1,1 @@
-"""What every backend must do. These tests name none, skip nothing and expect no failure."""
+"""The same tests for every backend, and the broken platforms that they must catch."""

@@ -4,10 +4,14 @@ import contextlib
 import re
 
 import numpy as np
+import pytest
 
 from hyper_parallel.platform.api.contracts import CONTRACTS
 
 LINKS = ("default", "gloo", "stand-in")
+
+on_every_link = pytest.mark.ranks(1, 2, 3, links=LINKS)
+on_one_rank = pytest.mark.ranks(1)
 
 
 class Violation(AssertionError):
@@ -46,3 +50,11 @@ def assert_equal(platform, tensor, expected, contract, tolerance=0.0):
     require(actual.shape == expected.shape, contract, f"the shape is {actual.shape}, not {expected.shape}")
     same = np.allclose(actual, expected, tolerance, tolerance) if tolerance else np.array_equal(actual, expected)
     require(same, contract, f"got\n{actual}\nin place of\n{expected}" if not same else "")
+
+
+def noise(*seed, shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def leaf(platform, array, device, requires_grad=True):
+    return platform.modules.new_parameter(platform.memory.from_numpy(array, device), requires_grad)

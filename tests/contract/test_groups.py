@@ -9,9 +9,8 @@ import hyper_parallel as hp
 from hyper_parallel.platform.api import Incoming
 from hyper_parallel.transport.arrays import DTYPES
 
-from .support import LINKS, assert_equal, verifies
+from .support import LINKS, assert_equal, on_every_link, require, verifies
 
-on_every_link = pytest.mark.ranks(1, 2, 3, links=LINKS)
 REDUCE = {"sum": np.sum, "max": np.max, "min": np.min}
 SHAPES = [(), (0,), (1,), (5,), (2, 3), (3, 0), (4, 1, 2), (33,)]
 
@@ -53,7 +52,7 @@ def check(platform, wait, expected, inputs=(), specs=()):
 def test_all_gather_joins_pieces_in_order_and_drops_the_excess(platform, device):
     for ranks, specs in draws(device):
         group, pieces = platform.comm.group(ranks, device), own_tensors(platform, device, specs)
-        assert group.ranks == tuple(ranks or range(group.size))
+        require(group.ranks == tuple(ranks or range(group.size)), "layout.rank-order", f"{ranks} made {group}")
         assert (group.ranks[group.index], group.device_type) == (hp.get_rank(), device)
         wholes = [np.concatenate([value(r, i, *spec).ravel() for r in group.ranks]) for i, spec in enumerate(specs)]
         wholes = [whole[: max(0, whole.size - i % 3)] for i, whole in enumerate(wholes)]
@@ -190,3 +189,19 @@ def test_bad_arguments_are_refused_before_anything_is_sent(platform, device):
     with pytest.raises(ValueError, match="distinct ranks"):
         platform.comm.group([0, 0, 1, 2], device)
     check(platform, group.all_reduce([tensor], "reducing"), [np.zeros((2, 3), np.float32)])
+
+
+@verifies("layout.write-through")
+@on_every_link
+def test_shared_wholes_show_every_ranks_piece_or_no_rank_has_them(platform, device):
+    group, memory = platform.comm.group(None, device), platform.memory
+    shared = group.share([(2 * group.size - 1, 3)], [(2, 3)], ["float32"], "sharing")
+    agreed = group.all_reduce([memory.from_numpy(np.array([shared is None], np.float32), device)], "comparing")()
+    assert memory.to_numpy(agreed[0]).tolist() == [group.size if shared is None else 0]
+    if shared is not None:
+        (whole,), (piece,) = shared
+        memory.write(piece, memory.from_numpy(np.full((2, 3), group.index + 1, np.float32), device))
+        group.barrier("having written")
+        group.evict([whole])
+        expected = np.repeat(np.arange(group.size) + 1, 6).reshape(-1, 3)[:-1]
+        assert_equal(platform, whole, expected, "layout.write-through")

@@ -8,6 +8,7 @@ Its arguments are pickled, except `platform` and `device`, which each rank fills
     fresh=True                     on new ranks that are ended afterwards, for tests that break them
     joined=False                   on new ranks that have not called init_process_group
 
+The links of a marker carry CPU tensors, so they are left out under another `--device`, as gloo is without torch.
 Any other test can take `backend` to run once for each, and `pool` to start ranks itself.
 """
 
@@ -43,7 +44,7 @@ def pytest_generate_tests(metafunc):
     options = marker.kwargs if marker else {}
     if marker:
         metafunc.fixturenames.extend({"backend", "size", "link", "pool"} - set(metafunc.fixturenames))
-    given = [name for mark in metafunc.definition.iter_markers("parametrize") for name in mark.args[0]]
+    given = [name for mark in metafunc.definition.iter_markers("parametrize") for name in _names(mark.args[0])]
     if "backend" in metafunc.fixturenames and "backend" not in given:
         metafunc.parametrize("backend", options.get("backends", BACKENDS))
     if marker:
@@ -51,11 +52,31 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("link", options.get("links", [metafunc.config.getoption("link")]))
 
 
+def _names(argnames):
+    return argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
+
+
 def pytest_collection_modifyitems(config, items):
-    wanted = (*(config.getoption("backend") or BACKENDS), None)
-    items[:] = [
-        item for item in items if getattr(getattr(item, "callspec", None), "params", {}).get("backend") in wanted
-    ]
+    backends = (*(config.getoption("backend") or BACKENDS), None)
+    on_host, has_gloo = config.getoption("device") == "cpu", _has_gloo()
+
+    def applies(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        link = params.get("link", "default")
+        can_link = link in ("default", config.getoption("link")) or (on_host and (link != "gloo" or has_gloo))
+        return params.get("backend") in backends and can_link
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def _has_gloo():
+    return importlib.util.find_spec("torch") is not None
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not _has_gloo():
+        terminalreporter.write_line("The tests over gloo were left out: it comes with torch, which is not installed.")
 
 
 @pytest.fixture(scope="session")

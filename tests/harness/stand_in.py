@@ -95,11 +95,9 @@ class StandIn:
     def get_world_size(self, group=None):
         return self._world.size
 
-    def TCPStore(self, host_name, port, world_size=None, is_master=False, timeout=None, **options):
+    def TCPStore(self, host_name, port, world_size=None, is_master=False, timeout=None):
         if is_master != (self._world.rank == 0) or not (isinstance(host_name, str) and port > 0):
             raise Refused("rank 0 must host the store, at an address that all know")
-        if "master_listen_fd" in options:
-            os.close(options["master_listen_fd"])
         return f"{host_name}:{port}"
 
     def init_process_group(self, backend=None, init_method=None, timeout=None, world_size=-1, rank=-1, store=None):
@@ -241,6 +239,20 @@ class TorchStandIn(StandIn):
 
     all_gather_single = StandIn.all_gather_into_tensor
     reduce_scatter_single = StandIn.reduce_scatter_tensor
+
+    def TCPStore(
+        self,
+        host_name,
+        port,
+        world_size=None,
+        is_master=False,
+        timeout=None,
+        wait_for_workers=True,
+        master_listen_fd=None,
+    ):
+        if master_listen_fd is not None:
+            os.close(master_listen_fd)
+        return super().TCPStore(host_name, port, world_size, is_master)
 
     def new_group(self, ranks=None, timeout=None, backend=None):
         if self.group.WORLD.bound_device_id and len(ranks) < self._world.size:

@@ -68,11 +68,6 @@ _ALL = (
         "MindSpore's own dropout draws another mask on the second pass.",
     ),
     Contract(
-        "autograd.reverse-order",
-        "Backward runs independent nodes in the reverse order of their creation",
-        "Nodes launch collectives, so every rank must run them in one order.",
-    ),
-    Contract(
         "autograd.saved-checked",
         "A saved tensor that was changed in place raises, under our saved-tensor hooks too",
         "Any such hook turns off the framework's own check, and the gradient would be silently wrong.",

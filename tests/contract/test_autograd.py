@@ -1,0 +1,166 @@
+"""Custom nodes, saved tensors and the backward pass."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+from tests.native import native
+
+from .support import Violation, assert_equal, leaf, noise, on_one_rank, verifies
+
+VALUES = noise(0, shape=(3, 4))
+
+
+class Scaling:
+    """Gives its input times 2, 3 and 5."""
+
+    def __init__(self, platform, log=None):
+        self.autograd, self.log = platform.autograd, [] if log is None else log
+
+    def forward(self, x):
+        return x * 2, x * 3, x * 5
+
+    def backward(self, *grads):
+        self.log.append(self)
+        self.given, self.backward_id = [grad is not None for grad in grads], self.autograd.backward_id()
+        return (grads[0] * 7,)  # not the derivative, so that a recorded forward would show
+
+
+def gradient(platform, loss, parameter):
+    return platform.memory.to_numpy(platform.autograd.value_and_grad(loss, [parameter])[1][0])
+
+
+@on_one_rank
+def test_a_node_replaces_the_gradient(platform, device):
+    autograd, node, x = platform.autograd, Scaling(platform), leaf(platform, VALUES, device)
+
+    def loss():
+        used, unused, constant = autograd.apply(node, [x], constant=[2])
+        assert [autograd.requires_grad(tensor) for tensor in (used, unused, constant)] == [True, True, False]
+        return platform.ops.sum(used + constant)
+
+    value, (grad,) = autograd.value_and_grad(loss, [x])
+    assert float(value) == pytest.approx(7 * VALUES.sum(), rel=1e-5)
+    assert (platform.memory.to_numpy(grad) == 7).all()
+    assert node.given == [True, False, False]
+    assert platform.modules.grad(x) is None
+
+
+@on_one_rank
+def test_an_unused_leaf_gets_nothing(platform, device):
+    used, unused = leaf(platform, VALUES, device), leaf(platform, VALUES, device)
+    _, (_, grad) = platform.autograd.value_and_grad(lambda: platform.ops.sum(used * used), [used, unused])
+    assert grad is None or not platform.memory.to_numpy(grad).any()
+
+
+@on_one_rank
+def test_no_grad_stops_the_recording_and_restores_it(platform, device):
+    autograd, x = platform.autograd, leaf(platform, VALUES, device)
+
+    def loss():
+        assert autograd.is_recording()
+        with autograd.no_grad():
+            assert not autograd.is_recording()
+            hidden = x * 5 + autograd.apply(Scaling(platform), [x])[0]
+        assert autograd.is_recording() and not autograd.requires_grad(hidden)
+        return platform.ops.sum(hidden + autograd.untraced(lambda a, b: a * b, x, 3))
+
+    assert (gradient(platform, loss, x) == 3).all()
+
+
+@on_one_rank
+def test_nodes_run_in_reverse_order_within_one_pass_and_callbacks_after_them(platform, device):
+    autograd, x, log = platform.autograd, leaf(platform, VALUES, device), []
+
+    class Calling(Scaling):
+        def backward(self, *grads):
+            autograd.after_backward(lambda: log.append("end"))
+            return super().backward(*grads)
+
+    nodes, passes = [Scaling(platform, log), Scaling(platform, log), Calling(platform, log)], []
+
+    def loss():
+        first, second, third = (autograd.apply(node, [x])[0] for node in nodes)
+        return platform.ops.sum(third + first * 2 + second)
+
+    for _ in range(2):
+        log.clear()
+        assert (gradient(platform, loss, x) == 28).all()
+        assert log == [*reversed(nodes), "end"]
+        passes += {node.backward_id for node in nodes}
+    assert len(passes) == len(set(passes) - {None}) == 2
+    assert autograd.backward_id() is None
+
+
+@on_one_rank
+def test_a_node_is_freed_with_its_graph(platform, device):
+    x, nodes = leaf(platform, VALUES, device), []
+
+    def loss():
+        node = Scaling(platform, log=type("Forgetful", (), {"append": lambda self, node: None})())
+        nodes.append(weakref.ref(node))
+        return platform.ops.sum(platform.autograd.apply(node, [x])[0])
+
+    for _ in range(3):
+        gradient(platform, loss, x)
+    platform.device.synchronize(device)
+    gc.collect()
+    assert nodes[0]() is None
+
+
+@on_one_rank
+def test_backward_uses_what_a_swap_brings_back(platform, device):
+    autograd, memory = platform.autograd, platform.memory
+    x, weight = leaf(platform, VALUES, device), memory.from_numpy(VALUES + 1, device)
+
+    def swap(saved):
+        if memory.storage_key(saved) == memory.storage_key(weight):
+            return lambda: memory.from_numpy(VALUES + 2, device)
+
+    def loss():
+        assert not autograd.is_swapping()
+        with autograd.swap_saved(swap):
+            assert autograd.is_swapping()
+            return platform.ops.sum(x * weight + x * x)
+
+    np.testing.assert_allclose(gradient(platform, loss, x), 3 * VALUES + 2, atol=1e-5)
+    assert not autograd.is_swapping()
+
+
+@verifies("autograd.saved-checked")
+@on_one_rank
+def test_a_saved_tensor_that_was_changed_raises(platform, device):
+    x = leaf(platform, VALUES, device)
+
+    def loss():
+        with platform.autograd.swap_saved(lambda saved: None):
+            saved = x * 2
+            product = saved * saved
+            native(platform).change_in_place(saved)
+        return platform.ops.sum(product)
+
+    try:
+        gradient(platform, loss, x)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        raise Violation("autograd.saved-checked", "backward used the changed values")
+
+
+@verifies("autograd.recompute-invisible")
+@on_one_rank
+def test_a_native_recompute_counts_as_swapping(platform, device):
+    """Or our own hooks would go on top of it, and turn it off."""
+    x, seen = leaf(platform, VALUES, device), []
+
+    def forward(self, x):
+        seen.append(platform.autograd.is_swapping())
+        return x * x
+
+    layer = type("Square", (platform.modules.base,), {platform.modules.forward_name: forward})()
+    _, (grad,) = platform.autograd.value_and_grad(lambda: platform.ops.sum(native(platform).recomputed(layer)(x)), [x])
+    assert_equal(platform, grad, 2 * VALUES, "autograd.recompute-invisible", 1e-6)
+    if seen != [True, True]:
+        raise Violation("autograd.recompute-invisible", f"is_swapping gave {seen} in the two passes")

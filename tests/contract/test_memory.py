@@ -1,0 +1,188 @@
+"""Making, inspecting and writing tensors."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from hyper_parallel.transport.arrays import DTYPES
+from tests.native import native
+
+from .support import assert_equal, blaming, leaf, noise, on_one_rank, require, verifies
+
+VALUES = noise(0, shape=(4, 6))
+
+
+def views(platform, tensor):
+    """Each with the same view of `VALUES`."""
+    ops = platform.ops
+    yield tensor, VALUES
+    yield ops.transpose(tensor, 0, 1), VALUES.T
+    yield ops.narrow(tensor, 0, 1, 2), VALUES[1:3]
+    yield ops.narrow(tensor, 1, 2, 3), VALUES[:, 2:5]
+    yield tensor.reshape((2, 12)), VALUES.reshape(2, 12)
+
+
+def internal_ops(platform):
+    """Each takes a tensor like `VALUES`, and gives one."""
+    memory = platform.memory
+    yield memory.alias
+    yield lambda tensor: memory.alias(tensor, (2, 6))
+    yield memory.copy
+    yield memory.contiguous
+    yield lambda tensor: memory.view_at(tensor, memory.locate(platform.ops.narrow(memory.alias(tensor), 0, 1, 2)))
+
+
+@on_one_rank
+def test_every_dtype_and_shape_makes_the_round_trip(platform, device):
+    memory = platform.memory
+    for name, dtype in DTYPES.items():
+        for shape in [(), (0, 3), (2, 3)]:
+            array = np.asarray(np.abs(noise(0, shape=shape)) * 9).astype(dtype)
+            tensor = memory.from_numpy(array, device)
+            assert memory.is_tensor(tensor) and not memory.is_tensor(array)
+            assert memory.dtype_name(tensor) == memory.dtype_name(tensor.dtype) == memory.dtype_name(name) == name
+            assert (memory.device_of(tensor), tuple(tensor.shape), tensor.ndim) == (device, shape, len(shape))
+            assert memory.shape_of(tensor) == shape
+            for made, expected in ((tensor, array), (memory.zeros(shape, name, device), np.zeros_like(array))):
+                back = memory.to_numpy(made)
+                assert (back.dtype, back.shape, back.tobytes()) == (dtype, shape, expected.tobytes())
+    assert memory.device_of(memory.zeros((1 << 20, 1 << 20), "float32", "meta")) == "meta"
+    with pytest.raises(TypeError, match="'float33' is not a supported dtype"):
+        memory.dtype_name("float33")
+
+
+@verifies("layout.no-alias")
+@on_one_rank
+def test_copies_share_nothing(platform, device):
+    memory, array = platform.memory, VALUES.copy()
+    tensor = memory.from_numpy(array, device)
+    array[:] = 0
+    memory.to_numpy(tensor)[:] = 0
+    for view, expected in views(platform, tensor):
+        for copy in (memory.copy(view), memory.copy(view, device), memory.copy(view, "cpu")):
+            assert_equal(platform, copy, expected, "layout.no-alias")
+            require(memory.storage_key(copy) != memory.storage_key(tensor), "layout.no-alias", "a copy is a view")
+            assert memory.is_contiguous(copy)
+            memory.write(copy, memory.zeros(expected.shape, "float32", device))
+    assert_equal(platform, tensor, VALUES, "layout.no-alias")
+
+
+@verifies("layout.forward-contiguous")
+@on_one_rank
+def test_contiguous_copies_only_when_it_must(platform, device):
+    memory, contract = platform.memory, "layout.forward-contiguous"
+    tensor = memory.from_numpy(VALUES, device)
+    for view, expected in views(platform, tensor):
+        assert memory.is_contiguous(view) == expected.flags.c_contiguous
+        made = memory.contiguous(view)
+        assert_equal(platform, made, expected, contract)
+        require(memory.is_contiguous(made), contract, "it is still strided")
+        copied = memory.storage_key(made) != memory.storage_key(tensor)
+        require(copied != expected.flags.c_contiguous, contract, "a contiguous tensor was copied")
+
+
+@verifies("layout.write-through")
+@on_one_rank
+def test_writes_reach_every_reader(platform, device):
+    memory, contract = platform.memory, "layout.write-through"
+    parameter, expected = leaf(platform, VALUES, device), VALUES.copy()
+    alias, start = memory.alias(parameter), memory.alias(parameter, (2, 6))
+    strided = platform.ops.transpose(memory.from_numpy(np.arange(6, dtype=np.float16).reshape(2, 3), "cpu"), 0, 1)
+    memory.write(parameter, strided, 5)
+    expected.ravel()[5:11] = [0, 3, 1, 4, 2, 5]
+    memory.write(platform.ops.narrow(alias, 0, 2, 2), memory.zeros((3,), "int64", device), 1)
+    expected[2, 1:4] = 0
+    memory.scale([start], memory.from_numpy(np.array(0.5, np.float32), device))
+    expected[:2] *= 0.5
+    for reader, values in ((parameter, expected), (alias, expected), (start, expected[:2]), (alias * 2, expected * 2)):
+        assert_equal(platform, reader, values, contract)
+
+
+@verifies("layout.write-through", "layout.stream-safe")
+@on_one_rank
+def test_host_arrays_and_tensors_share_memory(platform):
+    memory = platform.memory
+    assert_equal(platform, memory.pinned(memory.from_numpy(VALUES, "cpu")), VALUES, "layout.write-through")
+    for dtype in ("float32", "bfloat16"):
+        array = np.ones((300, 300), DTYPES[dtype])
+        tensor = memory.host_tensor(array)
+        array[0, 0] = 2
+        memory.host_array(tensor)[1] = 3
+        require(array[0, 1] == 3, "layout.write-through", "host_array gave a copy")
+        del array
+        gc.collect()
+        require(memory.to_numpy(tensor)[0, :3].tolist() == [2, 3, 1], "layout.write-through", "host_tensor copied")
+    ones = memory.from_numpy(np.ones((300, 300), np.float32), "cpu")
+    product = ones @ ones @ ones
+    require((memory.host_array(product) == 300**2).all(), "layout.stream-safe", "it was read before it was computed")
+
+
+@verifies("layout.storage-views")
+@on_one_rank
+def test_a_view_is_rebuilt_over_an_equal_storage(platform, device):
+    memory, contract = platform.memory, "layout.storage-views"
+    first, second = memory.from_numpy(VALUES, device), memory.from_numpy(-VALUES, device)
+    require(memory.storage_key(first) != memory.storage_key(second), contract, "two tensors have one key")
+    for view, expected in views(platform, first):
+        require(memory.storage_key(view) == memory.storage_key(first), contract, "a view has a key of its own")
+        assert_equal(platform, memory.view_at(second, memory.locate(view)), -expected, contract)
+
+
+@on_one_rank
+def test_the_version_counts_changes_in_place(platform, device):
+    memory = platform.memory
+    tensor = memory.from_numpy(VALUES, device) * 1.0
+    before = memory.version(tensor)
+    memory.copy(tensor * 2)
+    assert memory.version(tensor) == before
+    native(platform).change_in_place(tensor)
+    assert memory.version(tensor) > before
+    assert memory.versions([tensor, tensor]) == [memory.version(tensor)] * 2
+
+
+@verifies("autograd.views-unrecorded")
+@on_one_rank
+def test_no_gradient_flows_through_an_internal_op(platform, device):
+    # Counting saved tensors would not do: not every framework saves one for a view.
+    ops, parameter = platform.ops, leaf(platform, VALUES, device)
+    for op in internal_ops(platform):
+        loss = lambda op=op: ops.sum(parameter * 2) + ops.sum(op(parameter) * 5)  # noqa: E731
+        _, (grad,) = platform.autograd.value_and_grad(loss, [parameter])
+        assert_equal(platform, grad, np.full_like(VALUES, 2), "autograd.views-unrecorded")
+
+
+@verifies("autograd.views-unrecorded")
+@on_one_rank
+def test_a_view_made_on_the_first_pass_only_does_not_upset_recompute(platform, device):
+    memory, ops, contract = platform.memory, platform.ops, "autograd.views-unrecorded"
+    parameter, x, refreshed = leaf(platform, VALUES, device), memory.from_numpy(VALUES + 1, device), []
+
+    def forward(self, x):
+        if not refreshed:
+            refreshed.append(memory.alias(parameter, (2, 6)))
+        return ops.exp(x * parameter)
+
+    layer = type("Refreshing", (platform.modules.base,), {platform.modules.forward_name: forward})()
+    recomputed = native(platform).recomputed(layer)
+    with blaming(contract, native(platform).recompute_mismatch):
+        _, (grad,) = platform.autograd.value_and_grad(lambda: ops.sum(recomputed(x)), [parameter])
+    assert_equal(platform, grad, (VALUES + 1) * np.exp((VALUES + 1) * VALUES), contract, 1e-4)
+
+
+@verifies("autograd.keeps-requires-grad")
+@on_one_rank
+def test_internal_ops_leave_requires_grad_alone(platform, device):
+    memory, other = platform.memory, platform.memory.from_numpy(VALUES, device)
+    writers = [
+        lambda tensor: memory.write(tensor, other),
+        lambda tensor: memory.write(other, tensor),
+        lambda tensor: memory.scale([tensor], memory.from_numpy(np.array(2, np.float32), device)),
+        lambda tensor: platform.modules.set_data(tensor, memory.copy(other)),
+    ]
+    for op in [*internal_ops(platform), *writers, memory.to_numpy]:
+        for wanted in (True, False):
+            parameter = leaf(platform, VALUES, device, wanted)
+            op(parameter)
+            kept = platform.autograd.requires_grad(parameter) == wanted and not platform.autograd.requires_grad(other)
+            require(kept, "autograd.keeps-requires-grad", f"{op} changed it from {wanted}")
