@@ -20,6 +20,7 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 class Accumulation:
     def __init__(self, model: Any, loss_function: LossFunction, reduce_every_micro_batch: bool) -> None:
+        self.parts = [model]
         self._model, self._loss_function, self._reduce_each = model, loss_function, reduce_every_micro_batch
 
     def __call__(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -26,7 +27,16 @@ class ModelConfig(LlamaConfig):
 
 
 class DataConfig(Section):
-    train_path: str | None = Field(None, description="A text file; by default, Python's own documentation.")
+    train_path: str | list[str] | None = Field(
+        None, description="Text or JSONL files, folders or globs; by default, Python's own documentation."
+    )
+    eval_path: str | list[str] | None = Field(None, description="Held-out files, named in the same way.")
+    eval_ratio: float = Field(0.0, ge=0, lt=1, description="Or hold out this share of `train_path`, from its end.")
+    format: Literal["auto", "text", "jsonl"] = Field("auto", description="`auto` goes by each file's suffix.")
+    text_field: str = Field("text", description="The key of a JSONL row that holds its text.")
+    messages_field: str = Field("messages", description="The key of a JSONL row that holds a chat.")
+    chat_template_path: str | None = Field(None, description="A Jinja chat template; by default, the tokenizer's.")
+    cache_dir: str | None = Field(None, description="Where tokens are kept; by default, `~/.cache/hyper_parallel`.")
     max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
 
 
@@ -37,6 +47,10 @@ class AcceleratorConfig(Section):
     cp: int = Field(1, ge=1, description="Context-parallel ranks.")
     pp: int = Field(1, ge=1, description="Pipeline ranks.")
     ep: int = Field(1, ge=1, description="Expert-parallel ranks, borrowed from `dp_shard`.")
+    sequence_parallel: bool = Field(True, description="With `tp`, also cut the sequence between the blocks.")
+    cp_mode: Literal["ring", "ulysses", "gather"] = Field(
+        "ring", description="With `cp`: pass keys round a ring, trade tokens for heads, or gather all keys."
+    )
     pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = Field(
         "1f1b", description="The order of a pipeline's work."
     )
@@ -69,6 +83,10 @@ class OptimizerConfig(Section):
     lr_warmup_ratio: float = Field(0.1, ge=0, le=1, description="The share of steps over which the rate rises.")
     lr_decay_style: Literal["cosine", "linear", "constant"] = Field("cosine", description="How it then falls.")
     min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The share of `lr` that it falls towards.")
+    on_non_finite: Literal["stop", "skip"] = Field(
+        "stop", description="What a NaN or infinite loss or gradient does: stop the run, or skip the step."
+    )
+    max_skipped_steps: int = Field(10, ge=1, description="`skip` stops the run too, after this many in a row.")
 
 
 class MixedPrecisionConfig(Section):
@@ -102,7 +120,13 @@ class RecomputeConfig(Section):
 
 class CheckpointConfig(Section):
     output_dir: str = Field("runs/default", min_length=1, description="Where the run's files go.")
-    save_steps: int = Field(500, ge=0, description="Steps between checkpoints.")
+    save_steps: int = Field(500, ge=0, description="Steps between checkpoints. With 0, only the last step is saved.")
+    keep_last: int = Field(3, ge=0, description="Checkpoints to keep; 0 keeps all.")
+    background: bool = Field(True, description="Go on training while a copy in host memory is written.")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser()
 
 
 class LoggingConfig(Section):
@@ -114,9 +138,13 @@ class TrainConfig(Section):
         "auto", description="`auto` is `HYPER_PARALLEL_PLATFORM`, else the one installed, torch first."
     )
     device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="`auto` prefers an accelerator.")
-    max_steps: int = Field(100, ge=1, description="Optimizer steps.")
+    max_steps: int = Field(100, ge=1, le=99_999_999, description="Optimizer steps.")
     global_batch_size: int = Field(8, ge=1, le=1 << 24, description="Samples in a step, over all ranks.")
-    micro_batch_size: int | None = Field(1, ge=1, description="Samples in a forward; null is a rank's whole share.")
+    micro_batch_size: int | None = Field(
+        1,
+        ge=1,
+        description="Samples in a forward. null is a rank's whole share, or with `pp` a size that fills the pipeline.",
+    )
     seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
     accelerator: AcceleratorConfig = AcceleratorConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

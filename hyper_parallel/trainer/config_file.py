@@ -124,7 +124,7 @@ def _scalar(text: str, key: str) -> Any:
 
 
 def _is_path(key: str) -> bool:
-    return key.endswith(("_path", "_dir"))
+    return key.endswith(("_path", "_path[]", "_dir", "_field"))
 
 
 def _describe(problem: Mapping[str, Any]) -> str:

@@ -39,10 +39,11 @@ class Batches:
         places = np.arange(data_rank * share, (data_rank + 1) * share)
         self._places = places.reshape(-1, config.train.micro_batch_size or share)
 
-    def at(self, step: int) -> Batch:
-        """Steps count from 1."""
+    def at(self, step: int, position: int | None = None) -> Batch:
+        """Steps count from 1. `position` is the number of samples before it, if earlier batches had another size."""
         train = self._config.train
-        positions = range((step - 1) * train.global_batch_size, step * train.global_batch_size)
+        start = (step - 1) * train.global_batch_size if position is None else position
+        positions = range(start, start + train.global_batch_size)
         chosen = [sample_at(position, len(self._samples), train.seed) for position in positions]
         micro_batches = [self._micro_batch(step, places, [chosen[i] for i in places]) for places in self._places]
         return Batch(micro_batches, sum(map(self._samples.labelled, chosen)))

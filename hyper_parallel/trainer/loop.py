@@ -4,132 +4,176 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import warnings
 
-import numpy as np
-
-from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.checkpoint import Checkpoint, latest_checkpoint, load_checkpoint
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.walk import named_parameters
-from hyper_parallel.runtime import get_rank, get_world_size
+from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.accumulation import Accumulation, summed_cross_entropy
+from hyper_parallel.trainer.census import count_parameters
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.corpus import load_samples
 from hyper_parallel.trainer.data import Batch, Batches
 from hyper_parallel.trainer.hardware import choose_hardware
 from hyper_parallel.trainer.meshes import AXES, Meshes
-from hyper_parallel.trainer.metrics import RunFiles
-from hyper_parallel.trainer.parallelize import build_part
-from hyper_parallel.trainer.preflight import check_runnable, fit_to_ranks
-from hyper_parallel.trainer.progress import show_progress
+from hyper_parallel.trainer.parallelize import build_part, fill_weights
+from hyper_parallel.trainer.pipelined import Pipeline
+from hyper_parallel.trainer.preflight import check_backend, checked
+from hyper_parallel.trainer.record import Record, Row, headline, say
+from hyper_parallel.trainer.resume import PATTERN, Progress, changed_settings, check_same_model
+from hyper_parallel.trainer.saving import Saver
 from hyper_parallel.trainer.schedule import learning_rate
+from hyper_parallel.trainer.stopping import Termination
 
 
 class Trainer:
-    """One rank's share of a run. Every rank makes one, and calls the same methods."""
+    """One rank's share of a run. Every rank makes one, and calls the same methods.
 
-    def __init__(self, config: Config) -> None:
-        check_runnable(config)
-        samples = load_samples(config)
-        self.config = config = fit_to_ranks(choose_hardware(config), get_world_size())
+    With `resume`, it starts from the newest whole checkpoint in `output_dir`. Only `run` writes there.
+    """
+
+    def __init__(self, config: Config, *, resume: bool = True) -> None:
+        check_backend(config.train.backend)
+        self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
+        self._samples = load_samples(config)
         self._sent_before = current_world().bytes_sent.copy()
-        train, settings = config.train, config.train.optimizer
-        self.meshes = Meshes(train)
-        self.batches = Batches(samples, config, self.meshes.data_rank, self.meshes.data_ranks)
-        self.parts = [build_part(config, self.meshes)]
-        self.forward_backward = Accumulation(
-            self.parts[0], summed_cross_entropy, train.accelerator.reduce_every_micro_batch
-        )
-        platform = get_platform()
+        train, settings, platform = config.train, config.train.optimizer, get_platform()
+        self.meshes = meshes = Meshes(train)
+        self.batches = Batches(self._samples, config, meshes.data_rank, meshes.data_ranks)
+        self.forward_backward = _passes(config, meshes)
+        self.parts = self.forward_backward.parts
+        checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
+        fill_weights(self.parts, config, blank=checkpoint is not None)
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(platform.modules, part)]
         self.parameters = [p for _, p in self.named_parameters if platform.autograd.requires_grad(p)]
         self.optimizer = AdamW(self.parameters, settings.lr, settings.betas, settings.eps, settings.weight_decay)
         precision = train.mixed_precision
         scaled = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
         self.scaler = LossScaler(precision.initial_loss_scale) if scaled else None
-        self.steps_done = 0
+        self.steps_done = self._samples_done = self._skips_in_a_row = 0
+        self.terminated = False  # whether SIGTERM ended the last `run` early
+        if checkpoint:
+            self._restore(checkpoint)
 
-    def run(self, stop_after: int | None = None) -> list[dict[str, Any]]:
-        """Train to `max_steps`, or until step `stop_after` of the same schedule. Returns the logged rows."""
-        train, counts = self.config.train, self._count_parameters()
-        rows = self._logged_steps(train.max_steps if stop_after is None else min(stop_after, train.max_steps))
-        if get_rank():
-            return list(rows)
-        folder = Path(train.checkpoint.output_dir).expanduser()
-        files, logged = RunFiles(folder, self.steps_done), []
-        print(
-            f"Training {self.config.model.name} ({counts['parameters']:,} parameters) on "
-            f"{self.config.data.train_path or 'the Python documentation'}: {train.backend}, "
-            f"{get_world_size()} x {train.device}",
-            flush=True,
-        )
-        with show_progress(self.steps_done, train.max_steps) as show:
-            for row in rows:
-                files.log(row)
-                show(row)
-                logged.append(row)
-        sent = current_world().bytes_sent - self._sent_before
-        traffic = {axis: sent[axis] for axis in (*AXES, "ep")}
-        config = self.config.model_dump(mode="json")
-        files.finish({"config": config, "steps": self.steps_done, **counts, "bytes_sent": traffic})
-        print(f"Wrote metrics.jsonl and run.json to {folder}", flush=True)
-        return logged
+    def run(self, stop_after: int | None = None) -> list[Row]:
+        """Train to `max_steps`, step `stop_after` or SIGTERM, and save. Returns the rows that it logged."""
+        train = self.config.train
+        last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
+        counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
+        saver, self.terminated = Saver(train.checkpoint, self.parts, self.optimizer), False
+        say(headline(self.config, counts["parameters"]))
+        with Termination() as termination, Record(self.config, self.steps_done, self.steps_done < last) as record:
+            while self.steps_done < last and not self.terminated:
+                self._advance(last, record, saver, termination)
+            sent = current_world().bytes_sent - self._sent_before
+            traffic = {axis: sent[axis] for axis in (*AXES, "ep")}
+            record.finish({"steps": self.steps_done, **counts, "bytes_sent": traffic})
+        say(self._closing_words(bool(record.rows)))
+        barrier()  # a launcher may end all ranks once one has left
+        return record.rows
 
-    def step(self) -> dict[str, Any]:
+    def step(self) -> Row:
         """Take the next optimizer step. The loss is the mean over the labelled tokens of all ranks."""
-        train, step = self.config.train, self.steps_done + 1
-        batch = self.batches.at(step)
+        train, step, stages = self.config.train, self.steps_done + 1, self.meshes.stages
+        batch = self.batches.at(step, self._samples_done)
         scale = self.scaler.get_scale() if self.scaler else 1.0
         loss, grads = self.gradients(batch, scale)
-        usable = self.scaler is None or self.scaler.unscale_(self.parameters, grads=grads)
+        overflows = self.scaler is not None and not self.scaler.unscale_(self.parameters, grads=grads, pp_mesh=stages)
         limit = train.optimizer.max_grad_norm or math.inf
-        norm = float(clip_grad_norm_(self.parameters, limit, grads=grads)) if usable else math.inf
+        norm = math.inf if overflows else float(clip_grad_norm_(self.parameters, limit, grads=grads, pp_mesh=stages))
+        # All ranks have the same two numbers, so all decide alike.
+        diverges = not (math.isfinite(loss) and (overflows or math.isfinite(norm)))
+        self._skips_in_a_row = self._skips_in_a_row + 1 if diverges else 0
+        if diverges:
+            self._check_may_skip(step, loss, norm)
         lr = learning_rate(train.optimizer, step, train.max_steps)
-        if not math.isfinite(loss) or (usable and not math.isfinite(norm)):
-            raise UsageError(
-                f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
-                "Lower train.optimizer.lr, or warm up for longer."
-            )
-        if usable:
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step(grads)
-        self.steps_done = step
-        scaling = {"loss_scale": scale, "skipped": not usable} if self.scaler else {}
-        return {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens, **scaling}
+        if not (skipped := overflows or diverges):
+            self._update(lr, grads)
+        self.steps_done, self._samples_done = step, self._samples_done + train.global_batch_size
+        row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens}
+        if self.scaler:
+            row["loss_scale"] = scale
+        if self.scaler or skipped:
+            row["skipped"] = skipped
+        return row
 
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         """The loss of a whole batch, and this rank's shards of its gradients times `scale`."""
         loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
-        (total,) = self.meshes.loss_group.all_reduce([get_platform().memory.contiguous(loss)], "summing the loss")()
-        return float(total) / scale, grads
+        return self.meshes.total(loss) / scale, grads
 
-    def _logged_steps(self, last: int) -> Iterator[dict[str, Any]]:
-        tokens, since = 0, time.perf_counter()
-        while self.steps_done < last:
-            row = self.step()
-            tokens += row["tokens"]
-            if self.steps_done % self.config.train.logging.log_steps == 0 or self.steps_done == last:
-                now = time.perf_counter()
-                yield {**row, "tokens_per_s": tokens / (now - since)}
-                tokens, since = 0, now
+    def _advance(self, last: int, record: Record, saver: Saver, termination: Termination) -> None:
+        """One step, and all that falls due after it."""
+        started = time.perf_counter()
+        row = self.step()
+        record.count(row, started)
+        terminating, is_writing = self.meshes.on_any_rank(termination.requested, saver.is_writing)
+        self.terminated = terminating and self.steps_done < last
+        ends = terminating or self.steps_done == last
+        saves = ends or saver.is_due(self.steps_done)
+        if ends or row.get("skipped") or self.steps_done % self.config.train.logging.log_steps == 0:
+            record.log(row, durably=saves)
+        if saves:
+            saver.save(self._progress(), wait=ends)
+        elif not is_writing:
+            saver.settle()
 
-    def _count_parameters(self) -> dict[str, Any]:
-        """Padding never counts, and a replicated element counts once in the total."""
-        held = counted = 0
-        for _, parameter in self.named_parameters:
-            layout = layout_of(parameter)
-            assert layout is not None
-            held += layout.local_count
-            counted += layout.local_count * layout.is_first_replica
-        memory, everyone = get_platform().memory, self.meshes.everyone
-        own = memory.from_numpy(np.array([[held, counted]], np.int64), everyone.device_type)
-        counts = memory.to_numpy(everyone.all_gather([own], [(everyone.size, 2)], "counting parameters")()[0])
-        return {"parameters": int(counts[:, 1].sum()), "local_parameters": counts[:, 0].tolist()}
+    def _update(self, lr: float, grads: list[Tensor | None]) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step(grads)
+
+    def _check_may_skip(self, step: int, loss: float, norm: float) -> None:
+        settings = self.config.train.optimizer
+        if settings.on_non_finite == "skip" and self._skips_in_a_row <= settings.max_skipped_steps:
+            return
+        skipped = f", after {self._skips_in_a_row - 1} skipped steps" if self._skips_in_a_row > 1 else ""
+        way_on = ", or set train.optimizer.on_non_finite to skip" if settings.on_non_finite == "stop" else ""
+        raise UsageError(
+            f"Training diverged at step {step}{skipped}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. "
+            f"Lower train.optimizer.lr or warm up for longer{way_on}."
+        )
+
+    def _progress(self) -> Progress:
+        return Progress(
+            step=self.steps_done,
+            samples=self._samples_done,
+            config=self.config,
+            loss_scaler=self.scaler.state_dict() if self.scaler else None,
+        )
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        progress = Progress.of(checkpoint)
+        check_same_model(progress.config, self.config)
+        load_checkpoint(checkpoint.path, self.parts, self.optimizer, hyperparameters=False)
+        self.steps_done, self._samples_done = progress.step, progress.samples
+        if self.scaler and progress.loss_scaler:
+            self.scaler.load_state_dict(progress.loss_scaler)
+        say(f"Resuming after step {progress.step}, from {checkpoint.path}")
+        if (changes := changed_settings(progress.config, self.config)) and get_rank() == 0:
+            warnings.warn(f"This run has changed since its checkpoint: {'; '.join(changes)}.", stacklevel=3)
+
+    def _closing_words(self, has_trained: bool) -> str:
+        train, step = self.config.train, self.steps_done
+        if not has_trained:
+            limit = "train.max_steps" if step >= train.max_steps else "--stop-after"
+            return (
+                f"Nothing to do: the run is already at step {step}. Raise {limit} to go on, or choose another "
+                "train.checkpoint.output_dir to start anew."
+            )
+        again = " Run it again to go on." if step < train.max_steps else ""
+        cause = "Stopped by SIGTERM. " if self.terminated else ""
+        return f"{cause}Saved step {step}, metrics.jsonl and run.json in {train.checkpoint.folder}.{again}"
+
+
+def _passes(config: Config, meshes: Meshes) -> Accumulation | Pipeline:
+    sizes = config.train.accelerator
+    if sizes.pp > 1:
+        return Pipeline(config, meshes, summed_cross_entropy)
+    return Accumulation(build_part(config, meshes), summed_cross_entropy, sizes.reduce_every_micro_batch)

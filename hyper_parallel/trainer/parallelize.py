@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hyper_parallel.fsdp import MixedPrecisionPolicy, fully_shard, init_empty_weights, materialize
@@ -15,7 +15,7 @@ from hyper_parallel.trainer.meshes import Meshes
 def build_part(
     config: Config, meshes: Meshes, layers: Iterable[int] | None = None, first: bool = True, last: bool = True
 ) -> Llama:
-    """The model, or some layers of it, ready to train."""
+    """The model, or some layers of it, with no values yet: see `fill_weights`."""
     train = config.train
     with init_empty_weights():
         model = Llama(config.model, seed=train.seed, layers=layers, first=first, last=last)
@@ -23,8 +23,13 @@ def build_part(
     if recompute.activation_checkpoint != "off":
         apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
     _shard(model, train, meshes)
-    materialize(model, device=train.device)
     return model
+
+
+def fill_weights(parts: Sequence[Llama], config: Config, *, blank: bool = False) -> None:
+    """Give this rank's parts their first values, or zeros for a checkpoint to overwrite."""
+    for part in parts:
+        materialize(part, device=config.train.device, init=False if blank else None)
 
 
 def _shard(model: Llama, train: TrainConfig, meshes: Meshes) -> None:

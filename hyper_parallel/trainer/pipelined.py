@@ -31,8 +31,7 @@ class Pipeline:
     ) -> None:
         """What `auxiliary_loss` makes of a part after each forward is added to that micro-batch's summed loss."""
         train, sizes, mesh = config.train, config.train.accelerator, meshes.world["pp"]
-        stages_per_rank = 2 if sizes.pp_schedule == "interleaved" else 1
-        self._device, count = train.device, sizes.pp * stages_per_rank
+        self._device, count = train.device, sizes.pp * sizes.stages_per_rank
         self.parts: list[Llama] = []
         stages = []
         for index in range(mesh.get_local_rank(), count, sizes.pp):
@@ -44,7 +43,7 @@ class Pipeline:
             stages.append(PipelineStage(part, index, count, group=mesh, tied_weights=tied, auxiliary_loss=extra))
         assert train.micro_batch_size
         microbatches = train.global_batch_size // meshes.data_ranks // train.micro_batch_size
-        plan = PipelinePlan.named(sizes.pp_schedule, sizes.pp, microbatches, stages_per_rank)
+        plan = PipelinePlan.named(sizes.pp_schedule, sizes.pp, microbatches, sizes.stages_per_rank)
         self._schedule = PipelineSchedule(stages, plan, loss_function, static_shapes=True)
 
     def __call__(

@@ -9,44 +9,28 @@ from pathlib import Path
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.layouts import fit_to_ranks
+from hyper_parallel.trainer.metrics import check_files_are_ours
+from hyper_parallel.trainer.resume import check_resumable
 
 _MOE_KEYS = {"num_experts", "num_experts_per_tok", "router_aux_loss_coef"}
 
 
-def fit_to_ranks(config: Config, world_size: int) -> Config:
-    """The config with `dp_shard` and `micro_batch_size` as numbers, after checking that mesh and batch fit."""
-    train, sizes = config.train, config.train.accelerator
-    others = sizes.dp_replicate * sizes.tp * sizes.cp * sizes.pp
-    dp_shard = max(1, world_size // others) if sizes.dp_shard == -1 else sizes.dp_shard
-    if dp_shard * others != world_size:
-        named = " x ".join(f"{name} {getattr(sizes, name)}" for name in ("dp_shard", "dp_replicate", "tp", "cp", "pp"))
-        needed = f"a multiple of {others}" if sizes.dp_shard == -1 else dp_shard * others
-        raise UsageError(
-            f"The mesh ({named}) needs {needed} ranks, but the run has {world_size}. Change train.accelerator, or "
-            f"use --nproc {dp_shard * others}."
-        )
-    if dp_shard % sizes.ep:
-        raise UsageError(f"ep {sizes.ep} borrows its ranks from dp_shard {dp_shard}, so it must divide that.")
-    data_ranks, micro = dp_shard * sizes.dp_replicate, train.micro_batch_size
-    if train.global_batch_size % (unit := data_ranks * (micro or 1)):
-        raise UsageError(
-            f"train.global_batch_size {train.global_batch_size} does not divide among {data_ranks} data-parallel "
-            f"ranks{f' with micro_batch_size {micro}' if micro else ''}. Use a multiple of {unit}, such as "
-            f"{-(-train.global_batch_size // unit) * unit}."
-        )
-    micro = micro or train.global_batch_size // data_ranks
-    return config.with_values({"train.accelerator.dp_shard": dp_shard, "train.micro_batch_size": micro})
-
-
-def check_runnable(config: Config) -> None:
+def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) -> Config:
+    """The config with the model's shape and the layout resolved, after checking that so many ranks can run it."""
+    check_backend(config.train.backend)
+    config = fit_to_ranks(config, world_size)
     _check_features(config)
-    _check_backend(config.train.backend)
-    _check_output_dir(Path(config.train.checkpoint.output_dir).expanduser())
+    if uses_output_dir:
+        _check_output_dir(config.train.checkpoint.folder)
+        check_files_are_ours(config.train.checkpoint.folder)
+        check_resumable(config)
+    return config
 
 
 def _check_features(config: Config) -> None:
     model = config.model
-    for name in ("tp", "cp", "pp", "ep"):
+    for name in ("tp", "cp", "ep"):
         if getattr(config.train.accelerator, name) > 1:
             raise UsageError(f"The trainer cannot use train.accelerator.{name} above 1. Use dp_shard or dp_replicate.")
     if model.name != "llama":
@@ -59,7 +43,7 @@ def _check_features(config: Config) -> None:
         raise UsageError(f"model.{changed[0]} means nothing to a {model.name} model. Remove it, or set name: moe.")
 
 
-def _check_backend(backend: str) -> None:
+def check_backend(backend: str) -> None:
     if backend == "auto":
         backend = os.environ.get("HYPER_PARALLEL_PLATFORM") or backend
         if backend not in (*NAMES, "auto"):

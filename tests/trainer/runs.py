@@ -1,7 +1,10 @@
 """Small training runs for tests."""
 
 import numpy as np
+import pytest
 
+from hyper_parallel import full_grad
+from hyper_parallel.errors import UsageError
 from hyper_parallel.models import Llama
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
@@ -40,6 +43,24 @@ def train(config, stop_after=None):
     return Trainer(config).run(stop_after)
 
 
+def refusal(config):
+    with pytest.raises(UsageError) as caught:
+        train(config)
+    return str(caught.value)
+
+
+def every_gradient(config):
+    """Each row also has the whole gradients of this rank's stages, by name."""
+    trainer, rows = Trainer(config), []
+    names = {id(parameter): name for name, parameter in trainer.named_parameters}
+    for step in range(1, config.train.max_steps + 1):
+        _, grads = trainer.gradients(trainer.batches.at(step))
+        wholes = {names[id(p)]: full_grad(p, grad) for p, grad in zip(trainer.parameters, grads)}
+        arrays = {name: get_platform().memory.to_numpy(whole) for name, whole in wholes.items()}
+        rows.append({**trainer.step(), "grads": arrays})
+    return rows
+
+
 def train_plainly(config):
     """The same run with no sharding, accumulation or trainer. Each row also has the step's gradients by name."""
     platform, settings = get_platform(), config.train.optimizer
@@ -68,3 +89,13 @@ def train_plainly(config):
 def assert_same_curves(rows, expected, tolerance=1e-4):
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose([row[key] for row in rows], [row[key] for row in expected], tolerance, err_msg=key)
+
+
+def assert_same_gradients(rows_by_rank, expected):
+    for rows in rows_by_rank:
+        assert_same_curves(rows, expected)
+        for row, reference in zip(rows, expected):
+            for name, grad in row["grads"].items():
+                wanted = reference["grads"][name]
+                np.testing.assert_allclose(grad, wanted, 1e-4, 1e-4 * np.abs(wanted).max() + 1e-7, err_msg=name)
+    assert {name for rows in rows_by_rank for name in rows[0]["grads"]} == set(expected[0]["grads"])

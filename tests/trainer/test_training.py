@@ -3,30 +3,17 @@ import json
 import numpy as np
 import pytest
 
-from hyper_parallel import full_grad
+from hyper_parallel import get_rank, get_world_size
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models import Llama
-from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer import Config, Trainer
 from hyper_parallel.trainer.metrics import read_metrics
-from tests.trainer.runs import assert_same_curves, small_config, train, train_plainly
+from tests.trainer.runs import assert_same_curves, assert_same_gradients, every_gradient, refusal, small_config, train
 
 SHORT = {"train.max_steps": 3}
+# With a tiny eps, AdamW's first step is the gradient's sign, and 16 bits round a few of those the other way.
+SMOOTH = {**SHORT, "train.optimizer.eps": 1e-3}
 FLOAT16 = {"train.mixed_precision": {"enabled": True, "param_dtype": "float16", "initial_loss_scale": 256}}
-
-
-@pytest.fixture
-def on_ranks(pool, pytestconfig):
-    def run(backend, size, function, *args):
-        return pool.shared(backend, size, pytestconfig.getoption("link")).run(function, *args)[0]
-
-    return run
-
-
-@pytest.fixture
-def plainly(on_ranks, pytestconfig):
-    """One unsharded process, on one backend for all tests: so the backends are compared with each other too."""
-    return lambda config: on_ranks((pytestconfig.getoption("backend") or ["torch"])[0], 1, train_plainly, config)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -48,16 +35,6 @@ def test_one_config_gives_one_run(on_ranks, plainly, tmp_path, backend, ranks):
     assert [axis for axis, sent in summary["bytes_sent"].items() if sent] == ["dp_shard"] * (ranks > 1)
 
 
-def every_gradient(config):
-    trainer, rows = Trainer(config), []
-    for step in range(1, config.train.max_steps + 1):
-        _, grads = trainer.gradients(trainer.batches.at(step))
-        wholes = {name: full_grad(p, grad) for (name, p), grad in zip(trainer.named_parameters, grads)}
-        arrays = {name: get_platform().memory.to_numpy(whole) for name, whole in wholes.items()}
-        rows.append({**trainer.step(), "grads": arrays})
-    return rows
-
-
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [
@@ -76,13 +53,26 @@ def every_gradient(config):
     ],
     ids=["tied", "replicas", "hybrid", "one-reduction", "selective", "recomputed-dropout"],
 )
-def test_options_change_no_gradient(on_ranks, plainly, tmp_path, backend, ranks, changes):
+def test_options_change_no_gradient(on_all_ranks, plainly, tmp_path, backend, ranks, changes):
     config = small_config(tmp_path, {**SHORT, **changes})
-    rows, expected = on_ranks(backend, ranks, every_gradient, config), plainly(config)
-    assert_same_curves(rows, expected)
-    for row, reference in zip(rows, expected):
-        for name, grad in reference["grads"].items():
-            np.testing.assert_allclose(row["grads"][name], grad, rtol=1e-3, atol=1e-5, err_msg=name)
+    assert_same_gradients(on_all_ranks(backend, ranks, every_gradient, config), plainly(config))
+
+
+def held_names(config):
+    return [name for name, _ in Trainer(config).named_parameters]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "layers"),
+    [("gpipe", ["012", "34"]), ("1f1b", ["012", "34"]), ("interleaved", ["013", "24"]), ("zero_bubble", ["012", "34"])],
+)
+def test_a_pipeline_balances_its_layers_and_keeps_the_tie(on_all_ranks, plainly, tmp_path, backend, schedule, layers):
+    model = {"num_hidden_layers": 5, "tie_word_embeddings": True}
+    layout = {"train.accelerator": {"pp": 2, "pp_schedule": schedule}, "train.micro_batch_size": 4}
+    config = small_config(tmp_path, {**SHORT, "model": model, **layout})
+    for names, expected in zip(on_all_ranks(backend, 2, held_names, config), layers):
+        assert {name.split(".")[2] for name in names if ".layers." in name} == set(expected)
+    assert_same_gradients(on_all_ranks(backend, 2, every_gradient, config), plainly(config))
 
 
 def count_layer_runs(config):
@@ -98,7 +88,7 @@ def test_recompute_runs_each_layer_again(on_ranks, tmp_path, backend):
 
 
 def test_float16_follows_float32(on_ranks, plainly, tmp_path, backend):
-    config = small_config(tmp_path, {**SHORT, **FLOAT16})
+    config = small_config(tmp_path, {**SMOOTH, **FLOAT16})
     rows, expected = on_ranks(backend, 2, train, config), plainly(config)
     assert_same_curves(rows, expected, 1e-2)
     assert rows[0]["loss"] != pytest.approx(expected[0]["loss"], rel=1e-7)
@@ -113,22 +103,45 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(on_ranks, tmp_path, bac
     assert not rows[-1]["skipped"] and np.isfinite([row["loss"] for row in rows]).all()
 
 
-def refusal(config):
-    with pytest.raises(UsageError) as caught:
-        train(config)
-    return str(caught.value)
-
-
 def test_bfloat16_trains_or_is_refused_by_name(on_ranks, plainly, tmp_path, backend):
-    config = small_config(tmp_path, {**SHORT, "train.mixed_precision.enabled": True})
+    config = small_config(tmp_path, {**SMOOTH, "train.mixed_precision.enabled": True})
     if backend == "torch":
         assert_same_curves(on_ranks(backend, 2, train, config), plainly(config), 5e-2)
     else:
         assert "cannot compute in bfloat16 on cpu" in on_ranks(backend, 2, refusal, config)
 
 
-def test_divergence_stops_all_ranks(on_ranks, tmp_path, backend):
-    assert "diverged at step" in on_ranks(backend, 2, refusal, small_config(tmp_path, {"train.optimizer.lr": 1e30}))
+def test_divergence_stops_all_ranks(on_all_ranks, tmp_path, backend):
+    (message,) = set(on_all_ranks(backend, 2, refusal, small_config(tmp_path, {"train.optimizer.lr": 1e30})))
+    assert "diverged at step" in message
+
+
+def train_with_bad_steps(config, bad_steps):
+    """The last rank alone makes NaN. Returns the rows or the error, and the updates that the optimizer made."""
+    trainer = Trainer(config)
+
+    def spoil(module, inputs, output):
+        is_bad = trainer.steps_done + 1 in bad_steps and get_rank() == get_world_size() - 1
+        return output * (float("nan") if is_bad else 1.0)
+
+    trainer.parts[-1].model.layers[-1].mlp.register_forward_hook(spoil)
+    try:
+        outcome = [(row["step"], row.get("skipped", False), np.isfinite(row["loss"])) for row in trainer.run()]
+    except UsageError as error:
+        outcome = str(error)
+    return outcome, {state["step"] for state in trainer.optimizer.state.values()}
+
+
+@pytest.mark.parametrize("axis", ["dp_shard", "pp"])
+def test_all_ranks_skip_a_step_that_is_not_finite_but_not_for_ever(on_all_ranks, tmp_path, backend, axis):
+    skipping = {"on_non_finite": "skip", "max_skipped_steps": 1}
+    changes = {f"train.accelerator.{axis}": 2, "train.optimizer": skipping, "train.micro_batch_size": 6}
+    config = small_config(tmp_path, {**changes, "train.max_steps": 5})
+    rows = [(step, step in (2, 4), step not in (2, 4)) for step in range(1, 6)]
+    assert on_all_ranks(backend, 2, train_with_bad_steps, config, (2, 4)) == [(rows, {3})] * 2
+    config = config.with_values({"train.checkpoint.output_dir": str(tmp_path / "other")})
+    for message, updates in on_all_ranks(backend, 2, train_with_bad_steps, config, (2, 3)):
+        assert "diverged at step 3, after 1 skipped" in message and updates == {1}
 
 
 def test_stopping_early_keeps_the_schedule(on_ranks, plainly, tmp_path, backend):
