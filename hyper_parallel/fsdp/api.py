@@ -24,7 +24,7 @@ from hyper_parallel.runtime import get_world_size
 M = TypeVar("M")
 
 _FULL_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
-_numbers: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
+_numbers: weakref.WeakKeyDictionary[Group, dict[bytes, Iterator[int]]] = weakref.WeakKeyDictionary()
 
 
 def fully_shard(
@@ -59,7 +59,8 @@ def fully_shard(
     members, inner = _members(platform, roots)
     _check_parameters(platform, members, mesh, ignored)
 
-    number = next(_numbers.setdefault(mesh.get_group(-1), itertools.count(1)))
+    # Counted for each mesh: replicas compare labels too, and their shard groups may have served other models.
+    number = next(_numbers.setdefault(mesh.get_group(-1), {}).setdefault(mesh.mesh.tobytes(), itertools.count(1)))
     unit = Unit(roots, f"'{type(roots[0]).__name__}' (unit {number})", mesh, mp_policy, offload_policy)
     unit.reshards_after_forward = reshard_after_forward is None or bool(reshard_after_forward)
     for path, member in members:

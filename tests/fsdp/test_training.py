@@ -188,3 +188,17 @@ def test_bad_arguments_are_named():
     if not is_torch():
         with pytest.raises(TypeError, match="as grads="):
             hp.clip_grad_norm_(shards, 1.0)
+
+
+@pytest.mark.ranks(2)
+def test_replicas_agree_after_one_rank_has_sharded_a_model_alone(platform):
+    from hyper_parallel import DeviceMesh, fully_shard, get_rank, init_device_mesh
+    from hyper_parallel.nn import Linear
+
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp_replicate", "dp_shard"))
+    if get_rank() == 0:
+        fully_shard(Linear(2, 2), mesh=DeviceMesh("cpu", [0], mesh_dim_names=("dp_shard",)))
+    model = fully_shard(Linear(2, 2), mesh=mesh)
+    inputs = platform.memory.from_numpy(np.full((1, 2), get_rank(), np.float32), "cpu")
+    _, (grad,) = platform.autograd.value_and_grad(lambda: model(inputs).sum(), [model.weight])
+    np.testing.assert_allclose(platform.memory.to_numpy(grad), 0.5)
