@@ -8,14 +8,21 @@ from typing import Any
 
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.tensor_parallel import vocab_parallel_cross_entropy
 from hyper_parallel.trainer.corpus import IGNORED
 from hyper_parallel.trainer.data import MicroBatch
+from hyper_parallel.trainer.meshes import Meshes
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # (logits, labels) -> the sum over tokens
 
 
-def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return get_platform().ops.cross_entropy(logits, labels, IGNORED)
+def summed_loss(meshes: Meshes) -> LossFunction:
+    """Cross entropy. Each tensor-parallel rank has only its run of the vocabulary, and all get the same loss."""
+    if (mesh := meshes.world["tp"]).size() > 1:
+        return lambda logits, labels: vocab_parallel_cross_entropy(
+            logits, labels, mesh, ignore_index=IGNORED, reduction="sum"
+        )
+    return lambda logits, labels: get_platform().ops.cross_entropy(logits, labels, IGNORED)
 
 
 class Accumulation:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.nn import dropout_keys
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
@@ -33,11 +34,12 @@ class Batch:
 class Batches:
     """It has no position of its own: any step's batch can be had at any time."""
 
-    def __init__(self, samples: Samples, config: Config, data_rank: int, data_ranks: int) -> None:
+    def __init__(self, samples: Samples, config: Config, data_rank: int, data_ranks: int, cp_rank: int = 0) -> None:
         self._samples, self._config = samples, config
         share = config.train.global_batch_size // data_ranks
         places = np.arange(data_rank * share, (data_rank + 1) * share)
         self._places = places.reshape(-1, config.train.micro_batch_size or share)
+        self._tokens = Arrangement.of(config.data.max_seq_len, config.train.accelerator.cp, True).positions(cp_rank)
 
     def at(self, step: int, position: int | None = None) -> Batch:
         """Steps count from 1. `position` is the number of samples before it, if earlier batches had another size."""
@@ -53,6 +55,10 @@ class Batches:
         arrays = {"input_ids": ids, "labels": labels}
         if self._config.model.hidden_dropout:
             arrays["dropout_keys"] = dropout_keys(step, places, ids.shape[1])
+        if self._config.train.accelerator.tp * self._config.train.accelerator.cp > 1:
+            # A rank's input is only a piece of the sequence, so the model cannot count positions itself.
+            arrays["position_ids"] = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+            arrays = {name: array.take(self._tokens, 1) for name, array in arrays.items()}
         memory, device = get_platform().memory, self._config.train.device
         tensors = {name: memory.from_numpy(array, device) for name, array in arrays.items()}
         return MicroBatch(tensors.pop("input_ids"), tensors.pop("labels"), tensors)

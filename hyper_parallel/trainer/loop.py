@@ -14,14 +14,13 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
-from hyper_parallel.runtime.process_group import current_world
-from hyper_parallel.trainer.accumulation import Accumulation, summed_cross_entropy
+from hyper_parallel.trainer.accumulation import Accumulation, summed_loss
 from hyper_parallel.trainer.census import count_parameters
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.corpus import load_samples
 from hyper_parallel.trainer.data import Batch, Batches
 from hyper_parallel.trainer.hardware import choose_hardware
-from hyper_parallel.trainer.meshes import AXES, Meshes
+from hyper_parallel.trainer.meshes import Meshes
 from hyper_parallel.trainer.parallelize import build_part, fill_weights
 from hyper_parallel.trainer.pipelined import Pipeline
 from hyper_parallel.trainer.preflight import check_backend, checked
@@ -42,10 +41,11 @@ class Trainer:
         check_backend(config.train.backend)
         self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
         self._samples = load_samples(config)
-        self._sent_before = current_world().bytes_sent.copy()
         train, settings, platform = config.train, config.train.optimizer, get_platform()
         self.meshes = meshes = Meshes(train)
-        self.batches = Batches(self._samples, config, meshes.data_rank, meshes.data_ranks)
+        self.batches = Batches(
+            self._samples, config, meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
+        )
         self.forward_backward = _passes(config, meshes)
         self.parts = self.forward_backward.parts
         checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
@@ -71,9 +71,7 @@ class Trainer:
         with Termination() as termination, Record(self.config, self.steps_done, self.steps_done < last) as record:
             while self.steps_done < last and not self.terminated:
                 self._advance(last, record, saver, termination)
-            sent = current_world().bytes_sent - self._sent_before
-            traffic = {axis: sent[axis] for axis in (*AXES, "ep")}
-            record.finish({"steps": self.steps_done, **counts, "bytes_sent": traffic})
+            record.finish({"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()})
         say(self._closing_words(bool(record.rows)))
         barrier()  # a launcher may end all ranks once one has left
         return record.rows
@@ -175,5 +173,5 @@ class Trainer:
 def _passes(config: Config, meshes: Meshes) -> Accumulation | Pipeline:
     sizes = config.train.accelerator
     if sizes.pp > 1:
-        return Pipeline(config, meshes, summed_cross_entropy)
-    return Accumulation(build_part(config, meshes), summed_cross_entropy, sizes.reduce_every_micro_batch)
+        return Pipeline(config, meshes, summed_loss(meshes))
+    return Accumulation(build_part(config, meshes), summed_loss(meshes), sizes.reduce_every_micro_batch)

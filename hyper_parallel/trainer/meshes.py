@@ -7,25 +7,38 @@ import numpy as np
 from hyper_parallel.dtensor import init_device_mesh
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.config import TrainConfig
 
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # neighbouring ranks share the last, which talks most
+_WITH_CP = "dp_shard_cp"
 
 
 class Meshes:
     def __init__(self, train: TrainConfig) -> None:
         shape = [getattr(train.accelerator, axis) for axis in AXES]
+        self._sent_before = current_world().bytes_sent.copy()
         self.world = init_device_mesh(train.device, shape, mesh_dim_names=AXES)
-        self.weights = self.world["dp_replicate", "dp_shard"]  # for fully_shard
+        # Context-parallel ranks hold different tokens, so fully_shard sums over them too.
+        sharding = "dp_shard" if train.accelerator.cp == 1 else _WITH_CP
+        if sharding == _WITH_CP:
+            self.world["dp_shard", "cp"].flatten(_WITH_CP)
+        self.weights = self.world["dp_replicate", sharding]
         self.stages = self.world["pp"] if train.accelerator.pp > 1 else None
         # Ranks that differ in these two read different samples.
-        self.data_ranks = self.weights.size()
-        replica, shard = self.weights.get_coordinate()
-        self.data_rank = replica * self.weights.size("dp_shard") + shard
+        replica, shard = map(self.world.get_local_rank, ("dp_replicate", "dp_shard"))
+        self.data_ranks = train.accelerator.dp_replicate * train.accelerator.dp_shard
+        self.data_rank = replica * train.accelerator.dp_shard + shard
         # The step's loss is the sum of these ranks' losses. Tensor-parallel ranks all hold the same one.
         holders = self.world["pp", "dp_replicate", "dp_shard", "cp"].mesh.ravel().tolist()
         self.loss_group = get_platform().comm.group(holders, train.device, "metrics")
         self.everyone = get_platform().comm.group(None, train.device, "metrics")
+
+    def bytes_sent(self) -> dict[str, int]:
+        """This rank's traffic so far, by axis."""
+        sent = current_world().bytes_sent - self._sent_before
+        sent["dp_shard"] += sent[_WITH_CP]
+        return {axis: sent[axis] for axis in (*AXES, "ep")}
 
     def total(self, loss: Tensor) -> float:
         """The sum of the ranks' parts of a loss."""

@@ -7,8 +7,10 @@ from typing import Any
 
 from hyper_parallel.fsdp import MixedPrecisionPolicy, fully_shard, init_empty_weights, materialize
 from hyper_parallel.models import Llama
+from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
 from hyper_parallel.recompute import apply_activation_checkpointing
-from hyper_parallel.trainer.config import Config, TrainConfig
+from hyper_parallel.tensor_parallel import parallelize_module
+from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
 from hyper_parallel.trainer.meshes import Meshes
 
 
@@ -19,6 +21,7 @@ def build_part(
     train = config.train
     with init_empty_weights():
         model = Llama(config.model, seed=train.seed, layers=layers, first=first, last=last)
+    _split(model, train.accelerator, meshes)
     recompute = train.gradient_checkpointing
     if recompute.activation_checkpoint != "off":
         apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
@@ -30,6 +33,15 @@ def fill_weights(parts: Sequence[Llama], config: Config, *, blank: bool = False)
     """Give this rank's parts their first values, or zeros for a checkpoint to overwrite."""
     for part in parts:
         materialize(part, device=config.train.device, init=False if blank else None)
+
+
+def _split(model: Llama, sizes: AcceleratorConfig, meshes: Meshes) -> None:
+    if sizes.tp > 1:
+        plan = tensor_parallel_plan(model, sequence_parallel=sizes.sequence_parallel)
+        parallelize_module(model, meshes.world["tp"], plan)
+    if sizes.cp > 1:
+        plan = context_parallel_plan(model, sizes.cp_mode, balanced_inputs=True, tensor_parallel_size=sizes.tp)
+        parallelize_module(model, meshes.world["cp"], plan)
 
 
 def _shard(model: Llama, train: TrainConfig, meshes: Meshes) -> None:

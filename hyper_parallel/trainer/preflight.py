@@ -30,9 +30,6 @@ def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) ->
 
 def _check_features(config: Config) -> None:
     model = config.model
-    for name in ("tp", "cp", "ep"):
-        if getattr(config.train.accelerator, name) > 1:
-            raise UsageError(f"The trainer cannot use train.accelerator.{name} above 1. Use dp_shard or dp_replicate.")
     if model.name != "llama":
         raise UsageError(f"The trainer cannot build model.name {model.name!r}. Use 'llama'.")
     for name in ("weights_path", "tokenizer_path"):

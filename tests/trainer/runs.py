@@ -67,7 +67,12 @@ def train_plainly(config):
     model = Llama(config.model, seed=config.train.seed)
     names, parameters = zip(*named_parameters(platform.modules, model))
     optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
-    batches = Batches(load_samples(config), config.with_values({"train.micro_batch_size": None}), 0, 1)
+    batches = Batches(
+        load_samples(config),
+        config.with_values({"train.micro_batch_size": None, "train.accelerator": {"tp": 1, "cp": 1}}),
+        0,
+        1,
+    )
     rows = []
     for step in range(1, config.train.max_steps + 1):
         (batch,) = batches.at(step).micro_batches

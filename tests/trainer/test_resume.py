@@ -65,6 +65,16 @@ def test_a_run_moves_between_pipeline_sizes(on_ranks, plainly, tmp_path, backend
     assert_same_curves(read_metrics(tmp_path / "run"), plainly(config))
 
 
+def test_a_run_moves_between_frameworks_and_layouts_and_back(on_ranks, plainly, tmp_path, pytestconfig):
+    backends = pytestconfig.getoption("backend") or ["torch", "mindspore"]
+    config = small_config(tmp_path, SIX | {"model": {"tie_word_embeddings": True, "hidden_dropout": 0.1}})
+    for backend, ranks, tp, stop_after in (backends[0], 2, 2, 2), (backends[-1], 3, 1, 4), (backends[0], 2, 2, 6):
+        on_ranks(backend, ranks, train, config.with_values({"train.accelerator.tp": tp}), stop_after)
+    assert_same_curves(read_metrics(tmp_path / "run"), plainly(config))
+    sent = json.loads((tmp_path / "run" / "run.json").read_text())["bytes_sent"]
+    assert [axis for axis in sent if sent[axis]] == ["tp"]
+
+
 def test_it_keeps_the_last_few_and_all_that_is_not_its_own(on_ranks, tmp_path, backend):
     config, run = (
         small_config(tmp_path, SIX | {"train.checkpoint": {"save_steps": 1, "keep_last": 2}}),

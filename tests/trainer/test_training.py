@@ -58,6 +58,24 @@ def test_options_change_no_gradient(on_all_ranks, plainly, tmp_path, backend, ra
     assert_same_gradients(on_all_ranks(backend, ranks, every_gradient, config), plainly(config))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, {"tp": 2, "sequence_parallel": False}),
+        (3, {"cp": 3}),
+        (4, {"tp": 2, "cp": 2, "cp_mode": "ulysses"}),
+        (4, {"tp": 2, "pp": 2}),
+        (4, {"cp": 2, "dp_shard": 2, "cp_mode": "gather"}),
+    ],
+    ids=str,
+)
+def test_splitting_layers_and_sequences_changes_no_gradient(on_all_ranks, plainly, tmp_path, backend, ranks, layout):
+    model = {"hidden_dropout": 0.1, "tie_word_embeddings": True, "vocab_size": 257}
+    changes = {"model": model, "train.accelerator": layout, "data.max_seq_len": 13, "train.micro_batch_size": 6}
+    config = small_config(tmp_path, {**SHORT, **changes})
+    assert_same_gradients(on_all_ranks(backend, ranks, every_gradient, config), plainly(config))
+
+
 def held_names(config):
     return [name for name, _ in Trainer(config).named_parameters]
 
