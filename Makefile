@@ -19,4 +19,4 @@ check: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict hyper_parallel
 	$(BIN)/lint-imports
-	MYPYPATH=stubs $(BIN)/python -m mypy.stubtest mindspore --ignore-missing-stub --concise
+	$(BIN)/python stubs/check.py
