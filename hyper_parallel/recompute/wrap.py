@@ -143,7 +143,8 @@ def _turn_off(platform: Platform, model: Module) -> None:
         elif hugging_face.is_layer(module):
             hugging_face.route(module, None)
         attributes = vars(module)
-        if forward := attributes.get(_KEY):
+        if _KEY in attributes:
+            forward: _Forward = attributes[_KEY]
             forward.block, forward.costly = None, False
             if attributes.get(forward.name) is forward:  # otherwise a later wrapper calls it
                 del attributes[_KEY], attributes[forward.name]

@@ -34,7 +34,8 @@ def array_at(address: int, count: int, dtype: np.dtype[Any]) -> Array:
     """A flat view of raw memory. The caller keeps the memory's owner alive."""
     if count == 0:
         return np.empty(0, dtype)
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    memory: Any = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, dtype)
 
 
 def reduce_into(out: Array, parts: Sequence[Array], op: ReduceOp, scale: float = 1.0) -> None:

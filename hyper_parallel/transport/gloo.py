@@ -66,7 +66,7 @@ class GlooTransport:
         self.abort()
 
 
-class _MonitorStore(dist.Store):
+class _MonitorStore(dist.Store):  # type: ignore[name-defined,misc]
     """Lets gloo swap addresses through our coordinator, so that it opens no port for a store of its own."""
 
     def __init__(self, monitor: Monitor) -> None:
@@ -114,4 +114,4 @@ def ranks_of(group: object) -> list[int] | None:
 
 def agent_store(host: str, port: int, timeout: float) -> Any:
     """The store that torchrun keeps for its workers."""
-    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))  # type: ignore[attr-defined]

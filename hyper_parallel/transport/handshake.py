@@ -25,7 +25,7 @@ def swap_descriptors(monitor: Monitor, ranks: Sequence[int], make: Callable[[], 
     key = f"shm/{monitor.ledger(tuple(ranks)).note(_DOING)}"
     received: dict[int, list[int]] = {}
     with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as sockets:
-        on_failure.callback(lambda: [os.close(fd) for fds in received.values() for fd in fds])
+        on_failure.callback(_close_all, received)
         name = trouble = ""
         try:
             own = make()
@@ -55,6 +55,12 @@ def swap_descriptors(monitor: Monitor, ranks: Sequence[int], make: Callable[[], 
     return received
 
 
+def _close_all(received: dict[int, list[int]]) -> None:
+    for descriptors in received.values():
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
 def _agree(monitor: Monitor, ranks: Sequence[int], key: str, trouble: str, news: str = "") -> str:
     """Raise on all ranks if one had trouble. Otherwise return the first rank's news."""
     if monitor.rank != ranks[0]:
@@ -76,7 +82,7 @@ def _agree(monitor: Monitor, ranks: Sequence[int], key: str, trouble: str, news:
 
 def _serve(listener: socket.socket, ranks: Sequence[int], own: list[int], received: dict[int, list[int]]) -> None:
     with contextlib.ExitStack() as sockets:
-        links = {}
+        links: dict[int, socket.socket] = {}
         while len(links) < len(ranks) - 1:
             link = sockets.enter_context(listener.accept()[0])
             link.settimeout(_SECONDS)

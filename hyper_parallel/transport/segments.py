@@ -10,6 +10,7 @@ import errno
 import mmap
 import os
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def map_segment(segment: int, offset: int, nbytes: int, *, populate: bool = Fals
     address = _libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, segment, offset)
     if address == -1:
         raise _shortage(nbytes, ctypes.get_errno(), None)
-    memory = (ctypes.c_ubyte * nbytes).from_address(address)
+    memory: Any = (ctypes.c_ubyte * nbytes).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, nbytes).atexit = False
     return np.frombuffer(memory, np.uint8)
 

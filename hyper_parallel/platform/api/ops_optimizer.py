@@ -17,7 +17,7 @@ class AdamWStep(NamedTuple):
     weight_decay: float
 
 
-class OptimizerOps(Protocol[T]):
+class OptimizerOps(Protocol[T]):  # type: ignore[misc]  # the roles share one invariant T
     def adamw(
         self,
         parameters: Sequence[T],

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from hyper_parallel.platform.api.tensor import Module, T
 
 
-class Parked(Protocol[T]):
+class Parked(Protocol[T]):  # type: ignore[misc]  # the roles share one invariant T
     """A tensor's values in host memory."""
 
     def prefetch(self) -> None:

@@ -186,7 +186,7 @@ class HostGroup(GroupBase[T]):
         results, watch = POOL.take(plan.result_bytes), self._monitor.watch
         tag = self._ledger.note(doing, plan.digest + kind)
         # The arrays are raw views, so their tensors are held until the end.
-        in_flight = [
+        in_flight: list[tuple[Any, ...]] = [
             (watch(partial(start, plan, inputs, results, *options, tag), doing, self.ranks), results, *tensors)
         ]
 

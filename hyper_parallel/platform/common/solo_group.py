@@ -48,7 +48,7 @@ class SoloGroup(GroupBase[T]):
     def exchange(
         self, sends: Sequence[tuple[int, T]], receives: Sequence[Incoming], doing: str
     ) -> Callable[[], list[T]]:
-        self._check_peers([peer for peer, *_ in (*sends, *receives)])
+        self._check_peers([*(peer for peer, _ in sends), *(expected.source for expected in receives)])
         return list
 
     def barrier(self, doing: str) -> None:

@@ -15,7 +15,7 @@ from hyper_parallel.platform.common.saved import changed_in_place
 from hyper_parallel.platform.mindspore import private
 
 
-class HyperParallel(private.Function):  # type: ignore[misc,name-defined]
+class HyperParallel(private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.node, constant = call.node, call.constant

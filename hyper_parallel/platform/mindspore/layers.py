@@ -18,7 +18,7 @@ _ELEMENTWISE = {
 }
 
 
-class HyperParallelLayer(private.Function):  # type: ignore[misc,name-defined]
+class HyperParallelLayer(private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, node: SavingNode[Tensor], *inputs: Tensor) -> Tensor:
         output, saved = node.forward(*inputs)

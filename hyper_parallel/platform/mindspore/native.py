@@ -12,7 +12,7 @@ from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES
 
 
-class CustomOp(private.Function):  # type: ignore[misc,name-defined]
+class CustomOp(private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, kernel: Kernel[Tensor], *inputs: Tensor) -> Tensor:
         ctx.kernel = kernel

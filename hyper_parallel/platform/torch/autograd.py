@@ -57,7 +57,7 @@ class TorchAutograd:
     def value_and_grad(
         self, function: Callable[[], Tensor], leaves: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor | None]]:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             value = function()
         return value.detach(), list(torch.autograd.grad(value, list(leaves), allow_unused=True))
 

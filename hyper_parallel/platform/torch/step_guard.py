@@ -35,7 +35,7 @@ class StepGuard:
             self._checked[optimizer] = len(split), id(optimizer.state)
         if type(optimizer).__module__.startswith("torch.optim."):
             # These take no norms, and the subclass would cost them a few microseconds an op.
-            grads = [grad for parameter in split if type(grad := parameter.grad) is ShardGrad]
+            grads: list[Any] = [grad for parameter in split if type(grad := parameter.grad) is ShardGrad]
             for grad in grads:
                 grad.__class__ = Tensor
             self._unmarked.setdefault(optimizer, []).extend(grads)

@@ -18,7 +18,7 @@ from hyper_parallel.platform.torch import private
 
 class TorchTape:
     def record(self) -> AbstractContextManager[object]:
-        return torch.enable_grad()  # type: ignore[no-untyped-call]
+        return torch.enable_grad()
 
     def backward(
         self, outputs: Sequence[Tensor], grads: Sequence[Tensor], anchor: Tensor, weights: Sequence[Tensor]
