@@ -5,6 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.models import Llama, LlamaConfig
+from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
 from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime.process_group import current_world
@@ -114,6 +115,32 @@ def test_with_fully_shard_and_recompute(platform, device, name, recompute):
     )
     rows = 2 * mesh.get_local_rank("dp")
     assert_trains_alike(schedule, mesh["pp"], lambda tokens: platform.ops.narrow(tokens, 0, rows, 2), mesh["dp"])
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("name", "sequence_parallel"), [("1f1b", False), ("zero_bubble", True)])
+def test_with_tensor_parallel(device, name, sequence_parallel):
+    mesh = hp.init_device_mesh(device, (2, 2), mesh_dim_names=("pp", "tp"))
+    schedule = pipelined(
+        mesh["pp"],
+        name,
+        lambda m: hp.parallelize_module(m, mesh["tp"], tensor_parallel_plan(m, sequence_parallel=sequence_parallel)),
+        lambda logits, labels: hp.vocab_parallel_cross_entropy(logits, labels, mesh["tp"], reduction="sum"),
+    )
+    assert_trains_alike(schedule, mesh["pp"], position_ids=toy.tensor(np.arange(LENGTH), device))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("name", "mode"), [("zero_bubble", "ring"), ("interleaved", "ulysses")])
+def test_with_context_parallel(device, name, mode):
+    mesh = hp.init_device_mesh(device, (2, 2), mesh_dim_names=("pp", "cp"))
+
+    def prepare(model):
+        hp.parallelize_module(model, mesh["cp"], context_parallel_plan(model, mode))
+        sharder(mesh["cp"])(model)
+
+    schedule = pipelined(mesh["pp"], name, prepare)
+    assert_trains_alike(schedule, mesh["pp"], lambda tokens: hp.shard_sequence(tokens, mesh["cp"]), mesh["cp"])
 
 
 @pytest.mark.ranks(4)
