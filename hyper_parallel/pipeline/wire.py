@@ -5,7 +5,8 @@ third and posts for header and tensors together, so they travel while it compute
 the sender fills those buffers with zeros, and the real tensors follow.
 
 Whether anything follows is known only from the header. So a rank reads it before it posts anything else, which keeps
-the order that `program` has proved.
+the order that `program` has proved. Only where messages do not queue can a send go first, so that its reader need not
+wait for this rank's next input.
 """
 
 from __future__ import annotations
@@ -84,12 +85,12 @@ class Wire:
             filler = [self._memory.zeros(*buffer, self._group.device_type) for buffer in _buffers(route.expected)]
             batches = [[self._header(message, specs), *filler], payload]
         route.note(specs, self._static)
-        self._read_header()
+        if self._group.queues_messages:
+            self._read_header()
         doing = f"sending {message}"
         waits = [self._group.exchange([(peer, t) for t in batch], (), doing) for batch in batches if batch]
         self._sends.append(lambda: [wait() for wait in waits])
-        if len(self._sends) > _SENDS_IN_FLIGHT:
-            self._sends.popleft()()
+        self._finish_old_sends()
 
     def post_receive(self, message: Message, peer: int) -> None:
         self._read_header()
@@ -124,6 +125,12 @@ class Wire:
             rest = self._receive(message, peer, _buffers(specs))
             self._arrivals[message] = lambda: self._parcel(specs, rest())
         route.note(specs, self._static)
+        self._finish_old_sends()
+
+    def _finish_old_sends(self) -> None:
+        # Not while a header is unread: their reader may be waiting to send what follows it.
+        while self._unread is None and len(self._sends) > _SENDS_IN_FLIGHT:
+            self._sends.popleft()()
 
     def _receive(self, message: Message, peer: int, buffers: list[tuple[Shape, str]]) -> Callable[[], list[Tensor]]:
         incoming = [Incoming(peer, *buffer) for buffer in buffers]

@@ -147,6 +147,20 @@ def test_messages_match_in_order_however_they_are_batched(platform, device):
         group.barrier("between draws")
 
 
+@pytest.mark.ranks(2, links=LINKS)
+def test_a_send_passes_a_waiting_receive_unless_messages_queue(platform, device):
+    group = platform.comm.group(None, device)
+    peer, own = 1 - group.index, platform.memory.from_numpy(np.array([group.index]), device)
+    if group.queues_messages and group.index:
+        sent = group.exchange([(peer, own)], [], "sending")
+        received = group.exchange([], [Incoming(peer, (1,), "int64")], "receiving")
+    else:
+        received = group.exchange([], [Incoming(peer, (1,), "int64")], "receiving")
+        sent = group.exchange([(peer, own)], [], "sending")
+    check(platform, received, [np.array([peer])])
+    check(platform, sent, [])
+
+
 @pytest.mark.ranks(3, links=LINKS)
 def test_only_its_members_make_and_use_a_group(platform, device):
     for ranks in ([1, 0], [0, 2], [2, 1]):

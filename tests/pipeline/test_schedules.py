@@ -29,7 +29,7 @@ def test_training_equals_one_process(device, name, chunks):
         toy.descend(toy.trainable(*modules), expected.values())
 
 
-@pytest.mark.ranks(2, links=("stand-in",))
+@pytest.mark.ranks(2, links=("gloo", "stand-in"))
 @pytest.mark.parametrize(("name", "chunks"), CASES[:4])
 def test_unequal_token_counts_and_two_calls_of_four_equal_one_of_eight(device, name, chunks):
     """Shapes change, repeat until they are expected, and change again."""

@@ -42,6 +42,10 @@ class Group(Protocol[T]):
     @property
     def device_type(self) -> str: ...
 
+    @property
+    def queues_messages(self) -> bool:
+        """Whether a rank's sends and receives run one after another, as on NCCL, so that one can hold up the next."""
+
     def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
         """Join the ranks' equally large pieces end to end, into `shapes`. Elements beyond a shape are dropped."""
 

@@ -31,6 +31,8 @@ _MOST_RANKS_CHECKED_IN_PAIRS = 16  # the notes of an all-to-all grow with the sq
 
 
 class DeviceGroup(GroupBase[T]):
+    queues_messages = True
+
     def __init__(
         self,
         world: World,

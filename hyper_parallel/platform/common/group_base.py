@@ -12,6 +12,8 @@ from hyper_parallel.transport.world import World
 
 
 class GroupBase(Generic[T]):
+    queues_messages = False
+
     def __init__(self, world: World, ranks: tuple[int, ...], name: str, device_type: str, memory: Memory[T]) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(world.rank)
         self.name, self.device_type = name, device_type
