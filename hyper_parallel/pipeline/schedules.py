@@ -258,7 +258,7 @@ class ScheduleZeroBubble(_NamedSchedule):
 
 
 def _checked_stages(stages: object) -> list[PipelineStage]:
-    own = list(stages) if isinstance(stages, (list, tuple)) else [stages]
+    own: list[Any] = list(stages) if isinstance(stages, (list, tuple)) else [stages]
     if not own or not all(isinstance(stage, PipelineStage) for stage in own):
         raise TypeError(f"Expected a PipelineStage or a list of them, not {stages!r:.80}.")
     if len({(stage.num_stages, stage.group.ranks) for stage in own}) > 1:

@@ -76,7 +76,7 @@ class Wire:
                 f"With static_shapes=True all micro-batches of a step must be alike, but {message} are {_shown(specs)} "
                 f"after {_shown(route.expected)}. Pad the batch, or leave static_shapes off."
             )
-        payload = [self._memory.contiguous(t) for t in tensors if t is not None and math.prod(t.shape)]
+        payload = [self._memory.contiguous(t) for t in tensors if t is not None and all(t.shape)]
         if route.is_fixed:
             batches = [payload]
         elif _buffers(specs) == _buffers(route.expected):
