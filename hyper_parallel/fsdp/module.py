@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from hyper_parallel.dtensor.averaging import AVERAGED_OVER
 from hyper_parallel.dtensor.holding import HeldWeights
 from hyper_parallel.fsdp.frames import Entry
 from hyper_parallel.fsdp.holding import Leaves, gathering, hold, let_go
@@ -56,6 +57,11 @@ class FSDPModule:
             raise ValueError(f"The gradient divide factor must be a positive number, not {factor!r}.")
         for unit in _units(self, recurse):
             unit.divide_factor = float(factor)
+            for state, _, _ in unit.sites:
+                state.pop(AVERAGED_OVER, None)
+        for _, module in named_modules(get_platform().modules, self) if recurse else ():
+            if AVERAGED_OVER in vars(module):  # experts that were left unsharded
+                vars(module)[AVERAGED_OVER] = float(factor)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         for unit in _units(self, recurse):

@@ -1,0 +1,103 @@
+"""Chooses each token's experts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.nn import Init, WeightedLayer
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.replay import is_replaying, remembered
+from hyper_parallel.transport.arrays import Array
+
+TINY = 1e-20  # all of a token's sigmoids may round to zero
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    """How tokens choose experts, and what keeps the experts evenly loaded."""
+
+    top_k: int = 2
+    score_function: str = "softmax"  # or "sigmoid"
+    normalize: bool = True  # whether the weights of a token's chosen experts add up to one
+    balance_loss_coef: float = 0.01
+    z_loss_coef: float = 0.0
+    bias_update_rate: float = 0.0  # above zero, the router has an `expert_bias` that `balance_experts` moves
+
+    def __post_init__(self) -> None:
+        if type(self.top_k) is not int or self.top_k < 1:
+            raise ValueError(f"top_k is how many experts a token visits, 1 or more, not {self.top_k!r}.")
+        if self.score_function not in ("softmax", "sigmoid"):
+            raise ValueError(f"score_function is 'softmax' or 'sigmoid', not {self.score_function!r}.")
+        for name in ("balance_loss_coef", "z_loss_coef", "bias_update_rate"):
+            if not (isinstance(value := getattr(self, name), (int, float)) and 0 <= value < math.inf):
+                raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+
+    def scores(self, logits: Tensor) -> Tensor:
+        ops = get_platform().ops
+        return ops.softmax(logits, -1) if self.score_function == "softmax" else ops.sigmoid(logits)
+
+
+class Routed(NamedTuple):
+    """One forward, as the losses need it."""
+
+    logits: Tensor  # [sequences, tokens, experts], float32
+    counts: Array  # [sequences, experts]: the tokens sent to each
+    counted: Array  # [sequences, tokens]: False for padding
+
+
+class Tally:
+    """What a router has done. A copy starts empty, since this holds part of a graph."""
+
+    def __init__(self, experts: int) -> None:
+        self.last: Routed | None = None  # until `router_loss` takes it
+        self.load = np.zeros(experts, np.int64)  # until `balance_experts` takes it
+
+    def __reduce__(self) -> Any:
+        return Tally, (len(self.load),)
+
+
+class Router(WeightedLayer):
+    weight: Tensor
+
+    def __init__(self, hidden_size: int, num_experts: int, options: RouterOptions, init: Init) -> None:
+        super().__init__(init)
+        self.num_experts, self.options, self.tally = num_experts, options, Tally(num_experts)
+        self.sequence_mesh: DeviceMesh | None = None  # the ranks that hold the other tokens of these sequences
+        self.add_parameter("weight", (num_experts, hidden_size))
+        if options.bias_update_rate:
+            self.register_buffer("expert_bias", get_platform().memory.zeros((num_experts,), "float32", "cpu"))
+
+    def forward(self, tokens: Tensor, counted: Array) -> tuple[Tensor, Array]:
+        """For [sequences x length, hidden] tokens, the weights and the numbers of their experts: [tokens, top_k]."""
+        platform = get_platform()
+        ops, memory = platform.ops, platform.memory
+        logits = ops.cast(ops.linear(tokens, self.weight), "float32")
+        scores = self.options.scores(logits)
+        # Remembered, because a replay that rounds otherwise must not break a near tie the other way.
+        choices = remembered(lambda: self._choose(memory.alias(scores)))
+        weights = ops.take_along_dim(scores, memory.from_numpy(choices, memory.device_of(tokens)), -1)
+        if self.options.normalize:
+            weights = weights / (ops.sum(weights, -1, keepdim=True) + TINY)
+        logits = logits.reshape((*counted.shape, self.num_experts))
+        if not is_replaying() and platform.autograd.backward_id() is None:  # the framework's own recompute too
+            self._note(logits, choices, counted)
+        return ops.cast(weights, memory.dtype_name(tokens)), choices
+
+    def _choose(self, scores: Tensor) -> Array:
+        platform = get_platform()
+        biased = scores + self.expert_bias if self.options.bias_update_rate else scores
+        return platform.memory.to_numpy(platform.ops.topk(biased, self.options.top_k)[1])
+
+    def _note(self, logits: Tensor, choices: Array, counted: Array) -> None:
+        sequences, experts = len(counted), self.num_experts
+        cells = choices.reshape(*counted.shape, -1) + experts * np.arange(sequences)[:, None, None]
+        counts = np.bincount(cells[counted].ravel(), minlength=sequences * experts).reshape(sequences, experts)
+        self.tally.last = Routed(logits, counts, counted)
+        if get_platform().autograd.is_recording():
+            self.tally.load += counts.sum(0)

@@ -1,0 +1,118 @@
+"""The styles for a mixture of experts, in the order in which they are applied: tensor, context, expert."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hyper_parallel.dtensor import DeviceMesh, Partial, Replicate
+from hyper_parallel.dtensor.averaging import AVERAGED_OVER
+from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
+from hyper_parallel.dtensor.moves import ranges_of
+from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.dtensor.redistribute import step, summing_gradients
+from hyper_parallel.dtensor.style import Change, ParallelStyle, Site, even_cut
+from hyper_parallel.expert_parallel.experts import MATRICES, Experts, Spread
+from hyper_parallel.expert_parallel.layer import MixtureOfExperts
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.transport.arrays import Array
+
+MOST_CHUNKS = 1024
+
+
+class ExpertParallel(ParallelStyle):
+    """Gives each rank some of the experts of a `MixtureOfExperts`. Tokens travel to their experts and back.
+
+    The ranks hold different samples, as data-parallel ranks do, and the experts' gradients are those of the mean of
+    their losses. With `chunks`, the fused path sends the tokens in that many parts and computes while they travel.
+    The experts start from the first rank's values.
+    """
+
+    replicates_parameters = False  # fully_shard sums the others' gradients
+
+    def __init__(self, *, chunks: int | None = None) -> None:
+        if not (chunks is None or (type(chunks) is int and 1 <= chunks <= MOST_CHUNKS)):
+            raise ValueError(f"chunks is from 1 to {MOST_CHUNKS}, or None for the plain path, not {chunks!r}.")
+        self.chunks = chunks
+
+    def plan(self, site: Site) -> Change:
+        experts = site.module.experts if isinstance(site.module, MixtureOfExperts) else site.module
+        if not isinstance(experts, Experts):
+            raise _misplaced(self, site, "a MixtureOfExperts")
+        count, ranks = experts.num_experts, site.mesh.size()
+        if experts.spread is not None:
+            raise ValueError(f"{site.label} already has an ExpertParallel style.")
+        if count < ranks:
+            raise ValueError(f"{site.label} has {count} experts, too few for {ranks} ranks. Use a smaller mesh.")
+        others = set(site.mesh.mesh.tolist()) - {site.mesh.get_rank()}
+        for _, matrix in get_platform().modules.parameter_table(experts).items():
+            for split in ((matrix is not None and layout_of(matrix)) or Layout(())).splits:
+                if split.dim == 0:
+                    raise ValueError(f"{site.label} is already sharded. Apply ExpertParallel before fully_shard.")
+                if not others.isdisjoint(split.mesh.mesh.tolist()):
+                    raise ValueError(
+                        f"{site.label} is tensor-parallel over {split.mesh!r}, which overlaps {site.mesh!r}. Give "
+                        "ExpertParallel ranks that hold different samples, in a parallelize_module call of its own."
+                    )
+        owned = ranges_of([len(range(rank, count, ranks)) for rank in range(ranks)])
+        return Change(finish=partial(_spread_out, experts, Spread(site.mesh, owned, self.chunks)))
+
+
+class ExpertTensorParallel(ParallelStyle):
+    """For the `experts` of a `MixtureOfExperts` whose input is replicated: splits each expert's inner features."""
+
+    def plan(self, site: Site) -> Change:
+        if not isinstance(site.module, Experts):
+            raise _misplaced(self, site, "the `experts` of a MixtureOfExperts")
+        group = site.mesh.get_group()
+        entering = summing_gradients(group, f"summing the gradients of the inputs of {site.label}")
+        leaving = step(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
+
+        def around(_: Module, call: Callable[..., Any], /, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
+            return leaving(call(entering(tokens), entering(weights), choices))
+
+        return Change({name: even_cut(site, name, 1) for name in MATRICES}, around)
+
+
+class RouterContextParallel(ParallelStyle):
+    """For a `MixtureOfExperts` whose ranks each hold a part of every sequence: its losses cover whole sequences."""
+
+    replicates_parameters = False
+
+    def plan(self, site: Site) -> Change:
+        if not isinstance(site.module, MixtureOfExperts):
+            raise _misplaced(self, site, "a MixtureOfExperts")
+        return Change(finish=partial(setattr, site.module.gate, "sequence_mesh", site.mesh))
+
+
+def _spread_out(experts: Experts, spread: Spread) -> None:
+    if experts.spread is not None:  # the plan matched both the layer and its experts
+        return
+    table, size = get_platform().modules.parameter_table(experts), experts.hidden_size
+    rows = [range(run.start * size, run.stop * size) for run in spread.owned]
+    for name in MATRICES:
+        matrix = table[name]
+        assert matrix is not None
+        table[name] = _cut(matrix, spread.mesh, rows)
+        if name in vars(experts):
+            vars(experts)[name] = table[name]
+    experts.spread = spread
+    vars(experts)[AVERAGED_OVER] = spread.mesh.size()
+
+
+def _cut(matrix: Tensor, mesh: DeviceMesh, rows: list[range]) -> Tensor:
+    memory, here = get_platform().memory, Layout(tuple(matrix.shape))
+    layout, own = (layout_of(matrix) or here).split(mesh, 0, rows), here.split(mesh, 0, rows)
+    if (device := memory.device_of(matrix)) == "meta":
+        part = memory.zeros(own.local_shape, memory.dtype_name(matrix), device)
+    else:
+        part = own.cut(from_first_rank(memory.alias(matrix), own, "spreading experts over their ranks"))
+    new = get_platform().modules.reshaped_parameter(matrix, part)
+    set_layout(new, layout)
+    return new
+
+
+def _misplaced(style: ParallelStyle, site: Site, wanted: str) -> TypeError:
+    return TypeError(f"{type(style).__name__} goes on {wanted}, but {site.label} is a {type(site.module).__name__}.")
