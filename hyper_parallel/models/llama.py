@@ -83,8 +83,12 @@ class DecoderLayer(Layer):
     ) -> Tensor:
         added = self.self_attn(self.input_layernorm(hidden), cos, sin, mask)
         hidden = hidden + (added if dropout_keys is None else self.attn_dropout(added, dropout_keys))
-        added = self.mlp(self.post_attention_layernorm(hidden))
+        added = self.feed_forward(self.post_attention_layernorm(hidden), mask)
         return hidden + (added if dropout_keys is None else self.mlp_dropout(added, dropout_keys))
+
+    def feed_forward(self, hidden: Tensor, mask: AttentionMask | None) -> Tensor:
+        output: Tensor = self.mlp(hidden)
+        return output
 
 
 class Decoder(Layer):

@@ -1,4 +1,4 @@
-"""The tensor-parallel and context-parallel plans of Llama, or of a part of it such as a pipeline stage."""
+"""The parallel plans of Llama and MoE, or of a part of one such as a pipeline stage."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import Any
 
 from hyper_parallel.context_parallel import ContextParallel
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.dtensor import DeviceMesh, DTensor, Replicate, Shard
+from hyper_parallel.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
+from hyper_parallel.expert_parallel import ExpertParallel, ExpertTensorParallel, MixtureOfExperts, RouterContextParallel
 from hyper_parallel.models.llama import FeedForward, Llama
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -28,7 +30,8 @@ def tensor_parallel_plan(
 
     With `sequence_parallel`, the hidden states between blocks are cut along the sequence, so a part that is not the
     first needs `position_ids`. With `loss_parallel` each rank returns its run of the logits, for
-    `vocab_parallel_cross_entropy`. A feed-forward block of another kind, such as one of experts, stays replicated.
+    `vocab_parallel_cross_entropy`. Each expert is split as a feed-forward block is. A block of another kind stays
+    replicated.
     """
     config, decoder = model.config, model.model
     between = Shard(1) if sequence_parallel else Replicate()
@@ -44,11 +47,14 @@ def tensor_parallel_plan(
         }
         if config.qk_norm:  # each rank applies them to its own heads
             styles["self_attn.[qk]_norm"] = SequenceParallel(sequence_dim=1)
-        if isinstance(getattr(layer, "mlp", None), FeedForward):
-            styles["mlp.gate_proj"] = styles["mlp.up_proj"] = ColwiseParallel(input_layouts=between)
-            styles["mlp.down_proj"] = RowwiseParallel(output_layouts=between)
+        if isinstance(mlp := getattr(layer, "mlp", None), FeedForward):
+            styles |= _feed_forward_plan("mlp", between)
         elif sequence_parallel:
             styles["mlp"] = _OnWholeSequence()
+        if isinstance(mlp, MixtureOfExperts):
+            styles["mlp.experts"] = ExpertTensorParallel()
+            if isinstance(mlp.shared_expert, FeedForward):
+                styles |= _feed_forward_plan("mlp.shared_expert", Replicate())
         if sequence_parallel:
             styles["*_layernorm"] = SequenceParallel()
             styles["*_dropout"] = PrepareModuleInput(  # the keys, one a token
@@ -70,7 +76,24 @@ def context_parallel_plan(
     plan: dict[str, ParallelStyle] = {"model": _GlobalPositions(balanced_inputs)}
     if len(model.model.layers):
         plan["model.layers.*.self_attn.core"] = ContextParallel(mode, balanced_inputs=balanced_inputs, heads=heads)
-    return plan
+    return plan | dict.fromkeys(_mixtures(model), RouterContextParallel())
+
+
+def expert_parallel_plan(model: Llama, *, chunks: int | None = None) -> dict[str, ParallelStyle]:
+    """Afterwards, shard each layer's `mlp.experts` on their own, over the ranks that hold the same experts."""
+    if not (names := _mixtures(model)):
+        raise ValueError(f"This {type(model).__name__} has no experts to spread. Build a MoE.")
+    return dict.fromkeys(names, ExpertParallel(chunks=chunks))
+
+
+def _feed_forward_plan(name: str, between: Placement) -> dict[str, ParallelStyle]:
+    entering = dict.fromkeys((f"{name}.gate_proj", f"{name}.up_proj"), ColwiseParallel(input_layouts=between))
+    return {**entering, f"{name}.down_proj": RowwiseParallel(output_layouts=between)}
+
+
+def _mixtures(model: Llama) -> list[str]:
+    modules = named_modules(get_platform().modules, model)
+    return [name for name, module in modules if isinstance(module, MixtureOfExperts)]
 
 
 class _OnWholeSequence(ParallelStyle):

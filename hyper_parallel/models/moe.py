@@ -1,0 +1,42 @@
+"""Llama with a mixture of experts in place of each feed-forward layer, as in Mixtral."""
+
+from __future__ import annotations
+
+from hyper_parallel.expert_parallel import MixtureOfExperts, RouterOptions
+from hyper_parallel.models.llama import DecoderLayer, FeedForward, Llama
+from hyper_parallel.models.moe_config import MoEConfig
+from hyper_parallel.nn import AttentionMask, Init, Layer
+from hyper_parallel.platform.api import Tensor
+
+
+class MoEDecoderLayer(DecoderLayer):
+    def feed_forward(self, hidden: Tensor, mask: AttentionMask | None) -> Tensor:
+        output: Tensor = self.mlp(hidden, None if mask is None else mask.padding)
+        return output
+
+
+class MoE(Llama):
+    """It is built, whole or in parts, and called like `Llama`. Add `router_loss(model)` to the loss of each forward."""
+
+    config: MoEConfig
+
+    def build_layer(self, init: Init) -> Layer:
+        config = self.config
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"MoE takes a MoEConfig, not a {type(config).__name__}.")
+        if config.mlp_bias:
+            raise ValueError("Experts have no biases. Leave mlp_bias out.")
+        router = RouterOptions(
+            config.num_experts_per_tok,
+            config.router_score_function,
+            config.norm_topk_prob,
+            config.router_aux_loss_coef,
+            config.router_z_loss_coef,
+            config.router_bias_update_rate,
+        )
+        size, shared_size = config.hidden_size, config.shared_expert_intermediate_size
+        shared = FeedForward(size, shared_size, False, init / "mlp" / "shared_expert") if shared_size else None
+        mixture = MixtureOfExperts(
+            size, config.intermediate_size, config.num_experts, router, shared_expert=shared, init=init / "mlp"
+        )
+        return MoEDecoderLayer(config, init, mixture)
