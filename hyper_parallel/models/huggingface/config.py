@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_config import LlamaConfig
+from hyper_parallel.models.moe_config import MoEConfig
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _SAME = (
@@ -25,9 +26,16 @@ _QWEN = {
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"attention_bias": False, "mlp_bias": False},
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    "mixtral": {
+        **{"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": None},
+        **{"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        **{"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001},
+    },
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128, "attention_bias": False},
 }
+_EXPERTS = {"num_experts": "num_local_experts", **{key: key for key in ("num_experts_per_tok", "router_aux_loss_coef")}}
+_ROUTING = ("num_experts", "num_experts_per_tok", "router_score_function", "norm_topk_prob")
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
 # Features that we lack, with the value that turns each off.
 _OFF = {
@@ -35,6 +43,7 @@ _OFF = {
     **dict.fromkeys(("rope_interleaved", "use_mrope", "attention_bias", "mlp_bias", "use_sliding_window"), False),
     **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
     "pruned_heads": {},
+    "router_jitter_noise": 0,
 }
 # These describe the file, the tokenizer, sampling, or how transformers orders the same computation.
 _HARMLESS = frozenset(
@@ -44,12 +53,12 @@ _HARMLESS = frozenset(
     tf_legacy_loss tokenizer_class max_sequence_length max_length min_length do_sample temperature top_k top_p typical_p
     num_beams num_beam_groups early_stopping diversity_penalty repetition_penalty length_penalty no_repeat_ngram_size
     encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
-    remove_invalid_values""".split()  # noqa: SIM905
+    output_router_logits remove_invalid_values""".split()  # noqa: SIM905
 )
 
 
 def pretrained_config(name_or_path: PathLike, *, revision: str | None = None) -> LlamaConfig:
-    """The config of a Hugging Face Llama, Mistral, Qwen2 or Qwen3, from a hub name or a folder."""
+    """The config of a Hugging Face Llama, Mistral, Mixtral, Qwen2 or Qwen3, from a hub name or a folder."""
     source = Source(name_or_path, revision)
     return from_hf_config(source.config(), source.name)
 
@@ -70,7 +79,8 @@ def from_hf_config(given: Mapping[str, Any], name: str) -> LlamaConfig:
     if missing := [key for key in _SIZES if values.get(key) is None]:
         raise ValueError(f"The config of {name} lacks {', '.join(missing)}.")
     try:
-        return LlamaConfig(
+        return (MoEConfig if family == "mixtral" else LlamaConfig)(
+            **{ours: values[theirs] for ours, theirs in _EXPERTS.items() if family == "mixtral"},
             **{key: values[key] for key in _SAME if values.get(key) is not None},
             **_rope(values),
             sliding_window=_window(family, values),
@@ -98,12 +108,18 @@ def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
         "llama": {"attention_bias": config.o_bias, "mlp_bias": config.mlp_bias},
         "mistral": {"sliding_window": window},
         "qwen2": qwen,
+        "mixtral": {"sliding_window": window, **{key: getattr(config, ours, 1) for ours, key in _EXPERTS.items()}},
         "qwen3": {**qwen, "attention_bias": config.o_bias},
     }.items():
         candidate = {"architectures": [f"{family.capitalize()}ForCausalLM"], "model_type": family, **common, **own}
         fits = family != "llama" or config.hidden_size % config.num_attention_heads == 0  # transformers insists
         if fits and not differences(config, from_hf_config(candidate, "the model")):
             return candidate
+    if isinstance(config, MoEConfig):
+        raise ValueError(
+            "Only a mixture of experts like Mixtral can be exported: with normalised softmax scores, and with no "
+            "shared expert, expert bias, other bias or qk_norm. Use save_checkpoint for this one."
+        )
     used = [key for key in ("qkv_bias", "o_bias", "mlp_bias", "qk_norm", "sliding_window") if getattr(config, key)]
     raise ValueError(f"No transformers model has just {' and '.join(used)}, so this one cannot be exported.")
 
@@ -116,6 +132,9 @@ def differences(model: LlamaConfig, stored: LlamaConfig) -> list[str]:
         keys = ("rms_norm_eps", "rope_theta", "sliding_window", "qkv_bias", "o_bias", "mlp_bias", "qk_norm")
         return {
             **{key: getattr(config, key) for key in keys},
+            **{key: getattr(config, key) if isinstance(config, MoEConfig) else None for key in _ROUTING},
+            "a shared expert": isinstance(config, MoEConfig) and config.shared_expert_intermediate_size > 0,
+            "an expert bias": isinstance(config, MoEConfig) and config.router_bias_update_rate > 0,
             "head_dim": config.head_size,
             "rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling,
         }
@@ -152,7 +171,7 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _window(family: str, values: Mapping[str, Any]) -> int | None:
     window: int | None = values.get("sliding_window")
-    if family in ("llama", "mistral"):
+    if family in ("llama", "mistral", "mixtral"):
         return window
     window = window if values["use_sliding_window"] else None
     kinds = set(values["layer_types"] or ())

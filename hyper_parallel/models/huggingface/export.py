@@ -24,9 +24,11 @@ from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
 from hyper_parallel.models.huggingface.config import to_hf_config
 from hyper_parallel.models.huggingface.load import SOURCE_ATTRIBUTE
+from hyper_parallel.models.huggingface.mixtral import as_theirs
 from hyper_parallel.models.huggingface.source import CONFIG, INDEX, WEIGHTS, Source
 from hyper_parallel.models.huggingface.tokenizer import token_ids, tokenizer_files
 from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
@@ -91,7 +93,7 @@ def export_checkpoint(
 
 
 def _config_of(model: Any, source: Source | None) -> dict[str, Any]:
-    if isinstance(model, Llama) and type(model).build_layer is Llama.build_layer:
+    if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
         return {**to_hf_config(model.config), **token_ids(source)}
     if adapters := getattr(model, "peft_config", None):
         if list(adapters) != ["default"] or adapters["default"].peft_type != "LORA":
@@ -143,6 +145,9 @@ def _write(
 ) -> None:
     is_adapter, texts = "peft_type" in config, dict(files)
     tensors = [_outgoing(checkpoint, name, dtype) for name in _names(checkpoint, config)]
+    if any(tensor.key.endswith(".mlp.experts.up_proj") for tensor in tensors):  # only our experts have one
+        runs = [functools.partial(_runs, checkpoint, model_key(tensor.key), tensor.dtype) for tensor in tensors]
+        tensors = [part for pair in zip(tensors, runs) for part in as_theirs(*pair, config["hidden_size"])]
     if is_adapter:
         tensors = [t._replace(key=_ADAPTER_TENSOR.sub(_without_adapter_name, t.key)) for t in tensors]
         groups = {_ADAPTER_WEIGHTS: tensors}
@@ -190,8 +195,8 @@ def _outgoing(checkpoint: Checkpoint, name: str, dtype: str | None) -> Outgoing:
     return Outgoing(name, dtype, checkpoint.shape(key), functools.partial(_runs, checkpoint, key, dtype))
 
 
-def _runs(checkpoint: Checkpoint, key: str, dtype: str) -> Iterator[Array]:
-    whole = Box.whole(checkpoint.shape(key))
+def _runs(checkpoint: Checkpoint, key: str, dtype: str, box: Box | None = None) -> Iterator[Array]:
+    whole = box or Box.whole(checkpoint.shape(key))
     checkpoint.verify_box(key, whole)
     for band in bands(whole, _BAND):
         values = np.empty(band.shape, DTYPES[dtype])

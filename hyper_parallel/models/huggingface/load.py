@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,11 @@ from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
+from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.moe import MoE
+from hyper_parallel.models.moe_config import MoEConfig
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike, Module, Shape
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
@@ -33,13 +37,13 @@ _ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.")
 def from_pretrained(
     name_or_path: PathLike, *, dtype: DTypeLike = "float32", device: str = "cpu", revision: str | None = None
 ) -> Llama:
-    """A whole Hugging Face Llama, Mistral, Qwen2 or Qwen3, which maps token ids to logits. It needs no other ranks."""
+    """A whole Hugging Face Llama, Mistral, Mixtral, Qwen2 or Qwen3: token ids to logits. It needs no other ranks."""
     if (name := get_platform().memory.dtype_name(dtype)) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
     source = Source(name_or_path, revision)
     config = from_hf_config(source.config(), source.name)
     with init_empty_weights():
-        model = Llama(config, dtype=dtype)
+        model = (MoE if isinstance(config, MoEConfig) else Llama)(config, dtype=dtype)
     load = _Load(model, source, strict=True)
     load.judge([vars(load.findings)])
     load.check_ties()
@@ -93,6 +97,14 @@ def _config_differences(model: Models, source: Source, strict: bool) -> list[str
     return differences(ours[0], stored) if strict else []
 
 
+def _weights(model: Models, source: Source) -> Mapping[str, Readable]:
+    if isinstance(parts_of(model)[0][1], MoE):
+        stored = from_hf_config(source.config(), source.name)
+        if isinstance(stored, MoEConfig):
+            return as_ours(source.weights(), stored.num_experts, stored.hidden_size, stored.intermediate_size)
+    return source.weights()
+
+
 def _adapter_start(name: str, shape: Shape) -> Array | None:
     """LoRA must start by adding nothing, but the layers that hold its factors would draw both at random."""
     if ".lora_embedding_B." in name:
@@ -104,7 +116,7 @@ class _Load:
     def __init__(self, model: Models, source: Source, strict: bool) -> None:
         self.findings = Findings()
         self.findings.unfit += _config_differences(model, source, strict)
-        self._source, self._strict, self._files = source, strict, source.weights()
+        self._source, self._strict, self._files = source, strict, _weights(model, source)
         self._parts: list[Module] = [part for _, part in parts_of(model)]
         self._is_tied = bool(source.config().get("tie_word_embeddings"))
         self._matches: list[tuple[Held, list[str]]] = []
