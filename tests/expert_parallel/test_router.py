@@ -1,0 +1,86 @@
+"""The router's losses against Megatron's, and the expert bias.
+
+The figures in megatron_router_losses.json were computed with NVIDIA's megatron-core 0.16.1.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from tests.expert_parallel.test_layer import HIDDEN, mixture
+from tests.tensor_parallel import native
+from tests.tensor_parallel.compare import parameters, to_numpy
+from tests.tensor_parallel.test_styles import draw, line
+
+CASES = json.loads(Path(__file__).with_name("megatron_router_losses.json").read_text())["cases"]
+
+
+def assert_as_megatron(actual, expected, case):
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6, err_msg=case["name"])
+
+
+def routed(case, mesh, **coefficients):
+    """The loss, its gradient in the logits and the load, where the ranks of `mesh` share the sequence."""
+    platform, device = hp.get_platform(), mesh.device_type
+    memory, logits = platform.memory, np.float32([case["logits"]])
+    router = hp.RouterOptions(case["top_k"], case["score_function"], **coefficients)
+    layer = native.placed(hp.MixtureOfExperts(4, 2, 4, router), device)
+    memory.write(layer.gate.weight, memory.from_numpy(np.eye(4, dtype=np.float32), "cpu"))
+    hp.parallelize_module(layer, mesh, hp.RouterContextParallel())
+    padding = np.arange(logits.shape[1])[None] >= logits.shape[1] - case["padding_tokens_at_end"]
+    own, own_padding = (hp.shard_sequence(memory.from_numpy(array, device), mesh) for array in (logits, padding))
+    leaf = platform.modules.new_parameter(own)
+
+    def loss():
+        layer(leaf, own_padding)
+        return hp.router_loss(layer)
+
+    value, (grad,) = platform.autograd.value_and_grad(loss, [leaf])
+    # The objective is the mean of the ranks' losses.
+    return float(value), to_numpy(hp.gather_sequence(grad, mesh))[0] / mesh.size(), hp.balance_experts(layer)[""]
+
+
+@pytest.mark.ranks(1, 3)
+def test_the_losses_are_megatron_s_however_the_sequence_is_cut(device):
+    for case in CASES:
+        loss, grad, load = routed(case, line(device), balance_loss_coef=1.0)
+        assert_as_megatron(loss, case["load_balance_loss"], case)
+        assert_as_megatron(grad, case["load_balance_grad"], case)
+        assert load.tolist() == case["tokens_per_expert"]
+        assert_as_megatron(routed(case, line(device), balance_loss_coef=0.0, z_loss_coef=1.0)[0], case["z_loss"], case)
+
+
+@pytest.mark.ranks(1)
+def test_the_loss_is_the_mean_over_sequences_and_is_taken_once(device):
+    layer, tokens = mixture(device), draw(device, 0, 3, 6, HIDDEN)
+
+    def loss(tokens):
+        layer(tokens)
+        return float(to_numpy(hp.router_loss(layer)))
+
+    assert loss(tokens) == pytest.approx(np.mean([loss(tokens[i : i + 1]) for i in range(3)]), rel=1e-5)
+    assert hp.router_loss(layer) is None
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("recompute", [None, "full", "selective"])
+def test_the_bias_moves_once_a_step_and_evens_the_load(platform, device, recompute):
+    layer = mixture(device, score_function="sigmoid", bias_update_rate=0.05)
+    model = hp.checkpoint_wrapper(layer, selective=recompute == "selective") if recompute else layer
+    skew = platform.memory.from_numpy(np.float32([2, 0, -1, 1, -2, 0, 0, 0]), device)
+    batches = [draw(device, 2 * hp.get_rank() + number, 1, 40, HIDDEN) + skew for number in range(2)]
+    loads = []
+    for _ in range(6):
+        before = to_numpy(layer.gate.expert_bias)
+        for tokens in batches:
+            platform.autograd.value_and_grad(lambda x=tokens: model(x).sum(), list(parameters(model).values()))
+        with platform.autograd.no_grad():
+            model(batches[0])  # an evaluation counts for nothing
+        (load,) = hp.balance_experts(model).values()
+        assert load.sum() == 2 * 2 * 40 * 2
+        np.testing.assert_allclose(to_numpy(layer.gate.expert_bias) - before, 0.05 * np.sign(64 - load), atol=1e-6)
+        loads.append(load)
+    assert loads[-1].std() < loads[0].std() / 2
