@@ -32,7 +32,8 @@ def ring_attention(
     working = Arrangement.of(held.length, group.size, balanced=True) if is_lopsided else held
     inputs = [query, ops.cat([key, value], 3)]
     if working != held:
-        inputs = list(map(rearranging(group, 2, held, working, "balancing the tokens of ring attention"), inputs))
+        balance = rearranging(group, 2, held, working, "balancing the tokens of ring attention")
+        inputs = [balance(tensor) for tensor in inputs]
     output = platform.layers.apply_saving(_Ring(group, working, mask, scale), inputs)
     if working != held:
         output = rearranging(group, 2, working, held, "returning the tokens of ring attention")(output)

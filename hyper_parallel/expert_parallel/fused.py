@@ -64,7 +64,7 @@ class _Backward:
                 for total, (left, right) in itertools.compress(zip(totals, pairs), needed[1:4]):
                     product = ops.matmul(ops.transpose(left, 0, 1), right)
                     total[expert] = total[expert] + product if expert in total else product
-        grads = [_stacked(*pair, hidden) if wanted else None for *pair, wanted in zip(totals, matrices, needed[1:4])]
+        grads = [_stacked(totals[i], matrices[i], hidden) if needed[1 + i] else None for i in range(3)]
         return [relay.returned(), *grads, *[None] * (len(saved) - 3)]
 
 

@@ -6,7 +6,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.expert_parallel.dispatch import plan_dispatch
 from hyper_parallel.models.llama import FeedForward
-from hyper_parallel.nn import Init
+from hyper_parallel.nn import Init, Linear
 from tests.tensor_parallel import native
 from tests.tensor_parallel.compare import assert_near, parameters, randomize, sgd_step, to_numpy
 from tests.tensor_parallel.test_styles import draw, line
@@ -34,10 +34,10 @@ def mixture(device, top_k=2, **options):
 
 
 def network(device, top_k):
-    """The scale shows the gradient of the tokens."""
-    platform = hp.get_platform()
-    scale = platform.modules.new_parameter(platform.memory.from_numpy(np.ones(HIDDEN, np.float32), device))
-    return native.module(lambda self, x: self.mlp(x * self.scale), mlp=mixture(device, top_k), scale=scale)
+    """The first layer starts by doing nothing. It shows the gradient of the tokens."""
+    memory, first = hp.get_platform().memory, native.placed(Linear(HIDDEN, HIDDEN), device)
+    memory.write(first.weight, memory.from_numpy(np.eye(HIDDEN, dtype=np.float32), "cpu"))
+    return native.module(lambda self, x: self.mlp(self.first(x)), mlp=mixture(device, top_k), first=first)
 
 
 def rank_loss(model, device, routing, step, rank):

@@ -104,13 +104,14 @@ def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
     }
     window = config.sliding_window
     qwen = {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0}
-    for family, own in {
+    families: dict[str, dict[str, Any]] = {
         "llama": {"attention_bias": config.o_bias, "mlp_bias": config.mlp_bias},
         "mistral": {"sliding_window": window},
         "qwen2": qwen,
         "mixtral": {"sliding_window": window, **{key: getattr(config, ours, 1) for ours, key in _EXPERTS.items()}},
         "qwen3": {**qwen, "attention_bias": config.o_bias},
-    }.items():
+    }
+    for family, own in families.items():
         candidate = {"architectures": [f"{family.capitalize()}ForCausalLM"], "model_type": family, **common, **own}
         fits = family != "llama" or config.hidden_size % config.num_attention_heads == 0  # transformers insists
         if fits and not differences(config, from_hf_config(candidate, "the model")):
