@@ -58,6 +58,12 @@ def balance_experts(
     return loads
 
 
+def forget_load(model: Module) -> None:
+    """So that earlier forwards count in no step."""
+    for _, router in _routers(model):
+        router.tally.load[:] = 0
+
+
 def _routers(model: Module) -> list[tuple[str, Router]]:
     """Each under the name of its layer."""
     modules = named_modules(platform_for(model).modules, model)

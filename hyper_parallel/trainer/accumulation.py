@@ -26,8 +26,14 @@ def summed_loss(meshes: Meshes) -> LossFunction:
 
 
 class Accumulation:
-    def __init__(self, model: Any, loss_function: LossFunction, reduce_every_micro_batch: bool) -> None:
-        self.parts = [model]
+    def __init__(
+        self,
+        model: Any,
+        loss_function: LossFunction,
+        reduce_every_micro_batch: bool,
+        auxiliary_loss: Callable[[Any], Tensor | None] = lambda model: None,
+    ) -> None:
+        self.parts, self._auxiliary_loss = [model], auxiliary_loss
         self._model, self._loss_function, self._reduce_each = model, loss_function, reduce_every_micro_batch
 
     def __call__(
@@ -49,4 +55,5 @@ class Accumulation:
 
     def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
         logits = self._model(micro_batch.input_ids, **micro_batch.extras)
-        return self._loss_function(logits, micro_batch.labels) * weight
+        loss, extra = self._loss_function(logits, micro_batch.labels), self._auxiliary_loss(self._model)
+        return (loss if extra is None else loss + extra) * weight

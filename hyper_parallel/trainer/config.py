@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from typing_extensions import Self
 
-from hyper_parallel.models import LlamaConfig
+from hyper_parallel.models import MoEConfig
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -17,13 +17,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class ModelConfig(LlamaConfig):
+class ModelConfig(MoEConfig):
     name: Literal["llama", "moe", "hf"] = Field("llama", description="The architecture.")
     weights_path: str | None = Field(None, description="A Hugging Face folder or hub name to start from.")
     tokenizer_path: str | None = Field(None, description="A Hugging Face tokenizer; by default, UTF-8 bytes.")
-    num_experts: int = Field(8, ge=1, description="`moe` only: experts in each layer.")
-    num_experts_per_tok: int = Field(2, ge=1, description="`moe` only: experts that each token visits.")
-    router_aux_loss_coef: float = Field(0.01, ge=0, description="`moe` only: weight of the load-balance loss.")
 
 
 class DataConfig(Section):
@@ -47,6 +44,9 @@ class AcceleratorConfig(Section):
     cp: int = Field(1, ge=1, description="Context-parallel ranks.")
     pp: int = Field(1, ge=1, description="Pipeline ranks.")
     ep: int = Field(1, ge=1, description="Expert-parallel ranks, borrowed from `dp_shard`.")
+    ep_chunks: int | None = Field(
+        None, ge=1, le=1024, description="Send tokens to experts in this many parts, and compute while they travel."
+    )
     sequence_parallel: bool = Field(True, description="With `tp`, also cut the sequence between the blocks.")
     cp_mode: Literal["ring", "ulysses", "gather"] = Field(
         "ring", description="With `cp`: pass keys round a ring, trade tokens for heads, or gather all keys."

@@ -19,6 +19,7 @@ from hyper_parallel.trainer.census import count_parameters
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.corpus import load_samples
 from hyper_parallel.trainer.data import Batch, Batches
+from hyper_parallel.trainer.experts import Routing
 from hyper_parallel.trainer.hardware import choose_hardware
 from hyper_parallel.trainer.meshes import Meshes
 from hyper_parallel.trainer.parallelize import build_part, fill_weights
@@ -46,7 +47,8 @@ class Trainer:
         self.batches = Batches(
             self._samples, config, meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
         )
-        self.forward_backward = _passes(config, meshes)
+        self._routing = Routing(config, meshes)
+        self.forward_backward = _passes(config, meshes, self._routing)
         self.parts = self.forward_backward.parts
         checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
         fill_weights(self.parts, config, blank=checkpoint is not None)
@@ -99,10 +101,11 @@ class Trainer:
             row["loss_scale"] = scale
         if self.scaler or skipped:
             row["skipped"] = skipped
-        return row
+        return {**row, **self._routing.end_step(self.parts, skipped=skipped)}
 
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         """The loss of a whole batch, and this rank's shards of its gradients times `scale`."""
+        self._routing.begin_step(self.parts, batch)
         loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
         return self.meshes.total(loss) / scale, grads
 
@@ -170,8 +173,8 @@ class Trainer:
         return f"{cause}Saved step {step}, metrics.jsonl and run.json in {train.checkpoint.folder}.{again}"
 
 
-def _passes(config: Config, meshes: Meshes) -> Accumulation | Pipeline:
+def _passes(config: Config, meshes: Meshes, routing: Routing) -> Accumulation | Pipeline:
     sizes = config.train.accelerator
     if sizes.pp > 1:
-        return Pipeline(config, meshes, summed_loss(meshes))
-    return Accumulation(build_part(config, meshes), summed_loss(meshes), sizes.reduce_every_micro_batch)
+        return Pipeline(config, meshes, summed_loss(meshes), routing.loss)
+    return Accumulation(build_part(config, meshes), summed_loss(meshes), sizes.reduce_every_micro_batch, routing.loss)

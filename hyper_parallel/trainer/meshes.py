@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hyper_parallel.dtensor import init_device_mesh
+from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.runtime.process_group import current_world
@@ -19,11 +19,13 @@ class Meshes:
         shape = [getattr(train.accelerator, axis) for axis in AXES]
         self._sent_before = current_world().bytes_sent.copy()
         self.world = init_device_mesh(train.device, shape, mesh_dim_names=AXES)
-        # Context-parallel ranks hold different tokens, so fully_shard sums over them too.
-        sharding = "dp_shard" if train.accelerator.cp == 1 else _WITH_CP
-        if sharding == _WITH_CP:
-            self.world["dp_shard", "cp"].flatten(_WITH_CP)
-        self.weights = self.world["dp_replicate", sharding]
+        self.weights = _for_sharding(self.world)
+        self.experts: DeviceMesh | None = None  # the ranks that hold different experts
+        self.expert_weights = self.weights  # those that hold the same
+        if (ep := train.accelerator.ep) > 1:
+            finer = [*shape[:2], shape[2] // ep, ep, *shape[3:]]
+            with_ep = init_device_mesh(train.device, finer, mesh_dim_names=(*AXES[:3], "ep", *AXES[3:]))
+            self.experts, self.expert_weights = with_ep["ep"], _for_sharding(with_ep)
         self.stages = self.world["pp"] if train.accelerator.pp > 1 else None
         # Ranks that differ in these two read different samples.
         replica, shard = map(self.world.get_local_rank, ("dp_replicate", "dp_shard"))
@@ -48,3 +50,11 @@ class Meshes:
         memory = get_platform().memory
         own = memory.from_numpy(np.array(flags, np.float32), self.everyone.device_type)
         return [bool(n) for n in memory.to_numpy(self.everyone.all_reduce([own], "agreeing on what is next")()[0])]
+
+
+def _for_sharding(world: DeviceMesh) -> DeviceMesh:
+    """Context-parallel ranks hold different tokens, so fully_shard sums over them too."""
+    if world.size("cp") == 1:
+        return world["dp_replicate", "dp_shard"]
+    world["dp_shard", "cp"].flatten(_WITH_CP)
+    return world["dp_replicate", _WITH_CP]

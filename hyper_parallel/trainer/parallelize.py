@@ -7,9 +7,10 @@ from typing import Any
 
 from hyper_parallel.fsdp import MixedPrecisionPolicy, fully_shard, init_empty_weights, materialize
 from hyper_parallel.models import Llama
-from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
+from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
 from hyper_parallel.recompute import apply_activation_checkpointing
 from hyper_parallel.tensor_parallel import parallelize_module
+from hyper_parallel.trainer.architectures import new_model
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
 from hyper_parallel.trainer.meshes import Meshes
 
@@ -20,7 +21,7 @@ def build_part(
     """The model, or some layers of it, with no values yet: see `fill_weights`."""
     train = config.train
     with init_empty_weights():
-        model = Llama(config.model, seed=train.seed, layers=layers, first=first, last=last)
+        model = new_model(config, layers, first, last)
     _split(model, train.accelerator, meshes)
     recompute = train.gradient_checkpointing
     if recompute.activation_checkpoint != "off":
@@ -42,6 +43,8 @@ def _split(model: Llama, sizes: AcceleratorConfig, meshes: Meshes) -> None:
     if sizes.cp > 1:
         plan = context_parallel_plan(model, sizes.cp_mode, balanced_inputs=True, tensor_parallel_size=sizes.tp)
         parallelize_module(model, meshes.world["cp"], plan)
+    if meshes.experts and len(model.model.layers):
+        parallelize_module(model, meshes.experts, expert_parallel_plan(model, chunks=sizes.ep_chunks))
 
 
 def _shard(model: Llama, train: TrainConfig, meshes: Meshes) -> None:
@@ -49,7 +52,10 @@ def _shard(model: Llama, train: TrainConfig, meshes: Meshes) -> None:
     if (precision := train.mixed_precision).enabled:
         options["mp_policy"] = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype)
     for layer in model.model.layers:
-        fully_shard(layer, reshard_after_forward=train.accelerator.reshard_after_forward, **options)
+        own = {**options, "reshard_after_forward": train.accelerator.reshard_after_forward}
+        if meshes.experts:
+            fully_shard(layer.mlp.experts, **{**own, "mesh": meshes.expert_weights})
+        fully_shard(layer, **own)
     # Backward starts with the head, so freeing it after forward would save nothing.
     fully_shard(model, reshard_after_forward=False, **options)
     model.set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks

@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.moe_config import MOE_KEYS
 from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.layouts import fit_to_ranks
 from hyper_parallel.trainer.metrics import check_files_are_ours
 from hyper_parallel.trainer.resume import check_resumable
-
-_MOE_KEYS = {"num_experts", "num_experts_per_tok", "router_aux_loss_coef"}
 
 
 def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) -> Config:
@@ -30,14 +29,16 @@ def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) ->
 
 def _check_features(config: Config) -> None:
     model = config.model
-    if model.name != "llama":
-        raise UsageError(f"The trainer cannot build model.name {model.name!r}. Use 'llama'.")
+    if model.name not in ("llama", "moe"):
+        raise UsageError(f"The trainer cannot build model.name {model.name!r}. Use 'llama' or 'moe'.")
     for name in ("weights_path", "tokenizer_path"):
         if getattr(model, name) is not None:
             raise UsageError(f"The trainer cannot use model.{name}. Leave it out, to train from scratch on bytes.")
-    changed = sorted(key for key in _MOE_KEYS if getattr(model, key) != type(model).model_fields[key].default)
+    changed = sorted(key for key in MOE_KEYS if getattr(model, key) != type(model).model_fields[key].default)
     if changed and model.name != "moe":
         raise UsageError(f"model.{changed[0]} means nothing to a {model.name} model. Remove it, or set name: moe.")
+    if model.name == "moe" and model.mlp_bias:
+        raise UsageError("Experts have no biases. Leave model.mlp_bias out.")
 
 
 def check_backend(backend: str) -> None:

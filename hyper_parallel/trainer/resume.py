@@ -17,6 +17,7 @@ from hyper_parallel.trainer.config import Config, ModelConfig, dotted_fields
 PATTERN = "step-" + "[0-9]" * 8
 # These change how a model is trained, and not what its weights mean.
 _FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
+_FREE_MODEL_KEYS |= {"router_z_loss_coef"}
 _CHANGE_THE_CURVE = ("model.", "data.max_seq_len", "train.optimizer.", "train.mixed_precision.", "train.seed")
 
 
@@ -81,4 +82,5 @@ def _identity(model: ModelConfig) -> dict[str, Any]:
     values = model.model_dump(exclude=_FREE_MODEL_KEYS)
     # By the last name alone: a run may move to a machine that keeps its files elsewhere.
     paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}
+    values["router_bias_update_rate"] = "above 0" if model.router_bias_update_rate else 0  # whether there is a bias
     return {**values, **paths, "num_key_value_heads": model.kv_heads, "head_dim": model.head_size}

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from hyper_parallel import full_grad
+from hyper_parallel import DeviceMesh, balance_experts, full_grad, get_rank, router_loss
 from hyper_parallel.errors import UsageError
-from hyper_parallel.models import Llama
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer import Config, Trainer
+from hyper_parallel.trainer.architectures import new_model
 from hyper_parallel.trainer.corpus import load_samples
 from hyper_parallel.trainer.data import Batches
 from hyper_parallel.trainer.schedule import learning_rate
@@ -64,7 +64,7 @@ def every_gradient(config):
 def train_plainly(config):
     """The same run with no sharding, accumulation or trainer. Each row also has the step's gradients by name."""
     platform, settings = get_platform(), config.train.optimizer
-    model = Llama(config.model, seed=config.train.seed)
+    model = new_model(config)
     names, parameters = zip(*named_parameters(platform.modules, model))
     optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
     batches = Batches(
@@ -79,7 +79,8 @@ def train_plainly(config):
 
         def mean_loss(batch=batch):
             count = int((platform.memory.to_numpy(batch.labels) >= 0).sum())
-            return platform.ops.cross_entropy(model(batch.input_ids, **batch.extras), batch.labels) / count
+            loss = platform.ops.cross_entropy(model(batch.input_ids, **batch.extras), batch.labels) / count
+            return loss + router_loss(model) if config.model.name == "moe" else loss
 
         loss, grads = platform.autograd.value_and_grad(mean_loss, parameters)
         grads = [platform.memory.to_numpy(grad) for grad in grads]
@@ -88,6 +89,9 @@ def train_plainly(config):
         optimizer.param_groups[0]["lr"] = learning_rate(settings, step, config.train.max_steps)
         optimizer.step([platform.memory.from_numpy(grad * factor, "cpu") for grad in grads])
         rows.append({"loss": float(loss), "grad_norm": norm, "grads": dict(zip(names, grads))})
+        if config.model.name == "moe":
+            loads = balance_experts(model, DeviceMesh("cpu", [get_rank()]))
+            rows[-1]["expert_load"] = [load.tolist() for load in loads.values()]
     return rows
 
 
