@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.checkpoint import CheckpointError
+    from hyper_parallel.verification import AuditError
 
     if args.stop_after is not None and args.stop_after < 1:
         raise UsageError(f"--stop-after must be 1 or more, not {args.stop_after}.")
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"hyper-parallel: warning: {message}\n"
     try:
         return _train(args, extra, started)
-    except CheckpointError as error:
+    except (AuditError, CheckpointError) as error:
         raise UsageError(str(error)) from None
 
 

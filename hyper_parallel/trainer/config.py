@@ -146,6 +146,7 @@ class TrainConfig(Section):
         description="Samples in a forward. null is a rank's whole share, or with `pp` a size that fills the pipeline.",
     )
     seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
+    audit: bool = Field(True, description="Check that the first step trains all weights, and all replicas alike.")
     accelerator: AcceleratorConfig = AcceleratorConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mixed_precision: MixedPrecisionConfig = MixedPrecisionConfig()

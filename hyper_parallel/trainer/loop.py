@@ -30,6 +30,7 @@ from hyper_parallel.trainer.resume import PATTERN, Progress, changed_settings, c
 from hyper_parallel.trainer.saving import Saver
 from hyper_parallel.trainer.schedule import learning_rate
 from hyper_parallel.trainer.stopping import Termination
+from hyper_parallel.verification import FirstStepAudit
 
 
 class Trainer:
@@ -62,6 +63,7 @@ class Trainer:
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
+        self._audit = FirstStepAudit(self.parts, self.optimizer, pp_mesh=meshes.stages) if train.audit else None
 
     def run(self, stop_after: int | None = None) -> list[Row]:
         """Train to `max_steps`, step `stop_after` or SIGTERM, and save. Returns the rows that it logged."""
@@ -95,6 +97,8 @@ class Trainer:
         lr = learning_rate(train.optimizer, step, train.max_steps)
         if not (skipped := overflows or diverges):
             self._update(lr, grads)
+            if self._audit and norm:  # without any gradient, nothing has to move
+                self._audit.check()
         self.steps_done, self._samples_done = step, self._samples_done + train.global_batch_size
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens}
         if self.scaler:

@@ -7,8 +7,10 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel import AuditError, FirstStepAudit
+from hyper_parallel.trainer import Trainer
 from tests.pipeline import toy
 from tests.pipeline.test_compositions import CONFIG, Llama, llama, named, pipelined, sharder
+from tests.trainer.runs import small_config
 
 
 def native_optimizer(parameters, lr=0.1):
@@ -121,3 +123,19 @@ def test_the_copies_of_a_tie_across_stages_are_compared(device, rates):
     else:
         with pytest.raises(AuditError, match=r"'model.embed_tokens.weight' is updated differently"):
             audit.check()
+
+
+def train_with_a_stale_optimizer(config):
+    trainer = Trainer(config)
+    trainer.optimizer.step = lambda grads: None
+    try:
+        return trainer.step()["step"]
+    except AuditError as error:
+        return str(error)
+
+
+def test_the_trainer_audits_unless_told_not_to(pool, backend, tmp_path):
+    ranks, config = pool.shared(backend, 2), small_config(tmp_path, {"train.accelerator.pp": 2})
+    first, second = ranks.run(train_with_a_stale_optimizer, config)
+    assert first == second and "unchanged by the step" in first
+    assert ranks.run(train_with_a_stale_optimizer, config.with_values({"train.audit": False})) == [1, 1]
