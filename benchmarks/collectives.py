@@ -107,7 +107,7 @@ def on_each_rank(folder: Path, seconds: float) -> None:
         for kind, answer in zip(KINDS, answers):
             calls = {name: build(kind, values + rank) for name, build in contenders.items()}
             for name, call in calls.items():
-                result = call()
+                result = [call() for _ in range(3)][-1]  # the first calls also page their buffers in
                 assert np.array_equal(result if name == "mpich" else platform.memory.to_numpy(result), answer), name
             results[f"{kind} {size}"] = take_turns(calls, count, seconds / 9)
     if rank == 0:

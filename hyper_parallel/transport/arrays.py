@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import ml_dtypes
@@ -43,13 +43,24 @@ def reduce_into(out: Array, parts: Sequence[Array], op: ReduceOp, scale: float =
 
     `out` may be one of the first two parts.
     """
-    combine = _UFUNCS[op]
-    if out.size <= _BLOCK:
-        _quietly(_reduce_block, out, parts, combine, scale)
-        return
+    reduce = _reduce_block if out.size <= _BLOCK else _reduce_by_blocks
+    # Overflow is data here, and no cause for a warning: loss scaling looks for it.
+    if _error_state is None:
+        with np.errstate(all="ignore"):
+            return reduce(out, parts, _UFUNCS[op], scale)
+    get, put = _error_state
+    before = get()
+    put([before[0], 0, None])
+    try:
+        reduce(out, parts, _UFUNCS[op], scale)
+    finally:
+        put(before)
+
+
+def _reduce_by_blocks(out: Array, parts: Sequence[Array], combine: np.ufunc, scale: float) -> None:
     for start in range(0, out.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        _quietly(_reduce_block, out[block], [part[block] for part in parts], combine, scale)
+        _reduce_block(out[block], [part[block] for part in parts], combine, scale)
 
 
 def _reduce_block(out: Array, parts: Sequence[Array], combine: np.ufunc, scale: float) -> None:
@@ -64,17 +75,3 @@ def _reduce_block(out: Array, parts: Sequence[Array], combine: np.ufunc, scale: 
         total *= scale
     if total is not out:
         out[:] = total
-
-
-def _quietly(function: Callable[..., None], *args: Any) -> None:
-    """Call with numpy's warnings off. Overflow is data here: loss scaling looks for it."""
-    if _error_state is None:
-        with np.errstate(all="ignore"):
-            return function(*args)
-    get, put = _error_state
-    before = get()
-    put([before[0], 0, None])
-    try:
-        function(*args)
-    finally:
-        put(before)

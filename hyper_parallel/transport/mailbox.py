@@ -59,7 +59,8 @@ class Mailbox:
         self._arrived: dict[tuple[int, int], tuple[int, int]] = {}
         self._handed: dict[int, tuple[str, list[int]]] = {}
         self._reading = threading.Lock()
-        self._spin = _SPIN_SECONDS if len(ranks) <= usable_cores() else _CROWDED_SPIN_SECONDS
+        crowded = len(ranks) > usable_cores()
+        self._spin, self._eager_reads = (_CROWDED_SPIN_SECONDS, range(1)) if crowded else (_SPIN_SECONDS, range(16))
         self._swept = time.monotonic()
         self._aborted = self.closed = False
         monitor.on_tick(self._tend)
@@ -106,10 +107,12 @@ class Mailbox:
     def collect(self, peer: int, tag: int) -> tuple[int, int]:
         """Wait for what the peer posts under a tag, and return its offset and bytes."""
         key, arrived = (peer, tag), self._arrived
-        if key not in arrived:
+        for _ in self._eager_reads:  # in step, the peer is microseconds away, which is what a wait takes to set up
+            if key in arrived:
+                return arrived.pop(key)
             self.read_notes()
-            if key not in arrived:
-                self.wait_until(lambda: key in arrived, (peer,))
+        if key not in arrived:
+            self.wait_until(lambda: key in arrived, (peer,))
         return arrived.pop(key)
 
     def view(self, peer: int, offset: int, nbytes: int) -> Array:

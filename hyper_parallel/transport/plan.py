@@ -40,11 +40,12 @@ class Bundle(NamedTuple):
     def pack(self, arrays: Sequence[Array], index: int, parcel: Array) -> Array:
         """Copy run `index` of each array into its place."""
         packed: Array = np.ndarray(self.length, self.dtype, parcel, self.offset)
-        run = self.in_place(arrays, index)
-        if run is None:
-            np.concatenate(self.runs(arrays, index), out=packed)
+        recipe = self.recipes[index]
+        if len(recipe) == 1:
+            number, part = recipe[0]
+            packed[...] = arrays[number][part] if number >= 0 else part
         else:
-            packed[:] = run
+            np.concatenate(self.runs(arrays, index), out=packed)
         return packed
 
     def in_place(self, arrays: Sequence[Array], index: int) -> Array | None:

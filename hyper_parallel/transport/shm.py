@@ -11,9 +11,11 @@ from hyper_parallel.transport.arrays import Array, ReduceOp, reduce_into
 from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
 from hyper_parallel.transport.outbox import block_size
-from hyper_parallel.transport.plan import GatherPlan, Plan, unpack
+from hyper_parallel.transport.plan import LARGE_BYTES, Bundle, GatherPlan, Move, Plan, unpack
 from hyper_parallel.transport.pool import POOL
 from hyper_parallel.transport.referee import Verdict
+
+_BEYOND_CACHE = 4 << 20
 
 
 class ShmTransport:
@@ -69,10 +71,15 @@ class ShmChannel:
     def all_gather(self, plan: GatherPlan, pieces: Sequence[Array], results: Array, tag: int) -> Wait:
         mailbox = self._mailbox
         block = mailbox.stage(plan.block_size, len(self._ranks))
-        for bundle in plan.bundles:
-            bundle.pack(pieces, 0, block.memory)
-        mailbox.post(self._peers, tag, block.offset, plan.nbytes)
-        unpack(plan.all_moves[self._index], block.memory, results)
+        if plan.nbytes < _BEYOND_CACHE:
+            for bundle in plan.bundles:
+                bundle.pack(pieces, 0, block.memory)
+            mailbox.post(self._peers, tag, block.offset, plan.nbytes)
+            unpack(plan.all_moves[self._index], block.memory, results)
+        else:
+            for bundle, moves in zip(plan.bundles, plan.moves[self._index]):
+                _pack_and_keep(bundle, moves, pieces, block.memory, results)
+            mailbox.post(self._peers, tag, block.offset, plan.nbytes)
         block.release()
 
         def wait() -> None:
@@ -113,16 +120,32 @@ class ShmChannel:
         self, plan: Plan, inputs: Sequence[Array], run: int, results: Array, op: ReduceOp, scale: float, tag: int
     ) -> None:
         mailbox, nbytes = self._mailbox, plan.nbytes
-        offsets, parcels = [], []
+        arrivals = []
         for peer in self._peers:
-            offsets.append(mailbox.collect(peer, tag)[0])
-            parcels.append(mailbox.view(peer, offsets[-1], nbytes))
+            offset, _ = mailbox.collect(peer, tag)
+            arrivals.append((peer, offset, mailbox.view(peer, offset, nbytes)))
         for bundle in plan.bundles:
             own = bundle.in_place(inputs, run)
             if own is None:  # the first two parts are read before the results are written
                 own = bundle.pack(inputs, run, results if self._index < 2 else POOL.take(nbytes))
-            parts = list(map(bundle.within, parcels))
+            dtype, start, length, _ = bundle
+            parts: list[Array] = []
+            for _, _, parcel in arrivals:
+                parts.append(np.ndarray(length, dtype, parcel, start))
             parts.insert(self._index, own)
-            reduce_into(bundle.within(results), parts, op, scale)
-        for peer, offset in zip(self._peers, offsets):
+            reduce_into(np.ndarray(length, dtype, results, start), parts, op, scale)
+        for peer, offset, _ in arrivals:
             mailbox.release(peer, offset, nbytes)
+
+
+def _pack_and_keep(bundle: Bundle, moves: list[Move], pieces: Sequence[Array], parcel: Array, results: Array) -> None:
+    """Copy this rank's pieces into the parcel and the results, a large one by slices, so that it is fetched once."""
+    piece = bundle.in_place(pieces, 0)
+    if piece is None or not moves:
+        unpack(moves, bundle.pack(pieces, 0, parcel).view(np.uint8), results)
+        return
+    source, packed, kept = piece.view(np.uint8), bundle.within(parcel).view(np.uint8), results[moves[0][0]]
+    for start in range(0, source.size, LARGE_BYTES):
+        end = start + LARGE_BYTES
+        packed[start:end] = source[start:end]
+        kept[start:end] = source[start : min(end, kept.size)]  # a whole may end within this piece

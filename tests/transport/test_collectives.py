@@ -68,6 +68,15 @@ def test_random_collectives_give_the_bits_of_a_sum_in_rank_order(platform, size,
             assert_bits(platform, wait(), expected)
 
 
+@pytest.mark.ranks(3, backends=("torch",))
+def test_a_gather_too_large_for_the_cache_has_wholes_that_end_anywhere(platform):
+    group, sizes = platform.comm.group(None, "cpu"), [1_100_001, 5, 0, 7, 300_000, 70_000]
+    wholes = [values(i, 0, 3 * size, "float32") for i, size in enumerate(sizes)]
+    pieces = [platform.memory.from_numpy(np.split(whole, 3)[group.index], "cpu") for whole in wholes]
+    expected = [whole[:count] for whole, count in zip(wholes, [2_400_000, 11, 0, 21, 300_001, 210_000])]
+    assert_bits(platform, group.all_gather(pieces, [whole.shape for whole in expected], "gathering")(), expected)
+
+
 @pytest.mark.ranks(2, links=LINKS)
 def test_overflow_is_a_result_and_not_an_error(platform):
     huge = [platform.memory.from_numpy(np.full(3, np.finfo(name).max, name), "cpu") for name in ("float16", "float32")]
