@@ -17,7 +17,7 @@ import numpy as np
 from hyper_parallel.transport.arrays import Array
 
 PAGE = mmap.PAGESIZE
-_WORTH_EVICTING = 1 << 16  # one page fault maps this much anyway
+
 
 # Python's mmap keeps a descriptor for each mapping, and a deep model would run out of them.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -60,18 +60,6 @@ def map_segment(segment: int, offset: int, nbytes: int, *, populate: bool = Fals
 def discard(mapping: Array) -> None:
     """Give a mapping's pages back to the system, for every process that maps them."""
     _libc.madvise(mapping.ctypes.data, mapping.size, mmap.MADV_REMOVE)
-
-
-def pages_outside(mapping: Array, kept: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Address and length of each long run of whole pages that lies between the `kept` ranges, which are in order."""
-    gaps = zip([0, *(end for _, end in kept)], [*(start for start, _ in kept), mapping.size])
-    runs = [(-(-start // PAGE) * PAGE, end // PAGE * PAGE) for start, end in gaps]
-    return [(mapping.ctypes.data + start, end - start) for start, end in runs if end - start >= _WORTH_EVICTING]
-
-
-def evict(address: int, nbytes: int) -> None:
-    """Drop whole pages from this process's resident set. Their contents stay, and come back when touched."""
-    _libc.madvise(address, nbytes, mmap.MADV_DONTNEED)
 
 
 def _shortage(nbytes: int, code: int, reason: str | None) -> MemoryError:

@@ -216,6 +216,5 @@ def test_shared_wholes_show_every_ranks_piece_or_no_rank_has_them(platform, devi
         (whole,), (piece,) = shared
         memory.write(piece, memory.from_numpy(np.full((2, 3), group.index + 1, np.float32), device))
         group.barrier("having written")
-        group.evict([whole])
         expected = np.repeat(np.arange(group.size) + 1, 6).reshape(-1, 3)[:-1]
         assert_equal(platform, whole, expected, "layout.write-through")

@@ -22,11 +22,6 @@ def mapped_bytes():
     return sum(int(end, 16) - int(start, 16) for start, end in (line.split("-") for line in lines))
 
 
-def resident_bytes():
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("RssShmem")) * 1024
-
-
 def sum_of_ones(platform, count=4):
     tensor = platform.memory.from_numpy(np.ones(count, "float32"), "cpu")
     return platform.memory.to_numpy(platform.comm.group(None, "cpu").all_reduce([tensor], "summing")()[0])
@@ -54,16 +49,12 @@ def test_nothing_is_shared_over_gloo_or_alone(platform):
 
 
 @pytest.mark.ranks(2, fresh=True)
-def test_evicted_pages_keep_their_values_and_the_last_tensor_frees_them(platform):
+def test_the_last_tensor_over_shared_pages_frees_them(platform):
     group, descriptors = platform.comm.group(None, "cpu"), len(os.listdir("/proc/self/fd"))
     wholes, pieces = group.share([(0,), (16 * MIB,)], [(0,), (8 * MIB,)], ["uint8"] * 2, "sharing")
     assert len(os.listdir("/proc/self/fd")) == descriptors
     platform.memory.host_array(pieces[1])[:] = 1
     group.barrier("writing")
-    assert platform.memory.host_array(wholes[1]).all()
-    before = resident_bytes()
-    group.evict(wholes)
-    assert 7 * MIB < before - resident_bytes() < 9 * MIB
     assert platform.memory.host_array(wholes[1]).all()
     del wholes
     assert mapped_bytes() >= 16 * MIB

@@ -84,9 +84,6 @@ class Group(Protocol[T]):
         Each tensor has a storage of its own, and the memory is freed when all ranks have dropped all of them.
         """
 
-    def evict(self, wholes: Sequence[T]) -> None:
-        """Stop counting the other ranks' pieces of one `share` as resident here, until they are next read."""
-
     def note(self, doing: str) -> None:
         """Record a step that all ranks must take, so that a divergence is named by it. It moves no data."""
 

@@ -29,9 +29,6 @@ class GroupBase(Generic[T]):
     ) -> tuple[list[T], list[T]] | None:
         return None
 
-    def evict(self, wholes: Sequence[T]) -> None:
-        pass
-
     def _close(self) -> None:
         self._open = False
 

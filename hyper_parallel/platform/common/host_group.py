@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -15,7 +14,6 @@ import numpy as np
 
 from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, T
 from hyper_parallel.platform.common.group_base import GroupBase
-from hyper_parallel.transport import segments
 from hyper_parallel.transport.api import Message, Wait
 from hyper_parallel.transport.arrays import DTYPES, Array, ReduceOp
 from hyper_parallel.transport.monitor import digest
@@ -47,7 +45,6 @@ class HostGroup(GroupBase[T]):
         self._channel = self._transport.channel(ranks)
         self._messages = messages  # how many have gone from one global rank to another
         self._plans: dict[tuple[object, ...], Plan] = {}
-        self._foreign_pages: dict[int, list[tuple[int, int]]] = {}  # of each share, by `_share_key`
         self._others = [(index, rank) for index, rank in enumerate(ranks) if index != self.index]
 
     def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
@@ -128,21 +125,10 @@ class HostGroup(GroupBase[T]):
             return None
         own = [(start + self.index * size * kind.itemsize) for start, size, kind in zip(starts, sizes, kinds)]
         wholes = self._tensors(zip(shapes, kinds, starts), memory)
-        if key := self._share_key(wholes):
-            kept = [(start, start + size * kind.itemsize) for start, size, kind in zip(own, sizes, kinds)]
-            self._foreign_pages[key] = segments.pages_outside(memory, kept)
-            weakref.finalize(memory, self._foreign_pages.pop, key, None)
         return wholes, self._tensors(zip(piece_shapes, kinds, own), memory)
-
-    def evict(self, wholes: Sequence[T]) -> None:
-        for address, nbytes in self._foreign_pages.get(self._share_key(wholes), ()):
-            segments.evict(address, nbytes)
 
     def note(self, doing: str) -> None:
         self._ledger.note(doing)
-
-    def _share_key(self, wholes: Sequence[T]) -> int:
-        return next((self._memory.storage_key(whole) for whole in wholes if 0 not in whole.shape), 0)
 
     def _arrays(self, tensors: Sequence[T], doing: str) -> list[Array]:
         self._check_inputs(tensors, doing)
