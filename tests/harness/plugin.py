@@ -67,7 +67,13 @@ def pytest_collection_modifyitems(config, items):
         return params.get("backend") in backends and can_link
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    items[:] = sorted(filter(applies, items), key=_pooled_ranks)
+
+
+def _pooled_ranks(item):
+    """Tests that can share their ranks run in a row."""
+    params = item.callspec.params if item.get_closest_marker("ranks") else {}
+    return [params.get(name, "") for name in ("backend", "link")], params.get("size", 0) > 4 and params["size"]
 
 
 def _has_gloo():

@@ -1,6 +1,7 @@
 """A process that imports a framework once and forks ranks. It runs no op: MindSpore hangs if forked after one."""
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -14,6 +15,9 @@ def serve(address, backend):
     importlib.import_module(backend)
     with contextlib.suppress(ImportError):  # for gloo, and what torch.optim loads on first use
         importlib.import_module("torch._dynamo" if backend == "torch" else "torch.distributed")
+    for name in ("hyper_parallel", "pytest"):
+        importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection copies every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(EOFError):
         while True:
