@@ -42,6 +42,10 @@ class Torch:
         with self.torch.no_grad():
             tensor.add_(1)
 
+    def differentiate(self, module, x):
+        """The gradients of a module's parameters, with the module itself as the function."""
+        return self.torch.autograd.grad(module(x).sum(), list(module.parameters()))
+
     def build_deferred(self, build):
         with self.torch.device("meta"):
             return build()
@@ -103,6 +107,9 @@ class MindSpore:
     def change_in_place(self, tensor):
         with self.ms._no_grad():
             tensor.copy_(tensor + 1)
+
+    def differentiate(self, module, x):
+        return self.ms.value_and_grad(module, None, module.trainable_params())(x)[1]
 
     def build_deferred(self, build):
         with hp.init_empty_weights():

@@ -18,7 +18,7 @@ from hyper_parallel.fsdp.table import GatheringTable
 from hyper_parallel.fsdp.unit import Unit
 from hyper_parallel.platform import platform_for
 from hyper_parallel.platform.api import Group, Module, Platform, Tensor
-from hyper_parallel.platform.common.walk import join_names, named_modules
+from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
 
 M = TypeVar("M")
@@ -53,10 +53,11 @@ def fully_shard(
     if not roots:
         raise ValueError("fully_shard needs a module, or a list of at least one.")
     platform, *_ = map(platform_for, roots)
-    _check_options(platform, roots, reshard_after_forward, mp_policy, offload_policy)
+    _check_options(reshard_after_forward, mp_policy, offload_policy)
     ignored = {id(parameter) for parameter in _checked_ignored(platform, ignored_params)}
     mesh = _checked_mesh(platform, mesh)
     members, inner = _members(platform, roots)
+    _check_unsharded(platform, roots, members)
     _check_parameters(platform, members, mesh, ignored)
 
     # Counted for each mesh: replicas compare labels too, and their shard groups may have served other models.
@@ -68,6 +69,8 @@ def fully_shard(
         _share_buffers(unit, path, member, mesh)
         guard_initializers(member)
     unit.settle()
+    for _, member in members:
+        platform.guards.refresh(member)
     below = [other for child in inner for other in unit_of(child).family]
     unit.family = list(dict.fromkeys([unit, *unit.lenders, *below]))
     for root in roots:
@@ -136,18 +139,7 @@ def _name_inner_units(platform: Platform, root: Module) -> None:
             unit_of(module).rename(f"'{path}'")
 
 
-def _check_options(platform: Platform, roots: Sequence[Module], reshard: object, mp: object, offload: object) -> None:
-    for root in roots:
-        table = platform.modules.parameter_table(root)
-        name = type(root).__name__
-        if isinstance(root, FSDPModule) or sum(root is other for other in roots) > 1:
-            raise ValueError(f"fully_shard was applied to this {name} twice. Apply it to each module once.")
-        if isinstance(table, GatheringTable) or any(
-            isinstance(platform.modules.parameter_table(member), GatheringTable)
-            for _, member in _members(platform, [root])[0]
-            if _has_owner_above(member, root, platform)
-        ):
-            raise ValueError(f"A parent of this {name} is already sharded. Apply fully_shard to inner modules first.")
+def _check_options(reshard: object, mp: object, offload: object) -> None:
     if not (reshard is None or isinstance(reshard, int)):
         raise TypeError(f"reshard_after_forward must be True or False, not {reshard!r}.")
     for value, option, kind in ((mp, "mp_policy", MixedPrecisionPolicy), (offload, "offload_policy", OffloadPolicy)):
@@ -156,12 +148,18 @@ def _check_options(platform: Platform, roots: Sequence[Module], reshard: object,
             raise TypeError(f"{option} must be a hyper_parallel.{kind.__name__}, not a {given}.")
 
 
-def _has_owner_above(member: Module, root: Module, platform: Platform) -> bool:
-    """Whether `member` belongs to a unit that contains `root`, and is not just shared with another."""
-    table = platform.modules.parameter_table(member)
-    owners = {parameter.unit for parameter in table.sharded.values()} if isinstance(table, GatheringTable) else ()
-    parents = [parent for owner in owners for parent in owner.modules]
-    return any(module is root for parent in parents for _, module in named_modules(platform.modules, parent))
+def _check_unsharded(platform: Platform, roots: Sequence[Module], members: list[tuple[str, Module]]) -> None:
+    tables = [platform.modules.parameter_table(member) for _, member in members]
+    taken = [parameter for table in tables if isinstance(table, GatheringTable) for parameter in table.sharded.values()]
+    # A member may also be sharded because another unit shares it. Only a unit that contains the root is an error.
+    owners = [module for unit in {parameter.unit for parameter in taken} for module in unit.modules]
+    enclosed = {id(module) for owner in owners for _, module in named_modules(platform.modules, owner)}
+    for root in roots:
+        name = type(root).__name__
+        if isinstance(root, FSDPModule) or sum(root is other for other in roots) > 1:
+            raise ValueError(f"fully_shard was applied to this {name} twice. Apply it to each module once.")
+        if id(root) in enclosed:
+            raise ValueError(f"A parent of this {name} is already sharded. Apply fully_shard to inner modules first.")
 
 
 def _checked_ignored(platform: Platform, ignored: Iterable[Tensor] | None) -> list[Tensor]:
@@ -192,6 +190,11 @@ def _check_parameters(
     """Before anything is changed."""
     others = set(mesh.mesh.ravel().tolist()) - {mesh.get_rank()}
     for path, module in members:
+        if platform.guards.is_compiled_whole(module) and any(named_parameters(platform.modules, module)):
+            raise ValueError(
+                f"The forward of {path or type(module).__name__!r} is compiled by jit, which would take its gathered "
+                "weights for constants. Remove jit, or apply it to a function that gets the weights as arguments."
+            )
         for name, value in platform.modules.parameter_table(module).items():
             if value is None or id(value) in ignored or sharded_parameter_of(value):
                 continue

@@ -78,7 +78,7 @@ class Forward:
         if self._backward is None and self._prepared:
             drop_prefetches()
             fence([unit for unit in self._prepared if not unit.scope], "ending a forward")
-            if self._root:
+            if self._root and not self._root.scope:  # there, ranks may differ, and they must prefetch alike
                 self._root.last_order = self._order
 
     def _prepare(self, units: list[Unit]) -> None:

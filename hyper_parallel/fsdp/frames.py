@@ -25,7 +25,7 @@ class Entry:
         self.is_running = False
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.is_running:  # `__call__` has led to `forward`
+        if self.is_running:  # the call has led to forward
             return function(*args, **kwargs)
         untraced = self.unit.platform.autograd.untraced
         frame = untraced(_Frame, self, args, kwargs)

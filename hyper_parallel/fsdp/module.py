@@ -108,7 +108,7 @@ class FSDPModule:
 
 def make_sharded(module: Module, unit: Unit) -> None:
     vars(module)[_ENTRY] = Entry(unit)
-    object.__setattr__(module, "__class__", _sharded_class(type(module), unit.platform.modules.forward_name))
+    object.__setattr__(module, "__class__", _sharded_class(type(module)))
 
 
 def unit_of(module: object) -> Unit:
@@ -146,20 +146,23 @@ def _units(module: FSDPModule, recurse: bool) -> list[Unit]:
 
 
 @functools.cache
-def _sharded_class(original: type, forward_name: str) -> type:
+def _sharded_class(original: type) -> type:
+    modules = get_platform().modules
+
     def entering(name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(original, name, None) or get_platform().modules.base.__call__)
+        @functools.wraps(getattr(original, name, None) or modules.base.__call__)
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return self._hyper_parallel_entry.run(getattr(super(sharded, self), name), args, kwargs)
 
+        get_platform().guards.guard_entry(method)
         return method
 
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> None:
         self.discard_deferred_gradients()
         super(sharded, self).zero_grad(*args, **kwargs)
 
-    # `__call__` as well as forward, so that the module's own hooks see whole weights.
-    members: dict[str, Any] = {name: entering(name) for name in ("__call__", forward_name)}
+    # The call as well as forward, so that the module's own hooks see whole weights.
+    members: dict[str, Any] = {name: entering(name) for name in (modules.call_name, modules.forward_name)}
     if hasattr(original, "zero_grad"):
         members["zero_grad"] = zero_grad
     members["__module__"] = original.__module__  # Hugging Face looks its source up by this

@@ -45,6 +45,8 @@ class ShardedParameter:
         self.delivered: Tensor | None = None  # what the engine has handed to autograd, until the leaf gets it
         self.trusts_next_gradient = False
         self.is_watched = False
+        if platform.autograd.requires_grad(self.shard):
+            self.watch()
 
     def __deepcopy__(self, memo: object) -> ShardedParameter:
         return self

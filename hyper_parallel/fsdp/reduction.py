@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -106,7 +107,7 @@ def _scatter(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradient
     if unit.group.size > 1:
         wholes.append(_usage(unit, wholes, unused, unit.group.size))
         shapes.append((len(grads),))
-    doing = f"reducing the gradients of {unit.label}"
+    doing = f"reducing the gradients of {_naming(unit, grads)}"
     return _unless_unused(unit.group.reduce_scatter(wholes, shapes, doing, scale=1 / unit.divide_factor), grads, unused)
 
 
@@ -114,8 +115,17 @@ def _all_reduce(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradi
     assert unit.replicas
     pieces, unused = _filled(unit, grads, widen, whole=False)
     pieces.append(_usage(unit, pieces, unused, 1))
-    doing = f"summing the gradients of {unit.label} over its replicas"
+    doing = f"summing the gradients of {_naming(unit, grads)} over its replicas"
     return _unless_unused(unit.replicas.all_reduce(pieces, doing), grads, unused)
+
+
+def _naming(unit: Unit, grads: Gradients) -> str:
+    """Ranks that have frozen different weights of one size must not agree on it."""
+    if len(grads) == len(unit.parameters):
+        return unit.label
+    names = [parameter.name for parameter in grads]
+    more = f" and {len(names) - 3} more, checksum {zlib.crc32(str(names).encode()):x}" if names[3:] else ""
+    return f"{unit.label} (training {', '.join(names[:3])}{more})"
 
 
 def _filled(unit: Unit, grads: Gradients, widen: bool, *, whole: bool) -> tuple[list[Tensor], tuple[int, ...]]:

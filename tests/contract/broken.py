@@ -144,6 +144,11 @@ def keeps_saved_tensors_unchecked(platform):
     wrap(platform.autograd, "swap_saved")(lambda real, swap: real(lambda saved: swap(saved) or unchecked(saved)))
 
 
+@breaks("autograd.call-recorded", test_sharding.test_a_module_with_hooks_as_the_function_to_differentiate, 2)
+def wraps_only_forward(platform):
+    platform.modules.call_name = platform.modules.forward_name
+
+
 @breaks("leaf.optimizable", test_modules.test_native_optimizers_move_our_parameters)
 def makes_the_shard_a_view(platform):
     @wrap(platform.modules, "reshaped_parameter")

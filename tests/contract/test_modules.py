@@ -27,6 +27,7 @@ class Pair(Layer):
 def test_the_tables_are_the_modules_own(platform, device):
     modules, model = platform.modules, Pair(platform, device)
     assert isinstance(model, modules.base) and callable(getattr(model.first, modules.forward_name))
+    assert callable(getattr(modules.base, modules.call_name))
     assert list(modules.children(model)) == [("second", model.second), ("first", model.first)]
     assert list(modules.parameter_table(model)) == ["scale"] and list(modules.buffer_table(model)) == ["count"]
     modules.buffer_table(model)["count"] = count = platform.memory.zeros((2,), "float32", device)

@@ -163,6 +163,25 @@ def test_native_dropout_draws_the_same_mask_when_recomputed(platform, device):
     assert_equal(platform, grad, 2 * squares, "autograd.recompute-invisible")
 
 
+@verifies("autograd.call-recorded")
+@on_every_link
+def test_a_module_with_hooks_as_the_function_to_differentiate(platform, device):
+    contract, x = "autograd.call-recorded", platform.memory.from_numpy(noise(0, shape=(ROWS, WIDTH)), device)
+    for has_hook in (False, True):
+        model, plain = (filled(platform, device, native(platform).linear(WIDTH, WIDTH)) for _ in range(2))
+        sharded(device, model, inner=())
+
+        def hook(module, inputs, output):
+            require(tuple(module.bias.shape) == (WIDTH,), contract, "a hook saw a shard")
+            return output * module.bias
+
+        for module in (model, plain) if has_hook else ():
+            module.register_forward_hook(hook)
+        ours, theirs = (native(platform).differentiate(module, x) for module in (model, plain))
+        for shard, grad, expected in zip(parameters_of(platform, model).values(), ours, theirs):
+            assert_equal(platform, hp.full_tensor(grad, like=shard), platform.memory.to_numpy(expected), contract, 1e-5)
+
+
 def check_deferred_training(platform, device, contract):
     model = sharded(device, native(platform).build_deferred(lambda: Net(platform)))
     native(platform).fill_deferred(model, device)

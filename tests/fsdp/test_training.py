@@ -10,13 +10,24 @@ import hyper_parallel as hp
 from hyper_parallel.runtime.process_group import current_world
 from tests.fsdp.twins import *
 
-LINKS = ("default", "gloo", "stand-in")
-
 
 @pytest.mark.ranks(1, 2, 3, links=LINKS)
 @pytest.mark.parametrize("reshard", [True, False])
 def test_training_matches_one_process(reshard):
     Twins(reshard_after_forward=reshard).train()
+
+
+@pytest.mark.ranks(1, 3, backends=("mindspore",))  # on torch, every test steps a native optimizer
+def test_with_a_native_optimizer():
+    twins = Twins()
+    ours, theirs = (framework().nn.Momentum(m.trainable_params(), 0.05, 0.9) for m in (twins.sharded, twins.plain))
+    for _ in range(3):
+        _, grads = gradients(twins.sharded, lambda model: energy(model(batch(hp.get_rank()))))
+        expected = twins.expected(lambda model, rank: energy(model(batch(rank))))
+        twins.check(grads, expected)
+        ours(tuple(grads.values()))
+        theirs(tuple(expected.values()))
+    twins.check_weights()
 
 
 @pytest.mark.ranks(1, 3, links=LINKS)

@@ -6,6 +6,8 @@ import hyper_parallel as hp
 from hyper_parallel.nn import Layer
 from hyper_parallel.platform.common.walk import named_parameters
 
+LINKS = ("default", "gloo", "stand-in")
+
 
 def is_torch():
     return hp.get_platform().name == "torch"
@@ -101,21 +103,41 @@ def gradients(model, loss_of):
     return loss.detach(), {name: p.grad for name, p in trainable.items()}
 
 
+def accumulated(model, losses, before=lambda number: None):
+    """The sum of the gradients of several backward passes, as each framework's users get it."""
+    trainable, total = {name: p for name, p in parameters_of(model).items() if p.requires_grad}, None
+    for number, loss_of in enumerate(losses):
+        before(number)
+        if total is None:
+            total = gradients(model, loss_of)[1]
+        elif is_torch():
+            loss_of(model).backward()
+        else:
+            total = {name: total[name] + grad for name, grad in gradients(model, loss_of)[1].items()}
+    return {name: p.grad for name, p in trainable.items()} if is_torch() else total
+
+
+def no_grad():
+    return hp.get_platform().autograd.no_grad()
+
+
 def sgd_step(model, grads, lr=0.1):
-    """With the framework's own optimizer."""
     own = [parameters_of(model)[name] for name in grads]
     if is_torch():
         for p, grad in zip(own, grads.values()):
             p.grad = grad
         framework().optim.SGD(own, lr=lr).step()
     else:
-        framework().nn.SGD(own, learning_rate=lr)(tuple(grads.values()))
+        with no_grad():  # a new optimizer would be compiled, which takes a second
+            for p, grad in zip(own, grads.values()):
+                framework().ops.assign(p, p - grad * lr)
 
 
 def close(actual, expected, what="", tolerance=1e-5):
     actual, expected = (x if isinstance(x, np.ndarray) else values(x) for x in (actual, expected))
     assert actual.shape == expected.shape, what
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=what)
+    largest = np.abs(expected).max(initial=1.0)  # an element that sums to little still has the rounding of its terms
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest, equal_nan=False, err_msg=what)
 
 
 class Twins:

@@ -73,6 +73,11 @@ _ALL = (
         "Any such hook turns off the framework's own check, and the gradient would be silently wrong.",
     ),
     Contract(
+        "autograd.call-recorded",
+        "What we wrap around a module's call encloses its hooks, and is recorded when the module is differentiated",
+        "MindSpore's `value_and_grad(cell)` starts recording inside the call, so a gather before that gives zeros.",
+    ),
+    Contract(
         "leaf.optimizable",
         "A shard is a leaf parameter that the framework's own optimizers move",
         "AdamW rejects a view of a parameter, and MindSpore's optimizers leave one where it is.",

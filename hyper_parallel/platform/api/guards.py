@@ -56,6 +56,15 @@ class Guards(Protocol[T]):
     def guard_module(self, module: Module, keeper: Keeper[T]) -> None:
         """Send the module's `state_dict`, `load_state_dict` and conversions through the keeper."""
 
+    def is_compiled_whole(self, module: Module) -> bool:
+        """Whether its forward runs as a graph that would take gathered weights for constants."""
+
+    def guard_entry(self, wrapper: Callable[..., Any]) -> None:
+        """Make such a compiler raise on this wrapper of a forward, and not look through it."""
+
+    def refresh(self, module: Module) -> None:
+        """Update any list of a module's parameters that the framework made before they were sharded."""
+
     def take_gradient_hooks(self, parameter: T) -> Collection[Callable[[T], T | None]]:
         """The hooks on a parameter that is about to be sharded. They will not run on its shard."""
 

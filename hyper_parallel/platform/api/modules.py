@@ -18,6 +18,10 @@ class Modules(Protocol[T]):
     def forward_name(self) -> str:
         """The method that calling a module runs: "forward" or "construct"."""
 
+    @property
+    def call_name(self) -> str:
+        """The method of `base` that runs a module's hooks and its forward [autograd.call-recorded]."""
+
     def children(self, module: Module) -> Iterator[tuple[str, Module]]: ...
 
     def parameter_table(self, module: Module, replacement: dict[str, T | None] | None = None) -> dict[str, T | None]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from mindspore import Tensor
 
@@ -19,6 +21,17 @@ class MindSporeGuards:
 
     def guard_module(self, module: Module, keeper: Keeper[Tensor]) -> None:
         guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
+
+    def is_compiled_whole(self, module: Module) -> bool:
+        return hasattr(getattr(module, "construct", None), private.JIT_MARK)
+
+    def guard_entry(self, wrapper: Callable[..., Any]) -> None:
+        vars(wrapper).update(__signature__=inspect.signature(wrapper), __wrapped__=_refuse_graph)
+
+    def refresh(self, module: Module) -> None:
+        recomputer: Any = getattr(module, private.RECOMPUTER, None)
+        if hasattr(recomputer, "internal_params"):  # `Cell.recompute` differentiates with respect to these alone
+            recomputer.internal_params[:] = module.trainable_params()  # type: ignore[attr-defined]
 
     def take_gradient_hooks(self, parameter: Tensor) -> Collection[Callable[[Tensor], Tensor | None]]:
         return list(parameter.hooks() or ())  # the shard is a new Parameter
@@ -41,3 +54,8 @@ class MindSporeGuards:
         was_on = bool(vars(parameter).get(ACTS_WHOLE))
         vars(parameter)[ACTS_WHOLE] = is_on
         return was_on
+
+
+def _refuse_graph(self: object, *args: object, **kwargs: object) -> None:
+    """The compiler reads the source of the function that a wrapper says it wraps."""
+    raise RuntimeError("A sharded Cell cannot be compiled by jit or GRAPH_MODE. Call it in PyNative mode.")

@@ -20,6 +20,7 @@ _INITIALIZER = "_hyper_parallel_initializer"
 class MindSporeModules:
     base: type = nn.Cell
     forward_name = "construct"
+    call_name = private.RUN_WITH_HOOKS  # a Cell that is differentiated starts recording only inside `__call__`
     stores_gradients = False
 
     def children(self, module: Module) -> Iterator[tuple[str, Module]]:

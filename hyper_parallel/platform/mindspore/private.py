@@ -36,6 +36,8 @@ requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__get
 
 PARAMETERS, BUFFERS, CHILDREN = "_params", "_buffers", "_cells"
 SAVE_STATE, LOAD_STATE = "_save_to_state_dict", "_load_from_state_dict"
+RUN_WITH_HOOKS = find("mindspore.nn", "Cell._run_construct").__name__
+JIT_MARK, RECOMPUTER = "__wrapped_by_jit__", "_recompute_cell"
 TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 NORMS_WITH_STATISTICS = tuple(
     find("mindspore.nn.layer.normalization", name) for name in ("_BatchNorm", "_InstanceNorm")

@@ -57,22 +57,31 @@ def shard_class(base: Any) -> type:
                 refuse_unless_elementwise(caller)
         return base.clone(self, init)
 
+    def init_data(self: Parameter, *args: Any, **kwargs: Any) -> Any:
+        _refuse_saving(self)
+        return base.init_data(self, *args, **kwargs)
+
     def cache_enable(self: Parameter) -> Any:
-        """`save_checkpoint` reads it of every parameter."""
-        if next(_callers(skip=2)).f_globals.get("__name__") == private.SERIALIZATION:
-            raise RuntimeError(
-                f"mindspore.save_checkpoint would store this rank's shard of '{self.name}' as the whole. Use "
-                "hyper_parallel.save_checkpoint, or save hyper_parallel.full_state_dict(model)."
-            )
+        _refuse_saving(self)
         return base.cache_enable.fget(self)
 
     members = {
         "shape": property(shape),
         "set_data": set_data,
         "clone": clone,
+        "init_data": init_data,
         "cache_enable": property(cache_enable, base.cache_enable.fset),
     }
     return type(base)("Parameter", (base, Shard), members)  # type: ignore[no-any-return]
+
+
+def _refuse_saving(parameter: Parameter) -> None:
+    """`save_checkpoint` reads `cache_enable` of a Cell's parameters, and calls `init_data` on any others."""
+    if next(_callers(skip=3)).f_globals.get("__name__") == private.SERIALIZATION:
+        raise RuntimeError(
+            f"mindspore.save_checkpoint would store this rank's shard of '{parameter.name}' as the whole. Use "
+            "hyper_parallel.save_checkpoint, or save Parameters made from hyper_parallel.full_state_dict(model)."
+        )
 
 
 def _callers(skip: int = 1, most: int = 8) -> Iterator[FrameType]:

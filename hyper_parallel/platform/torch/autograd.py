@@ -38,10 +38,7 @@ class HyperParallel(torch.autograd.Function):
 
 class TorchAutograd:
     def apply(self, node: Node[Tensor], inputs: Sequence[Tensor], constant: Collection[int] = ()) -> Sequence[Tensor]:
-        if private.functorch_is_active():
-            raise RuntimeError(
-                "torch.func transforms cannot pass through a sharded module or a collective. Use torch.autograd.grad."
-            )
+        refuse_transforms()
         outputs: Sequence[Tensor] = HyperParallel.apply(node, constant, *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
@@ -90,6 +87,13 @@ class TorchAutograd:
     def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
         # Nothing is being compiled unless the compiler is loaded, and loading it takes seconds.
         return (_uncompiled() if "torch._dynamo" in sys.modules else _outside_modes)(function, *args)
+
+
+def refuse_transforms() -> None:
+    if private.functorch_is_active():
+        raise RuntimeError(
+            "torch.func transforms cannot pass through a sharded module or a collective. Use torch.autograd.grad."
+        )
 
 
 def _outside_modes(function: Callable[..., Any], *args: Any) -> Any:

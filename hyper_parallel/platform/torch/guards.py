@@ -46,6 +46,15 @@ class TorchGuards:
 
         vars(module)[private.CONVERT] = convert
 
+    def is_compiled_whole(self, module: Module) -> bool:
+        return False
+
+    def guard_entry(self, wrapper: Callable[..., Any]) -> None:
+        pass  # torch.compile leaves the engine's calls out of its graphs
+
+    def refresh(self, module: Module) -> None:
+        pass  # sharding keeps the objects
+
     def take_gradient_hooks(self, parameter: Tensor) -> Collection[Callable[[Tensor], Tensor | None]]:
         hooks: dict[int, Callable[[Tensor], Tensor | None]] | None = getattr(parameter, private.GRADIENT_HOOKS)
         if not hooks:

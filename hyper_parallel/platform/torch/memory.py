@@ -13,6 +13,7 @@ from torch import Tensor
 from hyper_parallel.platform.api import DTypeLike, Shape
 from hyper_parallel.platform.common.dtypes import unknown_dtype
 from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch.autograd import refuse_transforms
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 NATIVE_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
@@ -85,9 +86,13 @@ class TorchMemory:
     def host_array(self, tensor: Tensor) -> Array:
         if type(tensor) not in _PLAIN_TYPES:
             tensor = _plain(tensor)
-        if tensor.dtype is torch.bfloat16:
-            return tensor.detach().view(torch.int16).numpy().ravel().view(_BFLOAT16)
-        return tensor.numpy(force=True).ravel()
+        try:
+            if tensor.dtype is torch.bfloat16:
+                return tensor.detach().view(torch.int16).numpy().ravel().view(_BFLOAT16)
+            return tensor.numpy(force=True).ravel()
+        except RuntimeError:
+            refuse_transforms()
+            raise
 
     def host_tensor(self, array: Array) -> Tensor:
         if array.dtype is _BFLOAT16:

@@ -15,6 +15,7 @@ from hyper_parallel.platform.torch import private
 class TorchModules:
     base: type = nn.Module
     forward_name = "forward"
+    call_name = "__call__"
     stores_gradients = True
 
     def children(self, module: Module) -> Iterator[tuple[str, Module]]:

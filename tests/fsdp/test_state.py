@@ -1,0 +1,93 @@
+"""State dicts of a sharded model."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from tests.fsdp.twins import *
+
+
+def tied():
+    model = net(lambda self, x: self.head(self.b(self.a(x))) * self.gain, a=linear(), b=block(), head=linear())
+    model.head.weight, model.gain = model.a.weight, parameter()
+    model.register_buffer("marks", tensor([1, 2]))
+    return model
+
+
+def other(shard=True):
+    model = seeded(tied(), 5)
+    return hp.fully_shard(model) if shard else model
+
+
+@pytest.mark.ranks(1, 3, links=LINKS)
+def test_a_state_dict_holds_dtensors_and_loads_into_another_wrapping():
+    twins = Twins(tied).train(steps=1)
+    state, whole = twins.sharded.state_dict(), twins.plain.state_dict()
+    assert state.keys() == whole.keys()
+    for name in state.keys() - {"marks"}:
+        assert isinstance(state[name], hp.DTensor)
+        close(state[name].full_tensor(), whole[name], name)
+    for source in (state, whole):
+        twins.sharded = other()
+        before = list(parameters_of(twins.sharded).values())
+        twins.sharded.load_state_dict(source)
+        assert all(old is new for old, new in zip(before, parameters_of(twins.sharded).values()))
+        twins.check_weights()
+    twins.train()
+
+
+@pytest.mark.ranks(1, 3, links=LINKS)
+def test_a_full_state_dict_is_a_copy_that_loads_anywhere():
+    twins = Twins(tied)
+    state, before = hp.full_state_dict(twins.sharded), values(twins.plain.b.up.weight)
+    twins.train()
+    close(state["b.up.weight"], before, tolerance=0)
+    twins.plain = other(shard=False)
+    hp.load_full_state_dict(twins.plain, state)
+    hp.load_full_state_dict(twins.sharded, {name: values(x).astype(np.float32) for name, x in state.items()})
+    close(twins.plain.b.up.weight, before, tolerance=0)
+    twins.train()
+
+
+@pytest.mark.ranks(2)
+def test_a_state_that_does_not_fit_is_listed_and_changes_nothing():
+    twins = Twins(tied)
+    state = hp.full_state_dict(other()) | {"a.bias": tensor([1]), "stray": tensor([1]), "b.up.bias": "text"}
+    del state["gain"]
+    with pytest.raises(ValueError, match=r"'gain' is missing; 'stray' is not.*shape \(1,\), not \(4,\).*is a str"):
+        hp.load_full_state_dict(twins.sharded, state)
+    twins.check_weights()
+    with pytest.raises(RuntimeError, match=r"'a.bias': its shape is \(4,\)"):
+        twins.sharded.load_state_dict(twins.plain.state_dict() | {"a.bias": tensor([1, 2])})
+
+
+@pytest.mark.ranks(2)
+def test_the_frameworks_own_saving_refuses_shards(tmp_path):
+    model = Twins().sharded
+    with pytest.raises(TypeError, match="full_state_dict"):
+        pickle.dumps(model.state_dict())
+    if is_torch():
+        with pytest.raises(TypeError, match="full_state_dict"):
+            framework().save(model.state_dict(), io.BytesIO())
+        return
+    for saved in (model, model.parameters_dict(), model.trainable_params()):
+        with pytest.raises(RuntimeError, match="full_state_dict"):
+            framework().save_checkpoint(saved, str(tmp_path / f"{hp.get_rank()}.ckpt"))
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_torchs_distributed_checkpoint_refuses_shards(tmp_path):
+    from torch.distributed import checkpoint
+
+    with pytest.raises(checkpoint.CheckpointException, match="full_state_dict"):
+        checkpoint.save(Twins().sharded.state_dict(), checkpoint_id=tmp_path / str(hp.get_rank()), no_dist=True)
+
+
+@pytest.mark.ranks(3, backends=("mindspore",))
+def test_load_param_into_net_refuses_whole_values():
+    twins = Twins()
+    with pytest.raises(RuntimeError, match="should have the same shape"):
+        framework().load_param_into_net(twins.sharded, seeded(stack(), 3).parameters_dict())
