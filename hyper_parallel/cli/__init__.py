@@ -11,6 +11,7 @@ import importlib
 import pkgutil
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from hyper_parallel.errors import UsageError
@@ -19,6 +20,7 @@ from hyper_parallel.runtime.reports import report_failure
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, extra = _parser().parse_known_args(argv)
+    warnings.formatwarning = lambda message, *_, **__: f"hyper-parallel: warning: {message}\n"
     try:
         return int(args.run_command(args, extra))
     except UsageError as error:

@@ -14,7 +14,6 @@ import os
 import signal
 import sys
 import tempfile
-import warnings
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime.environment import read_launch
@@ -43,7 +42,6 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(str(error)) from None
     if started > 1 and args.nproc not in (None, started):
         raise UsageError(f"A launcher has already started {started} ranks. Leave out --nproc {args.nproc}.")
-    warnings.formatwarning = lambda message, *_, **__: f"hyper-parallel: warning: {message}\n"
     try:
         return _train(args, extra, started)
     except (AuditError, CheckpointError) as error:
@@ -51,13 +49,18 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 
 
 def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
+    from hyper_parallel.checkpoint import list_checkpoints
     from hyper_parallel.trainer import Trainer, load_config
-    from hyper_parallel.trainer.corpus import load_samples
+    from hyper_parallel.trainer.corpus import load_corpus
     from hyper_parallel.trainer.preflight import checked
+    from hyper_parallel.trainer.pretrained import fetch_weights
+    from hyper_parallel.trainer.resume import PATTERN
 
     size = args.nproc or started
     config = checked(load_config(args.config, overrides), size)
-    load_samples(config)
+    load_corpus(config)
+    if not list_checkpoints(config.train.checkpoint.folder, PATTERN):
+        fetch_weights(config.model)
     if size == started:
         os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
         trainer = Trainer(config)

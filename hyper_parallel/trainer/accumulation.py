@@ -9,6 +9,7 @@ from typing import Any
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.tensor_parallel import vocab_parallel_cross_entropy
+from hyper_parallel.trainer.architectures import evaluating, logits_of
 from hyper_parallel.trainer.corpus import IGNORED
 from hyper_parallel.trainer.data import MicroBatch
 from hyper_parallel.trainer.meshes import Meshes
@@ -53,7 +54,16 @@ class Accumulation:
             ]
         return sum(losses[1:], losses[0]), totals
 
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """This rank's summed cross entropy."""
+        with get_platform().autograd.no_grad(), evaluating(self._model):
+            first, *others = (
+                self._loss_function(logits_of(self._model, each.input_ids, **each.extras), each.labels)
+                for each in micro_batches
+            )
+        return sum(others, first)
+
     def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
-        logits = self._model(micro_batch.input_ids, **micro_batch.extras)
+        logits = logits_of(self._model, micro_batch.input_ids, **micro_batch.extras)
         loss, extra = self._loss_function(logits, micro_batch.labels), self._auxiliary_loss(self._model)
         return (loss if extra is None else loss + extra) * weight

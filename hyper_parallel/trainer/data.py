@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.corpus import Samples
+from hyper_parallel.trainer.shuffle import sample_at
 from hyper_parallel.transport.arrays import Array
 
 
@@ -46,14 +47,21 @@ class Batches:
         train = self._config.train
         start = (step - 1) * train.global_batch_size if position is None else position
         positions = range(start, start + train.global_batch_size)
-        chosen = [sample_at(position, len(self._samples), train.seed) for position in positions]
+        return self._batch([sample_at(position, len(self._samples), train.seed) for position in positions], step)
+
+    def once(self) -> Iterator[Batch]:
+        """Each sample once, without dropout. Padding fills the last batch, so that all ranks run alike."""
+        size = self._config.train.global_batch_size
+        return (self._batch(range(start, start + size), None) for start in range(0, len(self._samples), size))
+
+    def _batch(self, chosen: Sequence[int], step: int | None) -> Batch:
         micro_batches = [self._micro_batch(step, places, [chosen[i] for i in places]) for places in self._places]
         return Batch(micro_batches, sum(map(self._samples.labelled, chosen)))
 
-    def _micro_batch(self, step: int, places: Array, chosen: list[int]) -> MicroBatch:
+    def _micro_batch(self, step: int | None, places: Array, chosen: list[int]) -> MicroBatch:
         ids, labels = map(np.stack, zip(*(self._samples[index] for index in chosen)))
         arrays = {"input_ids": ids, "labels": labels}
-        if self._config.model.hidden_dropout:
+        if self._config.model.hidden_dropout and step is not None:
             arrays["dropout_keys"] = dropout_keys(step, places, ids.shape[1])
         if self._config.train.accelerator.tp * self._config.train.accelerator.cp > 1:
             # A rank's input is only a piece of the sequence, so the model cannot count positions itself.
@@ -62,14 +70,3 @@ class Batches:
         memory, device = get_platform().memory, self._config.train.device
         tensors = {name: memory.from_numpy(array, device) for name, array in arrays.items()}
         return MicroBatch(tensors.pop("input_ids"), tensors.pop("labels"), tensors)
-
-
-def sample_at(position: int, count: int, seed: int) -> int:
-    """Each pass over the samples is a new shuffle."""
-    epoch, place = divmod(position, count)
-    return int(_order(count, seed, epoch)[place])
-
-
-@functools.lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> Array:
-    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -11,7 +11,8 @@ from hyper_parallel.trainer.config import Config
 def choose_hardware(config: Config) -> Config:
     """The config with `backend` and `device` by name, after checking that they can run it."""
     train = config.train
-    platform = get_platform(None if train.backend == "auto" else train.backend)
+    automatic = "torch" if config.model.name == "hf" else None
+    platform = get_platform(automatic if train.backend == "auto" else train.backend)
     if platform is not get_platform():
         raise UsageError(f"This process already uses {get_platform().name}. Train on {platform.name} in another one.")
     available = platform.device.available()

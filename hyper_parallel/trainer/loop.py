@@ -17,7 +17,7 @@ from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.trainer.accumulation import Accumulation, summed_loss
 from hyper_parallel.trainer.census import count_parameters
 from hyper_parallel.trainer.config import Config
-from hyper_parallel.trainer.corpus import load_samples
+from hyper_parallel.trainer.corpus import load_corpus
 from hyper_parallel.trainer.data import Batch, Batches
 from hyper_parallel.trainer.experts import Routing
 from hyper_parallel.trainer.hardware import choose_hardware
@@ -30,6 +30,7 @@ from hyper_parallel.trainer.resume import PATTERN, Progress, changed_settings, c
 from hyper_parallel.trainer.saving import Saver
 from hyper_parallel.trainer.schedule import learning_rate
 from hyper_parallel.trainer.stopping import Termination
+from hyper_parallel.trainer.transformers_model import exported_configs
 from hyper_parallel.verification import FirstStepAudit
 
 
@@ -42,12 +43,12 @@ class Trainer:
     def __init__(self, config: Config, *, resume: bool = True) -> None:
         check_backend(config.train.backend)
         self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
-        self._samples = load_samples(config)
+        self._corpus = corpus = load_corpus(config)
         train, settings, platform = config.train, config.train.optimizer, get_platform()
         self.meshes = meshes = Meshes(train)
-        self.batches = Batches(
-            self._samples, config, meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
-        )
+        place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
+        self.batches = Batches(corpus.training, config, *place)
+        self._held_out = None if corpus.held_out is None else Batches(corpus.held_out, config, *place)
         self._routing = Routing(config, meshes)
         self.forward_backward = _passes(config, meshes, self._routing)
         self.parts = self.forward_backward.parts
@@ -60,6 +61,7 @@ class Trainer:
         scaled = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
         self.scaler = LossScaler(precision.initial_loss_scale) if scaled else None
         self.steps_done = self._samples_done = self._skips_in_a_row = 0
+        self._foreign_configs = exported_configs(self.parts[0]) if config.model.name == "hf" else {}
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
@@ -113,6 +115,16 @@ class Trainer:
         loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
         return self.meshes.total(loss) / scale, grads
 
+    def evaluate(self) -> Row:
+        """The mean cross entropy over the held-out tokens, each counted once."""
+        if self._held_out is None:
+            raise UsageError("Nothing is held out. Set data.eval_path or data.eval_ratio.")
+        loss, tokens = 0.0, 0
+        for batch in self._held_out.once():
+            loss += self.meshes.total(self.forward_backward.evaluate(batch.micro_batches))
+            tokens += batch.tokens
+        return {"eval_loss": loss / tokens, "eval_tokens": tokens}
+
     def _advance(self, last: int, record: Record, saver: Saver, termination: Termination) -> None:
         """One step, and all that falls due after it."""
         started = time.perf_counter()
@@ -122,7 +134,11 @@ class Trainer:
         self.terminated = terminating and self.steps_done < last
         ends = terminating or self.steps_done == last
         saves = ends or saver.is_due(self.steps_done)
-        if ends or row.get("skipped") or self.steps_done % self.config.train.logging.log_steps == 0:
+        logging, max_steps = self.config.train.logging, self.config.train.max_steps
+        is_eval_step = self.steps_done == max_steps or self.steps_done % (logging.eval_steps or max_steps) == 0
+        if self._held_out and is_eval_step and not self.terminated:  # after SIGTERM, time is short
+            row |= self.evaluate()
+        if ends or row.get("skipped") or "eval_loss" in row or self.steps_done % logging.log_steps == 0:
             record.log(row, durably=saves)
         if saves:
             saver.save(self._progress(), wait=ends)
@@ -147,6 +163,10 @@ class Trainer:
 
     def _progress(self) -> Progress:
         return Progress(
+            data_fingerprint=self._corpus.fingerprint,
+            tokenizer=self._corpus.tokenizer.origin,
+            chat_template=self._corpus.chat_template,
+            **self._foreign_configs,
             step=self.steps_done,
             samples=self._samples_done,
             config=self.config,
@@ -161,7 +181,10 @@ class Trainer:
         if self.scaler and progress.loss_scaler:
             self.scaler.load_state_dict(progress.loss_scaler)
         say(f"Resuming after step {progress.step}, from {checkpoint.path}")
-        if (changes := changed_settings(progress.config, self.config)) and get_rank() == 0:
+        changes = changed_settings(progress.config, self.config)
+        if progress.data_fingerprint != self._corpus.fingerprint:
+            changes.append("the training data")
+        if changes and get_rank() == 0:
             warnings.warn(f"This run has changed since its checkpoint: {'; '.join(changes)}.", stacklevel=3)
 
     def _closing_words(self, has_trained: bool) -> str:

@@ -50,14 +50,20 @@ class Pipeline:
         self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
     ) -> tuple[Tensor, list[Tensor | None]]:
         schedule = self._schedule
-        schedule.step(
+        loss = self._run(schedule.step, micro_batches, weight)
+        grads = dict(zip(map(id, schedule.parameters()), schedule.take_gradients()))
+        return loss, [grads[id(parameter)] for parameter in parameters]
+
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        return self._run(self._schedule.eval, micro_batches, 1.0)
+
+    def _run(self, method: Callable[..., object], micro_batches: Sequence[MicroBatch], weight: float) -> Tensor:
+        method(
             Microbatches(each.input_ids for each in micro_batches),
             target=Microbatches(each.labels for each in micro_batches),
             loss_weights=[weight] * len(micro_batches),
             return_outputs=False,
             **{key: Microbatches(each.extras[key] for each in micro_batches) for key in micro_batches[0].extras},
         )
-        grads, loss = dict(zip(map(id, schedule.parameters()), schedule.take_gradients())), schedule.loss
-        if loss is None:
-            loss = get_platform().memory.zeros((), "float32", self._device)
-        return loss, [grads[id(parameter)] for parameter in parameters]
+        loss = self._schedule.loss
+        return get_platform().memory.zeros((), "float32", self._device) if loss is None else loss

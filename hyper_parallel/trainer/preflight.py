@@ -12,13 +12,14 @@ from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.layouts import fit_to_ranks
 from hyper_parallel.trainer.metrics import check_files_are_ours
+from hyper_parallel.trainer.pretrained import with_model_shape
 from hyper_parallel.trainer.resume import check_resumable
 
 
 def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) -> Config:
     """The config with the model's shape and the layout resolved, after checking that so many ranks can run it."""
     check_backend(config.train.backend)
-    config = fit_to_ranks(config, world_size)
+    config = fit_to_ranks(with_model_shape(config), world_size)
     _check_features(config)
     if uses_output_dir:
         _check_output_dir(config.train.checkpoint.folder)
@@ -28,12 +29,13 @@ def checked(config: Config, world_size: int, *, uses_output_dir: bool = True) ->
 
 
 def _check_features(config: Config) -> None:
-    model = config.model
-    if model.name not in ("llama", "moe"):
-        raise UsageError(f"The trainer cannot build model.name {model.name!r}. Use 'llama' or 'moe'.")
-    for name in ("weights_path", "tokenizer_path"):
-        if getattr(model, name) is not None:
-            raise UsageError(f"The trainer cannot use model.{name}. Leave it out, to train from scratch on bytes.")
+    model, logging = config.model, config.train.logging
+    if model.lora.r and model.name != "hf":
+        raise UsageError(f"model.lora is for transformers models, not for our {model.name}. Set model.name to hf.")
+    if logging.eval_steps and config.data.eval_path is None and not config.data.eval_ratio:
+        raise UsageError("train.logging.eval_steps has nothing to evaluate on. Set data.eval_path or data.eval_ratio.")
+    if logging.tensorboard and importlib.util.find_spec("tensorboardX") is None:
+        raise UsageError("train.logging.tensorboard needs tensorboardX. Install the `tensorboard` extra.")
     changed = sorted(key for key in MOE_KEYS if getattr(model, key) != type(model).model_fields[key].default)
     if changed and model.name != "moe":
         raise UsageError(f"model.{changed[0]} means nothing to a {model.name} model. Remove it, or set name: moe.")

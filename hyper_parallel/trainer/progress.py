@@ -30,6 +30,8 @@ def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[dict[st
 
 def _figures(row: dict[str, Any]) -> str:
     text = "loss {loss:.4f}  grad_norm {grad_norm:.3f}  lr {lr:.2e}  {tokens_per_s:,.0f} tok/s".format(**row)
+    if "eval_loss" in row:
+        text += f"  eval_loss {row['eval_loss']:.4f}"
     if row.get("skipped"):
         text += "  skipped: " + ("float16 overflow" if "loss_scale" in row else "not finite")
     return text

@@ -13,6 +13,7 @@ from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.metrics import RunFiles, claim
 from hyper_parallel.trainer.progress import show_progress
+from hyper_parallel.trainer.tensorboard import write_events
 
 Row = dict[str, Any]
 
@@ -61,6 +62,8 @@ class Record(contextlib.ExitStack):
         if has_steps:
             self._files.rewind(steps_done)
             self._viewers.append(self.enter_context(show_progress(steps_done, train.max_steps)))
+            if train.logging.tensorboard:
+                self._viewers.append(self.enter_context(write_events(train.checkpoint.folder, steps_done)))
 
 
 def headline(config: Config, parameters: int) -> str:

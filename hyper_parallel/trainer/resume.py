@@ -11,13 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from hyper_parallel.checkpoint import Checkpoint, DamagedCheckpointError, list_checkpoints
 from hyper_parallel.errors import UsageError
-from hyper_parallel.trainer.config import Config, ModelConfig, dotted_fields
+from hyper_parallel.trainer.config import FREE_MODEL_KEYS, Config, ModelConfig, dotted_fields
 
 # Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
 PATTERN = "step-" + "[0-9]" * 8
-# These change how a model is trained, and not what its weights mean.
-_FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
-_FREE_MODEL_KEYS |= {"router_z_loss_coef"}
 _CHANGE_THE_CURVE = ("model.", "data.max_seq_len", "train.optimizer.", "train.mixed_precision.", "train.seed")
 
 
@@ -30,6 +27,9 @@ class Progress(BaseModel):
     config: Config
     data_fingerprint: str | None = None
     loss_scaler: dict[str, float] | None = None
+    # What `export` and `generate` need beside the weights:
+    tokenizer: str | None = None
+    chat_template: str | None = None  # if it is not the tokenizer's
     hf_config: dict[str, Any] | None = None
     peft_config: dict[str, Any] | None = None
 
@@ -79,7 +79,7 @@ def changed_settings(saved: Config, config: Config) -> list[str]:
 
 
 def _identity(model: ModelConfig) -> dict[str, Any]:
-    values = model.model_dump(exclude=_FREE_MODEL_KEYS)
+    values = model.model_dump(exclude=FREE_MODEL_KEYS)
     # By the last name alone: a run may move to a machine that keeps its files elsewhere.
     paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}
     values["router_bias_update_rate"] = "above 0" if model.router_bias_update_rate else 0  # whether there is a bias

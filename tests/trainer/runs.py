@@ -10,9 +10,10 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer import Config, Trainer
 from hyper_parallel.trainer.architectures import new_model
-from hyper_parallel.trainer.corpus import load_samples
+from hyper_parallel.trainer.corpus import load_corpus
 from hyper_parallel.trainer.data import Batches
 from hyper_parallel.trainer.schedule import learning_rate
+from hyper_parallel.trainer.shuffle import sample_at
 
 # 9 samples, the last of them short: a batch spans epochs, and its micro-batches have unequal token counts.
 TEXT = "Sharded or whole, on either framework, one seed gives one run. Ranks may differ; the loss may not. Ünïcode too."
@@ -68,7 +69,7 @@ def train_plainly(config):
     names, parameters = zip(*named_parameters(platform.modules, model))
     optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
     batches = Batches(
-        load_samples(config),
+        load_corpus(config).training,
         config.with_values({"train.micro_batch_size": None, "train.accelerator": {"tp": 1, "cp": 1}}),
         0,
         1,
@@ -92,7 +93,42 @@ def train_plainly(config):
         if config.model.name == "moe":
             loads = balance_experts(model, DeviceMesh("cpu", [get_rank()]))
             rows[-1]["expert_load"] = [load.tolist() for load in loads.values()]
+        if held_out := load_corpus(config).held_out:
+            ids, labels = stacked(held_out, range(len(held_out)))
+            logits = model(platform.memory.from_numpy(ids, "cpu"))
+            total = platform.ops.cross_entropy(logits, platform.memory.from_numpy(labels, "cpu"))
+            rows[-1]["eval_loss"] = float(total) / (labels >= 0).sum()
     return rows
+
+
+def stacked(samples, indices):
+    return map(np.stack, zip(*(samples[index] for index in indices)))
+
+
+def train_with_transformers(config, model=None):
+    """The same run in plain torch. Returns the rows and the model."""
+    import torch
+    import transformers
+
+    def mean_loss(samples, indices):
+        ids, labels = map(torch.from_numpy, stacked(samples, indices))
+        return torch.nn.functional.cross_entropy(model(ids).logits.transpose(1, 2), labels)
+
+    model = model or transformers.AutoModelForCausalLM.from_pretrained(config.model.weights_path, dtype="float32")
+    corpus, settings, size = load_corpus(config), config.train.optimizer, config.train.global_batch_size
+    options, rows = settings.model_dump(include={"betas", "eps", "weight_decay"}), []
+    optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), **options)
+    for step in range(config.train.max_steps):
+        chosen = [sample_at(step * size + i, len(corpus.training), config.train.seed) for i in range(size)]
+        (loss := mean_loss(corpus.training, chosen)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
+        optimizer.param_groups[0]["lr"] = learning_rate(settings, step + 1, config.train.max_steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        rows.append({"loss": loss.item(), "grad_norm": norm.item()})
+    with torch.no_grad():
+        rows[-1]["eval_loss"] = mean_loss(corpus.held_out, range(len(corpus.held_out))).item()
+    return rows, model
 
 
 def assert_same_curves(rows, expected, tolerance=1e-4):

@@ -64,7 +64,7 @@ def save_pretrained(
         files = tokenizer_files(source) if source else {}
         if source and tokenizer is not None and not files:
             raise FileNotFoundError(f"{tokenizer} has no tokenizer.")
-        return as_folder(path), _config_of(first, source), files, name
+        return as_folder(path), config_of(first, source), files, name
 
     folder, config, files, dtype_name = council.together(prepare)
     with contextlib.ExitStack() as stack:
@@ -92,7 +92,7 @@ def export_checkpoint(
         _write(checkpoint, staging, config, files, _checked_dtype(dtype), max_file_bytes)
 
 
-def _config_of(model: Any, source: Source | None) -> dict[str, Any]:
+def config_of(model: Any, source: Source | None) -> dict[str, Any]:
     if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
         return {**to_hf_config(model.config), **token_ids(source)}
     if adapters := getattr(model, "peft_config", None):
@@ -100,9 +100,13 @@ def _config_of(model: Any, source: Source | None) -> dict[str, Any]:
             raise ValueError(f"Only one LoRA adapter, named 'default', can be exported. This has {list(adapters)}.")
         return dict(json.loads(json.dumps(adapters["default"].to_dict(), default=sorted)))
     if hasattr(getattr(model, "config", None), "to_json_string"):
-        name = next(cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
-        return {**json.loads(model.config.to_json_string()), "architectures": [name]}
+        return transformers_config(model)
     raise TypeError(f"transformers has no model like {type(model).__name__}. Use save_checkpoint for it.")
+
+
+def transformers_config(model: Any) -> dict[str, Any]:
+    name = next(cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    return {**json.loads(model.config.to_json_string()), "architectures": [name]}
 
 
 def _checked_dtype(dtype: str | None) -> str | None:

@@ -71,7 +71,9 @@ def load_pretrained(
     """
     council = Council("loading pretrained weights")
     # One rank of each host asks the hub. The others then find the files in the cache.
-    council.together(lambda: council.world.local_rank or _fetch(model, Source(name_or_path, revision), strict))
+    council.together(
+        lambda: None if council.world.local_rank else _fetch(model, Source(name_or_path, revision), strict)
+    )
     load = council.together(lambda: _Load(model, Source(name_or_path, revision, cached=True), strict))
     missing, extra = council.consult_distinct(
         vars(load.findings), None, lambda reports, ranks: [load.judge(reports)] * len(ranks)

@@ -1,0 +1,32 @@
+"""Write a run's model as a folder that transformers opens.
+
+  hyper-parallel export runs/example exported --dtype bfloat16
+
+It has the weights, the config and the tokenizer. Of a LoRA run, it has the adapter, which PEFT opens.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from hyper_parallel.errors import UsageError, as_usage_error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN", help="a run's output_dir, or one checkpoint in it")
+    parser.add_argument("output", metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
+    parser.add_argument("--tokenizer", help="a tokenizer.json, its folder or a hub name (default: the run's)")
+
+
+def run(args: argparse.Namespace, extra: list[str]) -> int:
+    from hyper_parallel.checkpoint import CheckpointError
+    from hyper_parallel.trainer.trained import export_run, find_checkpoint
+
+    if extra:
+        raise UsageError(f"export does not take {extra[0]!r}. See `hyper-parallel export --help`.")
+    with as_usage_error("", CheckpointError):
+        checkpoint = find_checkpoint(args.source)
+        export_run(checkpoint, args.output, args.tokenizer, args.dtype)
+    print(f"Exported {checkpoint.path} to {args.output}")
+    return 0
