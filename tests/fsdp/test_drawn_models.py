@@ -9,14 +9,21 @@ import hyper_parallel as hp
 from tests.fsdp.twins import *
 
 
-def draw_module(rng, depth, linears):
+def discards(seed):
+    """Whether a rank may drop what a module computed. It would then not recompute it, while the others gather."""
+    return seed % 2
+
+
+def draw_module(rng, depth, linears, may_discard):
     if depth == 0 or (depth < 3 and rng.random() < 0.3):
         layer = rng.choice([linear, lambda: linear(bias=False), lambda: block(rng.randint(1, 7))])()
         linears += [layer] if hasattr(layer, "weight") else []
         return layer
-    children = {f"part{number}": draw_module(rng, depth - 1, linears) for number in range(rng.randint(1, 3))}
+    children = {
+        f"part{number}": draw_module(rng, depth - 1, linears, may_discard) for number in range(rng.randint(1, 3))
+    }
     orders = [rng.choices(list(children), k=rng.randint(1, 3)) for _ in range(3)]
-    ignoring_rank = rng.choice([None, None, 0, 1]) if depth < 3 else None
+    ignoring_rank = rng.choice([None, 0, 1]) if may_discard and depth < 3 else None
 
     def forward(self, x, turn, rank):
         for number, name in enumerate(orders[turn % 3]):
@@ -30,7 +37,7 @@ def draw_module(rng, depth, linears):
 
 def draw_model(seed):
     rng, linears = Random(seed), []
-    model = draw_module(rng, 3, linears)
+    model = draw_module(rng, 3, linears, discards(seed))
     if len(linears) > 1 and rng.random() < 0.5:
         first, second = rng.sample(linears, 2)
         second.weight = first.weight
@@ -54,7 +61,7 @@ def check_draw(seed):
     for path in units:
         twins.at(path).set_reshard_after_forward(rng.random() < 0.7, recurse=False)
     for path in paths:
-        if rng.random() < 0.1:
+        if rng.random() < 0.15 and not discards(seed):
             hp.checkpoint_wrapper(twins.at(path))
     for step in range(3):
         frozen = {name for name in parameters_of(model) if rng.random() < 0.2 and "." in name}
