@@ -8,11 +8,14 @@ import os
 import socket
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 from hyper_parallel.platform import get_platform, set_world_starter
 from hyper_parallel.runtime.environment import Launch, read_launch, read_port
 from hyper_parallel.runtime.reports import report_failure
 from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
+from hyper_parallel.transport.trace import VARIABLE as TRACE_VARIABLE
+from hyper_parallel.transport.trace import Tracer
 from hyper_parallel.transport.world import HOST_TRANSPORTS, World
 
 DEFAULT_TIMEOUT = 600.0
@@ -38,7 +41,7 @@ def init_process_group(
         timeout: How long a rank waits for others (default: `HYPER_PARALLEL_TIMEOUT`, else 600 seconds).
     """
     global _world, _owner
-    name = _transport_name(transport or backend)
+    name = transport_name(transport or backend)
     if _world is not None:
         if timeout is None and (transport or backend) in (None, _world.transport_name):
             return
@@ -46,13 +49,17 @@ def init_process_group(
             "The ranks have already started, so it is too late to choose a transport or timeout. Call "
             "init_process_group before anything else that needs ranks, or call destroy_process_group first."
         )
-    seconds = _timeout_seconds(timeout)
+    seconds = timeout_seconds(timeout)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         sys.exit(0)  # msrun's extra copy of the script is no rank, and ours meet without it
     launch, board = _find_job(seconds)
+    trace = os.environ.get(TRACE_VARIABLE)
+    tracer = Tracer(Path(trace).absolute(), launch.rank, launch.size) if trace else None
     meeting = meet(board, launch.rank, launch.size, seconds) if board else None
     _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
     _owner = os.getpid()
+    if tracer:
+        _world.trace_with(tracer)
     if name in _DEVICE_TRANSPORTS:
         get_platform().comm.attach(_DEVICE_TRANSPORTS[name])
 
@@ -88,7 +95,7 @@ def current_world() -> World:
     return _world
 
 
-def _transport_name(given: str | None) -> str | None:
+def transport_name(given: str | None) -> str | None:
     name = given or os.environ.get("HYPER_PARALLEL_TRANSPORT") or None
     known = (*HOST_TRANSPORTS, *_DEVICE_TRANSPORTS)
     if name is not None and name not in known:
@@ -97,7 +104,7 @@ def _transport_name(given: str | None) -> str | None:
     return name
 
 
-def _timeout_seconds(given: float | timedelta | None) -> float:
+def timeout_seconds(given: float | timedelta | None) -> float:
     value = os.environ.get("HYPER_PARALLEL_TIMEOUT") or DEFAULT_TIMEOUT if given is None else given
     try:
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)

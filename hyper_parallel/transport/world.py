@@ -13,6 +13,7 @@ from hyper_parallel.transport.monitor import Monitor
 from hyper_parallel.transport.referee import Verdict
 from hyper_parallel.transport.rendezvous import Meeting
 from hyper_parallel.transport.shm import ShmTransport
+from hyper_parallel.transport.trace import Tracer
 
 HOST_TRANSPORTS = ("shm", "gloo")
 
@@ -24,6 +25,7 @@ class World:
         self.transport_name = transport or ("shm" if self.one_host else "gloo")
         self._may_fall_back = transport is None
         self.bytes_sent: Counter[str] = Counter()  # by group name
+        self.tracer: Tracer | None = None
         self._meeting = meeting
         self._transport: Transport | None = None
         self._mailboxes: dict[tuple[int, ...], Mailbox] = {}
@@ -52,6 +54,13 @@ class World:
             self.monitor.on_verdict(mailbox.abort)
             self.on_close(mailbox.close)
         return self._mailboxes[ranks]
+
+    def trace_with(self, tracer: Tracer) -> None:
+        """Record the calls of the groups that are made from now on."""
+        self.tracer = tracer
+        self.on_close(tracer.flush)
+        if self._meeting:
+            self.monitor.on_tick(tracer.flush)  # so that a rank that hangs, or is killed, shows where
 
     def fail(self, text: str) -> None:
         """Make every rank's waits, present and future, raise CommunicationError(text)."""

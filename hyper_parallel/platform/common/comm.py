@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic
+from typing import Generic, cast
 
 from hyper_parallel.platform.api import DEVICE_TYPES, Device, Group, Link, Memory, Ops, T
 from hyper_parallel.platform.common.host_group import HostLink
 from hyper_parallel.platform.common.solo_group import SoloGroup
+from hyper_parallel.platform.common.traced_group import TracedGroup
 from hyper_parallel.transport.world import World
 
 
@@ -35,11 +36,14 @@ class RoutedComm(Generic[T]):
                     f"not {list(members)}."
                 )
             self.attach(device_type)
-            self._groups[key] = (
+            group = (
                 self._links[device_type].group(members, name)
                 if len(members) > 1
                 else SoloGroup(world, members, name, device_type, self._memory, self._ops)
             )
+            if world.tracer:
+                group = cast(Group[T], TracedGroup(group, name, world.tracer, world.bytes_sent))
+            self._groups[key] = group
         return self._groups[key]
 
     def attach(self, device_type: str, link: Link[T] | None = None) -> None:
