@@ -48,7 +48,7 @@ class Coordinator:
             for key, _ in self._selector.select(_REVIEW_SECONDS if running else 0):
                 if key.data is None:
                     with contextlib.suppress(OSError):
-                        wire = Wire(self._listener.accept()[0])
+                        wire = Wire(self._listener.accept()[0], self._timeout)
                         self._selector.register(wire.socket, selectors.EVENT_READ, wire)
                 else:
                     self._read(key.data)
@@ -74,7 +74,7 @@ class Coordinator:
             wire.socket.close()
             rank = self._ranks.pop(wire, None)
             if rank is not None and rank not in self._referee.finished:
-                self._rule(Verdict("lost", f"rank {rank} failed or was killed. Its own output names the cause."))
+                self._rule(Verdict("lost", wire.why_lost(rank)))
 
     def _admit(self, wire: Wire, token: str, rank: int, size: int, host: str) -> None:
         if not hmac.compare_digest(token, self._token):

@@ -190,7 +190,7 @@ class Monitor:
                 else:
                     self.verdict = self.verdict or Verdict(*fields)
             if not (self._connected or self.verdict or "goodbye" in self._values):
-                self.verdict = Verdict("lost", "rank 0 failed or was killed. Its own output names the cause.")
+                self.verdict = Verdict("lost", self._wire.why_lost(0))
             self._news.notify_all()
 
     def _flush(self) -> None:

@@ -162,7 +162,7 @@ def _connect(board: Board, rank: int, timeout: float) -> tuple[Wire, str]:
     while time.monotonic() < deadline:
         if address := board.read():
             try:
-                return Wire(socket.create_connection(address[:2], timeout=10)), address.token
+                return Wire(socket.create_connection(address[:2], timeout=10), timeout), address.token
             except OSError as error:
                 trouble = f"{address.host}:{address.port}: {error}"
         time.sleep(pause)

@@ -119,6 +119,16 @@ def test_it_needs_no_torch_and_leaves_nothing_open(platform):
     assert (sorted(os.listdir("/proc/self/fd")), mapped_bytes()) == (before, 0)
 
 
+def hold_a_segment():
+    sum_of_ones(hp.get_platform(), MIB)
+    held = [path for path in Path("/proc/self/fd").iterdir() if path.exists() and "memfd:hyper" in os.readlink(path)]
+    return {(path.stat().st_mode & 0o777, path.stat().st_nlink) for path in held}
+
+
+def test_segments_are_private_and_have_no_name_that_could_outlive_a_kill(pool, backend):
+    assert pool.shared(backend, 2).run(hold_a_segment) == [{(0o600, 0)}] * 2
+
+
 @pytest.mark.ranks(8, fresh=True, backends=("torch",))
 def test_eight_ranks_on_one_core_make_progress(platform):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
