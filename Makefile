@@ -20,3 +20,9 @@ check: setup
 	$(BIN)/mypy --strict hyper_parallel
 	$(BIN)/lint-imports
 	$(BIN)/python stubs/check.py
+
+# The contract suite where the other framework is not installed: make contracts-torch contracts-mindspore
+contracts-%:
+	test -x $(VENV)/only-$*/bin/python || $(PYTHON) -m venv $(VENV)/only-$*
+	$(VENV)/only-$*/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]' pytest pytest-timeout
+	$(VENV)/only-$*/bin/python -m pytest -q tests/contract --backend=$*
