@@ -6,6 +6,7 @@ import math
 import time
 import warnings
 
+from hyper_parallel import custom_ops
 from hyper_parallel.checkpoint import Checkpoint, latest_checkpoint, load_checkpoint
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
@@ -43,6 +44,7 @@ class Trainer:
     def __init__(self, config: Config, *, resume: bool = True) -> None:
         check_backend(config.train.backend)
         self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
+        custom_ops.enable_if_available()
         self._corpus = corpus = load_corpus(config)
         train, settings, platform = config.train, config.train.optimizer, get_platform()
         self.meshes = meshes = Meshes(train)
