@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from hyper_parallel.dtensor.layout import Layout
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
+
+_LARGE = 1 << 15
 
 
 def from_first_rank(whole: Tensor, layout: Layout, doing: str) -> Tensor:
@@ -16,6 +20,8 @@ def from_first_rank(whole: Tensor, layout: Layout, doing: str) -> Tensor:
             is_there = memory.device_of(whole) == group.device_type
             whole = memory.contiguous(whole) if is_there else memory.copy(whole, group.device_type)
             (whole,) = group.broadcast([whole], 0, doing)()
+            if math.prod(whole.shape) >= _LARGE:
+                group.barrier(doing)  # or the sender runs ahead, and buffers a copy of the whole model
     return whole
 
 
