@@ -49,9 +49,9 @@ class Accumulation:
             self._model.set_requires_all_reduce(last)
             loss, grads = get_platform().autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
             losses.append(loss)
-            totals = [
-                grad if total is None else total if grad is None else total + grad for total, grad in zip(totals, grads)
-            ]
+            for index in reversed(range(len(totals))):  # one at a time, so that no third set of gradients exists
+                if (grad := grads.pop()) is not None:
+                    totals[index] = grad if (total := totals[index]) is None else total + grad
         return sum(losses[1:], losses[0]), totals
 
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
