@@ -57,8 +57,7 @@ class PipelinePlan:
     @property
     def peak_in_flight(self) -> list[int]:
         """For each rank, the most forwards whose activations it holds at one time."""
-        change = {FORWARD: 1, INPUT_GRAD: 0, WEIGHT_GRAD: -1, BACKWARD: -1}
-        return [max(itertools.accumulate(change[action.kind] for action in row)) for row in self.actions]
+        return list(map(most_in_flight, self.actions))
 
     def simulate(self, forward: float = 1, input_grad: float = 1, weight_grad: float = 1) -> Timeline:
         """Play it through with these costs for one stage and micro-batch. A whole backward costs the last two."""
@@ -72,6 +71,11 @@ class PipelinePlan:
 
     def __repr__(self) -> str:
         return f"PipelinePlan({str(self).splitlines()})"
+
+
+def most_in_flight(row: Iterable[Action]) -> int:
+    change = {FORWARD: 1, INPUT_GRAD: 0, WEIGHT_GRAD: -1, BACKWARD: -1}
+    return max(itertools.accumulate(change[action.kind] for action in row))
 
 
 def _check_size(count: int) -> None:

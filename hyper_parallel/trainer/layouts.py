@@ -5,6 +5,12 @@ from __future__ import annotations
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, ModelConfig, TrainConfig
 
+SIZES = ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")
+
+
+def layout_text(sizes: AcceleratorConfig) -> str:
+    return ", ".join(f"{axis} {getattr(sizes, axis)}" for axis in SIZES if getattr(sizes, axis) > 1) or "one rank"
+
 
 def fit_to_ranks(config: Config, world_size: int) -> Config:
     """The config with `dp_shard` and `micro_batch_size` as numbers, after checking that the layout is possible."""

@@ -67,6 +67,7 @@ class Trainer:
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
+        meshes.forget_traffic()  # that of building differs between the frameworks
         self._audit = FirstStepAudit(self.parts, self.optimizer, pp_mesh=meshes.stages) if train.audit else None
 
     def run(self, stop_after: int | None = None) -> list[Row]:

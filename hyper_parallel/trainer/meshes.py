@@ -36,6 +36,9 @@ class Meshes:
         self.loss_group = get_platform().comm.group(holders, train.device, "metrics")
         self.everyone = get_platform().comm.group(None, train.device, "metrics")
 
+    def forget_traffic(self) -> None:
+        self._sent_before = current_world().bytes_sent.copy()
+
     def bytes_sent(self) -> dict[str, int]:
         """This rank's traffic so far, by axis."""
         sent = current_world().bytes_sent - self._sent_before

@@ -1,0 +1,1 @@
+"""Works out what a run would need, by arithmetic alone: no framework, ranks or tensors."""
