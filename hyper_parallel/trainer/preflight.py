@@ -43,16 +43,18 @@ def _check_features(config: Config) -> None:
         raise UsageError("Experts have no biases. Leave model.mlp_bias out.")
 
 
-def check_backend(backend: str) -> None:
+def check_backend(backend: str) -> str:
+    """The name of the framework that a new process would use."""
     if backend == "auto":
         backend = os.environ.get("HYPER_PARALLEL_PLATFORM") or backend
         if backend not in (*NAMES, "auto"):
             raise UsageError(f"HYPER_PARALLEL_PLATFORM is {backend!r}. Use 'torch' or 'mindspore'.")
     wanted = NAMES if backend == "auto" else (backend,)
-    if not any(importlib.util.find_spec(name) for name in wanted):
+    if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
         raise UsageError(
             f"Training needs {' or '.join(wanted)}, which is not installed. Install the `{wanted[0]}` extra."
         )
+    return installed[0]
 
 
 def _check_output_dir(folder: Path) -> None:
