@@ -88,7 +88,9 @@ def seeded_llama(shape: Shape) -> Llama:
     return Llama(shape)
 
 
-def training_step(model: nn.Module, optimizer: Any, shape: Shape, data_seed: int) -> Callable[[], torch.Tensor]:
+def training_step(
+    model: Callable[..., Any], optimizer: Any, shape: Shape, data_seed: int
+) -> Callable[[], torch.Tensor]:
     data = torch.Generator().manual_seed(data_seed)
 
     def step() -> torch.Tensor:
