@@ -12,6 +12,7 @@ from hyper_parallel.dtensor.layout import Layout, Split, layout_of
 from hyper_parallel.dtensor.placements import Partial
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.transport.arrays import Array
 
 Box = tuple[tuple[int, int], ...]
 
@@ -50,7 +51,7 @@ def _holders(layout: Layout) -> tuple[dict[Box, list[int]], list[int]]:
     return holders, sorted(rank for box in empty for rank in holders.pop(box))
 
 
-def _gather_rows(rows: np.ndarray, split: Split) -> np.ndarray:
+def _gather_rows(rows: Array, split: Split) -> Array:
     memory, group = get_platform().memory, split.mesh.get_group()
     shape = (group.size * len(rows), rows.shape[1])
     (gathered,) = group.all_gather([memory.from_numpy(rows, group.device_type)], [shape], "drawing a layout")()

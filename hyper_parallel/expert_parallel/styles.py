@@ -8,6 +8,7 @@ from typing import Any
 
 from hyper_parallel.dtensor import DeviceMesh, Partial, Replicate
 from hyper_parallel.dtensor.averaging import AVERAGED_OVER
+from hyper_parallel.dtensor.guarding import guard_split
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.moves import ranges_of
 from hyper_parallel.dtensor.parts import from_first_rank
@@ -100,6 +101,7 @@ def _spread_out(experts: Experts, spread: Spread) -> None:
             vars(experts)[name] = table[name]
     experts.spread = spread
     vars(experts)[AVERAGED_OVER] = spread.mesh.size()
+    guard_split(experts)
 
 
 def _cut(matrix: Tensor, mesh: DeviceMesh, rows: list[range]) -> Tensor:

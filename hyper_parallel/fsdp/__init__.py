@@ -1,5 +1,6 @@
 """Fully sharded data parallel, written once for both frameworks."""
 
+from hyper_parallel.fsdp import split_honesty  # noqa: F401  (it registers itself)
 from hyper_parallel.fsdp.api import fully_shard
 from hyper_parallel.fsdp.deferred_init import init_empty_weights, materialize
 from hyper_parallel.fsdp.gradients import all_finite, clip_grad_norm_, full_grad

@@ -7,12 +7,14 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from hyper_parallel.dtensor.guarding import guard_split
 from hyper_parallel.dtensor.intercept import intercept
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.walk import named_modules
+from hyper_parallel.tensor_parallel.drift import DriftWatch
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
 from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
 
@@ -38,8 +40,9 @@ def parallelize_module(
         raise ValueError(f"src_data_rank={src_data_rank!r} is not an index into {device_mesh!r}.")
     matches = _match(module, device_mesh, parallelize_plan)
     changes: list[tuple[Site, Change]] = [(site, style.plan(site)) for site, style in matches]
-    if any(style.replicates_parameters for _, style in matches) or any(change.cuts for _, change in changes):
-        replicate = any(style.replicates_parameters for _, style in matches)
+    replicate = any(style.replicates_parameters for _, style in matches)
+    places = replicate or any(change.cuts for _, change in changes)
+    if places:
         place_parameters(module, device_mesh, check_cuts(module, device_mesh, changes), replicate, src_data_rank)
         if replicate:
             guard_dropouts(module, device_mesh)
@@ -47,6 +50,11 @@ def parallelize_module(
     for site, change in sorted(changes, key=lambda pair: not pair[1].cuts):
         if change.around is not None:
             intercept(site.module, change.around)
+    watched = next((site.module for site, change in changes if change.around is not None), None)
+    if replicate and watched is not None and device_mesh.size() > 1:
+        intercept(watched, DriftWatch(module, device_mesh))
+    if places:
+        guard_split(module)
     for _, change in changes:
         if change.finish is not None:
             change.finish()

@@ -11,7 +11,6 @@ from hyper_parallel.dtensor.style import Change, Cut, Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.platform.common.walk import join_names, named_modules
-from hyper_parallel.tensor_parallel.honesty import guard
 
 # Where cutting makes a new parameter, the old one points to it: a tie may lie outside the module being planned.
 _SUCCESSOR = "_hyper_parallel_successor"
@@ -61,8 +60,6 @@ def place_parameters(root: Module, mesh: DeviceMesh, cuts: dict[int, Cut], repli
         modules.parameter_table(module)[key] = current
         if key in vars(module):
             vars(module)[key] = current
-        if layout_of(current) is not None:
-            guard(module)
 
 
 def _slots(root: Module) -> Iterator[tuple[str, Module, str, Tensor]]:

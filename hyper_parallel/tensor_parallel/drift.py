@@ -1,0 +1,72 @@
+"""Notices replicated parameters that move apart, which is how most gaps in a plan show."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.errors import RankDivergenceError
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform.common.replay import is_replaying
+from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.transport.arrays import Array
+
+SAMPLE = 1024  # elements of each parameter
+TOLERANCE = 1e-5  # of their mean size. Only kernels that sum in no fixed order need any
+
+
+class DriftWatch:
+    """Goes around one module of a plan. It compares the ranks in its calls 1, 2, 4, 8 and so on."""
+
+    def __init__(self, root: Module, mesh: DeviceMesh) -> None:
+        self._root, self._mesh, self._calls = weakref.ref(root), mesh, 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DriftWatch:
+        root = self._root()
+        return DriftWatch(memo[id(root)], self._mesh) if id(root) in memo else self
+
+    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        get_platform().autograd.untraced(self._count)
+        return call(*args, **kwargs)
+
+    def _count(self) -> None:
+        if not is_replaying() and get_platform().autograd.backward_id() is None:
+            self._calls += 1
+            if self._calls.bit_count() == 1 and (root := self._root()) is not None:
+                self._compare(root)
+
+    def _compare(self, root: Module) -> None:
+        platform, ranks = get_platform(), self._mesh.get_group().ranks
+        samples = {name: _sample(p) for name, p in named_parameters(platform.modules, root) if self._is_replica(p)}
+        if not samples:
+            return
+        own = np.concatenate(list(samples.values()))
+        hosts, doing = platform.comm.group(ranks, "cpu", "checks"), "comparing replicated parameters"
+        (table,) = hosts.all_gather([platform.memory.from_numpy(own, "cpu")], [(len(ranks), own.size)], doing)()
+        ends = np.cumsum([sample.size for sample in samples.values()])
+        for name, values in zip(samples, np.split(platform.memory.to_numpy(table), ends[:-1], 1)):
+            if np.isfinite(values).all() and np.ptp(values, 0).sum() > TOLERANCE * np.abs(values[0]).sum():
+                raise RankDivergenceError(
+                    f"'{name}' should be the same on the tensor-parallel ranks {list(ranks)}, but it differs. Give "
+                    "them the same samples. If its module sees only a rank's tokens or heads, as a norm after a "
+                    "column-wise layer does, give that module SequenceParallel, which sums its gradients."
+                )
+
+    def _is_replica(self, parameter: Tensor) -> bool:
+        layout = layout_of(parameter)
+        if layout is None or not layout.local_count or get_platform().memory.device_of(parameter) == "meta":
+            return False
+        return any(split.dim is None and split.mesh == self._mesh for split in layout.splits)
+
+
+def _sample(parameter: Tensor) -> Array:
+    memory = get_platform().memory
+    count = min(SAMPLE, math.prod(memory.shape_of(parameter)))
+    return memory.to_numpy(memory.alias(memory.contiguous(parameter), (count,))).astype(np.float32)
