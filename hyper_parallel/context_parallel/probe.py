@@ -36,10 +36,14 @@ def matching_mask(
     )
 
 
-def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, label: str) -> None:
+def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, has_mask: bool, label: str) -> None:
     """Each rank runs the core on other heads, which is right only if it treats them alike and draws nothing."""
-    ops = get_platform().ops
-    query, key, value = _random(like, length, like[0].shape[1], like[1].shape[1])
+    ops, (batch, heads), key_heads = get_platform().ops, like[0].shape[:2], like[1].shape[1]
+    if has_mask:  # it fixes the batch and the length, so only few heads can keep the probe small
+        few = min(key_heads, 2)
+        query, key, value = _random(like, length, few * heads // key_heads, few, batch)
+    else:
+        query, key, value = _random(like, min(length, 64), heads, key_heads)
 
     def rolled(tensor: Tensor, shift: int) -> Tensor:
         return ops.cat(ops.split(tensor, [shift, tensor.shape[1] - shift], 1)[::-1], 1) if key.shape[1] > 1 else tensor
@@ -53,11 +57,13 @@ def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, l
         )
 
 
-def _random(like: Sequence[Tensor], length: int, heads: int, key_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+def _random(
+    like: Sequence[Tensor], length: int, heads: int, key_heads: int, batch: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
     memory, ops, random = get_platform().memory, get_platform().ops, np.random.default_rng(0)
 
     def draw(model: Tensor, count: int) -> Tensor:
-        values = random.standard_normal((1, count, length, model.shape[3]), np.float32)
+        values = random.standard_normal((batch, count, length, model.shape[3]), np.float32)
         return ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
 
     return draw(like[0], heads), draw(like[1], key_heads), draw(like[2], key_heads)

@@ -98,9 +98,10 @@ class _Core:
         setting = repr((getattr(module, "training", None), rest, named)) if not _tensors_in(others) else None
         if style.mode == "ulysses":
             check_heads(query.shape[1], group.size, label)
-            if not self._is_ours and setting is not None and setting not in self._probed:
-                _unrecorded(probe.check_heads_are_alike, attend, inputs, min(held.length, 64), label)
-                self._probed[setting] = 0, AttentionMask()
+            tried = setting or repr((getattr(module, "training", None), "with a mask"))
+            if not self._is_ours and tried not in self._probed:
+                _unrecorded(probe.check_heads_are_alike, attend, inputs, held.length, setting is None, label)
+                self._probed[tried] = 0, AttentionMask()
             return self._turned(ulysses_attention(query, key, value, attend, group, held))
         scale = query.shape[3] ** -0.5 if style.scale is None else style.scale
         if self._is_ours:

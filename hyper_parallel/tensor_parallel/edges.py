@@ -72,6 +72,11 @@ def moved(value: Placed, target: Placement, group: Group, label: str, wanted: Ra
         return value
     if isinstance(target, Shard):
         wanted = wanted or moves.filled_ranges(value.local.shape[target.dim], group.size)
+        if not all(wanted):  # on an empty tensor, MindSpore's own layers give gradients from uninitialised memory
+            raise ValueError(
+                f"Dim {target.dim} of {label} has {wanted[-1].stop} elements, too few to cut among {group.size} ranks. "
+                "Pad it, or leave it replicated."
+            )
     move = step(group, value.placement, target, value.runs(group, label), wanted, f"redistributing {label}")
     return Placed(move(value.local), target, wanted if isinstance(target, Shard) else ())
 

@@ -101,8 +101,11 @@ def test_a_user_s_own_core_keeps_its_rules_or_is_refused(platform, device, mode)
         check(masks=[draw(device, 9, 2, 1, 11, 11) > 0])
     with refused("constant mask over all 11 tokens"):
         check(masks=[draw(device, 9, 1, 1, 1, 1) > -9])
+    dropout = native.dropout(0.3) if native.is_torch() else native.dropout(0.3).set_train()
     with refused("dropout"):
-        check(after=native.dropout(0.3) if native.is_torch() else native.dropout(0.3).set_train())
+        check(after=dropout)
+    with refused("dropout|Only mode 'ulysses'"):
+        check(after=dropout, masks=[draw(device, 9, 2, 1, 11, 11) > 0])
 
 
 @pytest.mark.ranks(2)

@@ -29,7 +29,7 @@ def seed(number):
     if is_torch():
         importlib.import_module("torch").manual_seed(number)
     else:
-        importlib.import_module("mindspore").manual_seed(number)
+        importlib.import_module("mindspore").set_seed(number)
 
 
 def module(forward, **members):

@@ -1,15 +1,16 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.models import Llama, LlamaConfig
-from hyper_parallel.models.llama_plan import tensor_parallel_plan
+from hyper_parallel.models import Llama, LlamaConfig, MoE, MoEConfig
+from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
 from hyper_parallel.nn import dropout_keys
 from hyper_parallel.tensor_parallel.heads import head_share
 from tests.tensor_parallel import native
-from tests.tensor_parallel.compare import assert_trains_alike, randomize
+from tests.tensor_parallel.compare import assert_near, assert_trains_alike, randomize, sgd_step
 from tests.tensor_parallel.test_styles import line
 
 # Nothing here divides among 2, 3 or 4 ranks but the query heads.
@@ -82,3 +83,31 @@ def test_every_query_head_meets_its_own_key_head():
             for share in shares:
                 assert list(share.replicas) == [i for i in range(size) if shares[i].held == share.held]
                 assert len(share.held) == kv_heads // math.gcd(kv_heads, size)
+
+
+@pytest.mark.ranks(2)
+def test_16_bits_stay_near_one_process_under_every_style(platform, device):
+    config = MoEConfig(**AWKWARD, num_attention_heads=4, num_experts=2, o_bias=True)
+    ids, labels, _ = batch(device, 0)
+
+    def gradients(model, cut=lambda whole: whole, gather=lambda part: part):
+        return sgd_step(model, lambda: platform.ops.cross_entropy(gather(model(cut(ids))), labels), 0)[1]
+
+    expected = gradients(native.placed(randomize(MoE(config)), device))
+    mesh = hp.init_device_mesh(device, (1, 2), mesh_dim_names=("alone", "both"))
+    both, policy = mesh["both"], hp.MixedPrecisionPolicy("float16", "float32")
+    for style in ("tensor", "context", "expert"):
+        model, edges = native.placed(randomize(MoE(config)), device), ()
+        if style == "tensor":
+            hp.parallelize_module(model, both, tensor_parallel_plan(model, loss_parallel=False))
+        elif style == "context":
+            hp.parallelize_module(model, both, context_parallel_plan(model, "ring"))
+            edges = partial(hp.shard_sequence, device_mesh=both), partial(hp.gather_sequence, device_mesh=both)
+        else:
+            hp.parallelize_module(model, both, expert_parallel_plan(model, chunks=2))
+            hp.fully_shard(model.model.layers[0].mlp.experts, mesh=mesh["alone"], mp_policy=policy)
+        hp.fully_shard(model, mesh=mesh["alone"] if style == "tensor" else both, mp_policy=policy)
+        if style == "context":
+            model.set_gradient_divide_factor(1)
+        for name, grad in gradients(model, *edges).items():
+            assert_near(grad, expected[name], f"{style}: {name}", tolerance=3e-2)

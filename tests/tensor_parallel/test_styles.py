@@ -1,5 +1,6 @@
 """The styles on the frameworks' own layers."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -97,7 +98,7 @@ def test_a_plan_trains_as_one_process_does(device, name):
     reference, model = network(device), hp.parallelize_module(network(device), line(device), plans()[name])
 
     def loss(net):
-        # The sequence has another length at each step, and at last fewer tokens than there are ranks.
+        # The sequence has another length at each step, and at last one token a rank.
         return lambda step: (net(draw(device, step, 2, (7, 4, 3)[step], 5)) ** 2).mean()
 
     assert_trains_alike(reference, model, loss(reference), loss(model))
@@ -110,7 +111,7 @@ def test_backward_leaves_the_same_gradients_and_a_frozen_norm_none(device):
         net.norm.bias.requires_grad_(False)
     model = copy.deepcopy(hp.parallelize_module(model, line(device), plans()["sequence"]))
     for net in (reference, model):
-        net(draw(device, 0, 2, 2, 5)).square().mean().backward()
+        net(draw(device, 0, 2, 4, 5)).square().mean().backward()
     assert model.norm.bias.grad is None
     for name, parameter in parameters(model).items():
         if parameter.requires_grad:
@@ -169,8 +170,9 @@ def test_a_style_of_the_user_s_own(platform, device):
     assert model.ranks == hp.get_world_size()
 
 
-@pytest.mark.ranks(3)
-def test_native_dropout_does_not_depend_on_the_layout(platform, device):
+def dropped(device):
+    """On new ranks: MindSpore's kernels cannot be seeded a second time."""
+
     def forward(self, x):
         return self.after(self.down(self.inside(self.up(x))))
 
@@ -182,17 +184,23 @@ def test_native_dropout_does_not_depend_on_the_layout(platform, device):
 
     mesh, x = line(device), draw(device, 0, 4, 8, 5)
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=Shard(1))}
-    with pytest.raises(RuntimeError, match="'inside' is not in the tensor-parallel plan"):
-        hp.parallelize_module(build(), mesh, plan)(x)
+    if mesh.size() > 1:
+        with pytest.raises(RuntimeError, match="'inside' is not in the tensor-parallel plan"):
+            hp.parallelize_module(build(), mesh, plan)(x)
     plan |= {"inside": ParallelDropout(input_layouts=Shard(-1)), "after": SequenceParallel()}
     plan[""] = PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate())
+    native.seed(1 + hp.get_rank())
+    return to_numpy((hp.parallelize_module(build(), mesh, plan) if mesh.size() > 1 else build())(x))
+
+
+def test_native_dropout_does_not_depend_on_the_layout(pool, backend, device):
     outputs = []
-    for parallel in (False, True):
-        native.seed(hp.get_rank() if parallel else 0)
-        model = hp.parallelize_module(build(), mesh, plan) if parallel else build()
-        outputs.append(to_numpy(model(x)))
-    assert 0.2 < (outputs[1] == 0).mean() < 0.6
-    assert_near(outputs[1], outputs[0], "the output")
+    for size in (1, 3):
+        with contextlib.closing(pool.fresh(backend, size, "default", device)) as ranks:
+            outputs += ranks.run(dropped, device)
+    assert 0.2 < (outputs[0] == 0).mean() < 0.6
+    for output in outputs[1:]:
+        assert_near(output, outputs[0], "the output")
 
 
 @pytest.mark.ranks(2, backends=("mindspore",))
@@ -251,6 +259,8 @@ def test_a_bad_plan_is_refused_by_name_and_changes_nothing(platform, device):
     ]:
         with pytest.raises(ValueError, match=message):
             hp.parallelize_module(network(device), mesh, plan)(x)
+    with pytest.raises(ValueError, match="has 1 elements, too few to cut among 2 ranks"):
+        hp.parallelize_module(network(device), mesh, plans()["sequence"])(x[:, :1])
 
 
 def test_keys_match_as_a_plain_recursion_says():
