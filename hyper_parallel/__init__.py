@@ -1,16 +1,161 @@
 """Train models across many devices on PyTorch and MindSpore alike."""
-# ruff: noqa: F401, F403
 
-from hyper_parallel.checkpoint import *
-from hyper_parallel.context_parallel import *
-from hyper_parallel.dtensor import *
+from hyper_parallel.checkpoint import CheckpointError, latest_checkpoint, load_checkpoint, save_checkpoint
+from hyper_parallel.context_parallel import ContextParallel, gather_sequence, shard_sequence
+from hyper_parallel.dtensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    full_tensor,
+    init_device_mesh,
+    local_map,
+    visualize_sharding,
+)
 from hyper_parallel.errors import CommunicationError, RankDivergenceError, RankTimeoutError
-from hyper_parallel.expert_parallel import *
-from hyper_parallel.fsdp import *
-from hyper_parallel.optim import *
-from hyper_parallel.pipeline import *
+from hyper_parallel.expert_parallel import (
+    ExpertParallel,
+    ExpertTensorParallel,
+    MixtureOfExperts,
+    RouterContextParallel,
+    RouterOptions,
+    balance_experts,
+    router_loss,
+)
+from hyper_parallel.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    LossScaler,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    all_finite,
+    clip_grad_norm_,
+    full_grad,
+    full_state_dict,
+    fully_shard,
+    gathered,
+    init_empty_weights,
+    load_full_state_dict,
+    materialize,
+    register_fsdp_forward_method,
+)
+from hyper_parallel.optim import AdamW
+from hyper_parallel.pipeline import (
+    Microbatches,
+    PipelineError,
+    PipelinePlan,
+    PipelineSchedule,
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+    ScheduleZeroBubble,
+)
 from hyper_parallel.platform import get_platform
-from hyper_parallel.recompute import *
-from hyper_parallel.runtime import *
-from hyper_parallel.tensor_parallel import *
-from hyper_parallel.verification import *
+from hyper_parallel.recompute import apply_activation_checkpointing, checkpoint_wrapper
+from hyper_parallel.runtime import (
+    RankFailedError,
+    barrier,
+    destroy_process_group,
+    get_rank,
+    get_world_size,
+    init_process_group,
+    is_initialized,
+    spawn,
+)
+from hyper_parallel.tensor_parallel import (
+    ColwiseParallel,
+    ParallelDropout,
+    ParallelStyle,
+    PrepareModuleInput,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+    vocab_parallel_cross_entropy,
+)
+from hyper_parallel.verification import AuditError, FirstStepAudit, VerificationError, VerificationReport, verify
+
+__all__ = [
+    "AdamW",
+    "AuditError",
+    "CPUOffloadPolicy",
+    "CheckpointError",
+    "ColwiseParallel",
+    "CommunicationError",
+    "ContextParallel",
+    "DTensor",
+    "DeviceMesh",
+    "ExpertParallel",
+    "ExpertTensorParallel",
+    "FSDPModule",
+    "FirstStepAudit",
+    "LossScaler",
+    "Microbatches",
+    "MixedPrecisionPolicy",
+    "MixtureOfExperts",
+    "OffloadPolicy",
+    "ParallelDropout",
+    "ParallelStyle",
+    "Partial",
+    "PipelineError",
+    "PipelinePlan",
+    "PipelineSchedule",
+    "PipelineStage",
+    "Placement",
+    "PrepareModuleInput",
+    "PrepareModuleOutput",
+    "RankDivergenceError",
+    "RankFailedError",
+    "RankTimeoutError",
+    "Replicate",
+    "RouterContextParallel",
+    "RouterOptions",
+    "RowwiseParallel",
+    "Schedule1F1B",
+    "ScheduleGPipe",
+    "ScheduleInterleaved1F1B",
+    "ScheduleZeroBubble",
+    "SequenceParallel",
+    "Shard",
+    "VerificationError",
+    "VerificationReport",
+    "all_finite",
+    "apply_activation_checkpointing",
+    "balance_experts",
+    "barrier",
+    "checkpoint_wrapper",
+    "clip_grad_norm_",
+    "destroy_process_group",
+    "distribute_tensor",
+    "full_grad",
+    "full_state_dict",
+    "full_tensor",
+    "fully_shard",
+    "gather_sequence",
+    "gathered",
+    "get_platform",
+    "get_rank",
+    "get_world_size",
+    "init_device_mesh",
+    "init_empty_weights",
+    "init_process_group",
+    "is_initialized",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "load_full_state_dict",
+    "local_map",
+    "materialize",
+    "parallelize_module",
+    "register_fsdp_forward_method",
+    "router_loss",
+    "save_checkpoint",
+    "shard_sequence",
+    "spawn",
+    "verify",
+    "visualize_sharding",
+    "vocab_parallel_cross_entropy",
+]
