@@ -1,6 +1,5 @@
 """Peak memory per rank: by world size, with recompute, and over a long run."""
 
-
 from benchmarks.harness import GLOO, Table, grown_mib, ranks, status_mib, verdict
 from benchmarks.own_llama import build
 from benchmarks.shapes import Shape

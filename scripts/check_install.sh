@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# usage: check_install.sh torch|mindspore on|off
+# Installs the package as a user does, beside one framework alone, and uses it from outside the checkout. The second
+# argument says whether the wheel holds the custom ops. The git URL installs the last commit.
+set -euo pipefail
+backend=$1 custom_ops=$2
+root=$(cd "$(dirname "$0")/.." && pwd)
+venv=$root/${VENV:-.venv}/only-$backend
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+unset PYTHONPATH
+
+install() { "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" "$@"; }
+
+use() (
+    cd "$(mktemp -d -p "$work")"
+    "$venv/bin/hyper-parallel" train demo --nproc 2 "$@"
+    "$venv/bin/hyper-parallel" verify demo --nproc 2
+    "$venv/bin/python" -m pip uninstall --quiet --yes hyper-parallel
+)
+
+test -x "$venv/bin/python" || "${PYTHON:-python3}" -m venv "$venv"
+wheel=$(bash "$root/build.sh" --custom-ops "$custom_ops" --strict on --output "$work")
+install "${wheel}[$backend]"
+HYPER_PARALLEL_CUSTOM_OPS=$custom_ops use
+
+install "hyper-parallel[$backend] @ git+file://$root@$(git -C "$root" rev-parse HEAD)" mypy pytest pytest-timeout
+if [[ $backend == torch ]]; then
+    cp "$root/tests/typed/user_script.py" "$work"
+    (cd "$work" && "$venv/bin/mypy" --strict user_script.py && "$venv/bin/hyper-parallel" run --nproc 2 user_script.py)
+fi
+use --train.max_steps=5
+
+cd "$root"
+"$venv/bin/python" -m pytest -q tests/contract --backend="$backend"
