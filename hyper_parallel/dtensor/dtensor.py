@@ -232,7 +232,7 @@ def broadcast(tensor: Tensor, axes: Sequence[DeviceMesh], source: int) -> Tensor
     for axis in axes:
         if not 0 <= source < axis.size() and axis.size() > 1:
             raise ValueError(f"src_data_rank={source} is not an index into {axis!r}.")
-        if axis.size() > 1 and math.prod(tensor.shape):
+        if axis.size() > 1 and 0 not in tensor.shape:
             tensor = get_platform().memory.contiguous(tensor)
             (tensor,) = axis.get_group().broadcast([tensor], source, "broadcasting a tensor")()
     return tensor

@@ -26,7 +26,8 @@ def intercept(module: Module, around: Around) -> None:
                 f"This {type(module).__name__} has a `{name}` of its own, set on the object, which would bypass its "
                 "parallel style. Apply the plan first."
             )
-        module.__class__ = _intercepting(type(module), name)
+        base: type = type(module)
+        module.__class__ = _intercepting(base, name)
     state[_AROUNDS] = (*state.get(_AROUNDS, ()), around)
 
 

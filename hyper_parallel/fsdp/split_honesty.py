@@ -110,7 +110,7 @@ def _settling(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs:
 
 def _settle(module: Module, unsettled: set[str]) -> None:
     platform, parameters = get_platform(), _Keeper(module).parameters()
-    unsettled &= parameters.keys()
+    unsettled.intersection_update(parameters)
     for name in sorted(unsettled):
         platform.guards.act_whole(parameters[name], False)
         if platform.autograd.requires_grad(parameters[name]):  # a frozen one takes no hook, so it waits

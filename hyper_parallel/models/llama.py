@@ -81,10 +81,11 @@ class DecoderLayer(Layer):
         mask: AttentionMask | None = None,
         dropout_keys: Tensor | None = None,
     ) -> Tensor:
-        added = self.self_attn(self.input_layernorm(hidden), cos, sin, mask)
+        added: Tensor = self.self_attn(self.input_layernorm(hidden), cos, sin, mask)
         hidden = hidden + (added if dropout_keys is None else self.attn_dropout(added, dropout_keys))
         added = self.feed_forward(self.post_attention_layernorm(hidden), mask)
-        return hidden + (added if dropout_keys is None else self.mlp_dropout(added, dropout_keys))
+        added = added if dropout_keys is None else self.mlp_dropout(added, dropout_keys)
+        return hidden + added
 
     def feed_forward(self, hidden: Tensor, mask: AttentionMask | None) -> Tensor:
         output: Tensor = self.mlp(hidden)

@@ -17,7 +17,8 @@ class Layer:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         base: Any = get_platform().modules.base
-        layer: Self = base.__new__(cls if issubclass(cls, base) else _native_class(cls))
+        plain: type = cls
+        layer: Self = base.__new__(cls if issubclass(cls, base) else _native_class(plain))
         return layer
 
     def __reduce_ex__(self, protocol: Any) -> Any:

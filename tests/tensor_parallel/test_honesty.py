@@ -68,6 +68,7 @@ def test_torch_s_own_clipping_and_initialisers_see_whole_parameters(device):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(model, reference)
+    assert len(model.mlp.up.weight._backward_hooks) == 1  # and not one more at each step
 
 
 @pytest.mark.ranks(2)
