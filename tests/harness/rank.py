@@ -3,6 +3,7 @@
 import importlib
 
 import hyper_parallel as hp
+from hyper_parallel import custom_ops
 
 DEVICE = "cpu"
 
@@ -24,5 +25,6 @@ def join(link, device):
 
 
 def run_test(module, name, kwargs, wanted):
+    custom_ops.unload()  # an earlier test's trainer has loaded any that are installed
     on_rank = {"platform": hp.get_platform, "device": lambda: DEVICE}
     getattr(importlib.import_module(module), name)(**kwargs, **{key: on_rank[key]() for key in wanted})
