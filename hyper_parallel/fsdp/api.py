@@ -82,7 +82,7 @@ def fully_shard(
 def _members(platform: Platform, roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Module]]:
     """The modules of the new unit with their names, and the sharded modules at which it ends."""
     members: dict[int, tuple[str, Module]] = {}
-    inner = []
+    inner: list[Module] = []
     stack = [(str(i) if len(roots) > 1 else "", root) for i, root in reversed(list(enumerate(roots)))]
     while stack:
         path, module = stack.pop()

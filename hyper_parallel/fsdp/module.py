@@ -108,7 +108,8 @@ class FSDPModule:
 
 def make_sharded(module: Module, unit: Unit) -> None:
     vars(module)[_ENTRY] = Entry(unit)
-    object.__setattr__(module, "__class__", _sharded_class(type(module)))
+    original: type = type(module)
+    object.__setattr__(module, "__class__", _sharded_class(original))
 
 
 def unit_of(module: object) -> Unit:
