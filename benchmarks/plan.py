@@ -42,6 +42,11 @@ RUNS: dict[str, tuple[int, str, dict[str, Any]]] = {
     "cp 2": (2, "gloo", {"train.accelerator.cp": 2}),
     "pp 2, 1F1B": (2, "gloo", {"train.accelerator.pp": 2, "train.micro_batch_size": 1}),
     "pp 2, GPipe": (2, "gloo", {"train.accelerator": {"pp": 2, "pp_schedule": "gpipe"}, "train.micro_batch_size": 1}),
+    "pp 2, zero bubble, full recompute": (
+        2,
+        "gloo",
+        {"train.accelerator": {"pp": 2, "pp_schedule": "zero_bubble"}, "train.micro_batch_size": 1, _RECOMPUTE: "full"},
+    ),
     "ep 2": (
         2,
         "gloo",

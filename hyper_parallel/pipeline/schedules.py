@@ -252,7 +252,7 @@ class ScheduleInterleaved1F1B(_NamedSchedule):
 
 
 class ScheduleZeroBubble(_NamedSchedule):
-    """Defers weight gradients into the bubble, with no more activations than 1F1B's first stage holds."""
+    """Defers weight gradients into the bubble, with no more forwards in flight than 1F1B's first stage has."""
 
     _plan_name = "zero_bubble"
 

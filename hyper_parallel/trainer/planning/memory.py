@@ -41,6 +41,9 @@ def memory_of(share: Share) -> Memory:
         # One layer's gradients are being reduced while the next one's are computed.
         reducing = (root + 2 * layer) * max(size, share.reduce_bytes) * (is_sharded or size != 4)
         buffers = copies * (root + gathered * layer) + reducing
+    if share.transport == "shm" and is_sharded:
+        # A process is also charged for the shared pages that it reads: the others' shards, and what they stage for it.
+        buffers += (4 * wholes - shards) * share.shares_pages + (root + 2 * layer) * share.reduce_bytes
     peak = 3 * shards + buffers + max(early + activations, late)
     return Memory(shards, late, 2 * shards, activations, buffers, peak)
 
@@ -53,12 +56,16 @@ def _activations(share: Share) -> int:
         held = in_flight(sizes.pp_schedule, sizes.pp, share.microbatches, sizes.stages_per_rank, share.pp_rank)
     hidden = share.own_tokens * model.hidden_size * share.compute_bytes
     total = math.ceil(held * (share.layers / len(share.stages) * kept + hidden))
+    pending = 0  # backwards whose weight gradients are still to come
+    if sizes.pp > 1 and sizes.pp_schedule == "zero_bubble" and not share.stages[-1].is_first:
+        pending = min(share.pp_rank + 1, held)
+        total += math.ceil(pending * share.layers / len(share.stages) * _output_gradients(share))
     widest = share.cut(model.intermediate_size) * (model.num_experts_per_tok if model.name == "moe" else 1)
     working = 2 * share.tokens * widest * share.compute_bytes + (0 if share.recompute == "off" else saved)
     if share.stages[-1].is_last:
         logits = 4 * share.tokens * share.cut(model.vocab_size)
         # Only the last stage's forwards hold log-probabilities. Backward adds their gradient and that of the logits.
-        waiting = {"gpipe": share.microbatches}.get(sizes.pp_schedule, 1) if sizes.pp > 1 else 1
+        waiting = share.microbatches if sizes.pp > 1 and sizes.pp_schedule == "gpipe" else max(1, 2 * pending - 1)
         return total + waiting * 3 * hidden + max((waiting + 2) * logits, (waiting - 1) * logits + working)
     return total + working
 
@@ -80,6 +87,16 @@ def _saved_by_a_layer(share: Share) -> int:
         feed_forward = model.num_experts_per_tok * (2 * width + feed_forward)
         feed_forward += 4 * share.cut(model.shared_expert_intermediate_size)
     return norms + size * (share.tokens * (attention + width + feed_forward) + mask)
+
+
+def _output_gradients(share: Share) -> int:
+    """Of a layer's parts that have weights. The weight-gradient pass starts from these."""
+    model, width = share.model, share.model.hidden_size
+    inner = 2 * share.cut(model.intermediate_size) + width
+    if model.name == "moe":
+        inner = model.num_experts_per_tok * inner + 2 * share.cut(model.shared_expert_intermediate_size)
+    projected = (share.heads + 2 * share.kv_heads) * model.head_size + width + inner
+    return (share.tokens * projected + 2 * share.own_tokens * width) * share.compute_bytes
 
 
 def _kept_by_a_layer(share: Share) -> int:

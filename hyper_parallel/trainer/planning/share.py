@@ -47,7 +47,7 @@ class Share:
         precision = train.mixed_precision
         self.compute_bytes = DTYPES[precision.param_dtype].itemsize if precision.enabled else 4
         self.reduce_bytes = DTYPES[precision.reduce_dtype].itemsize if precision.enabled else 4
-        self.on_host = transport in ("shm", "gloo")
+        self.transport, self.on_host = transport, transport in ("shm", "gloo")
         # Ranks on one host read each other's float32 shards in place. A pipeline still takes a copy.
         self.shares_pages = transport == "shm" and self.compute_bytes == 4 and sizes.pp == 1
         self.recompute = train.gradient_checkpointing.activation_checkpoint
