@@ -20,7 +20,7 @@ from hyper_parallel.trainer.preflight import check_backend, checked
 from hyper_parallel.trainer.pretrained import with_model_shape
 from hyper_parallel.trainer.shrinking import shrunk, with_few_ranks
 from hyper_parallel.verification.api import MOST_RANKS
-from hyper_parallel.verification.compare import compare
+from hyper_parallel.verification.compare import CALM_EPS, compare
 from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationReport
 
@@ -38,7 +38,7 @@ class Verification:
         self._folder = tempfile.TemporaryDirectory(prefix="verify")  # removed with this object
         config = shrunk(config, ranks, self.notes, self._folder.name)
         # At the full learning rate from the start, so that the weights move.
-        optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop"}
+        optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
         train = {"device": "cpu", "max_steps": steps, "audit": False, "optimizer": optimizer}
         config = config.with_values({"train": train, "train.logging": {"eval_steps": 0, "tensorboard": False}})
         backend = check_backend(config.train.backend)

@@ -46,7 +46,7 @@ def verify(
             over "fsdp", "ep" and the names that start with "dp", and along dim 1 over "cp".
         reduction: Whether the whole batch's loss is the mean or the sum of the losses of those parts.
         parallel_loss_fn: Replaces `loss_fn` under the plan, and also takes the mesh.
-        make_optimizer: Takes the trainable parameters, after the plan. Default: `hyper_parallel.AdamW`.
+        make_optimizer: Takes the trainable parameters, after the plan. Default: `AdamW` with an eps of 1e-3.
         tolerance: On the relative error of outputs and gradients. Default: 1e-3, or more for 16-bit outputs.
         check: Whether to raise `VerificationError` if the runs differ.
     """

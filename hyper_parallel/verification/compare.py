@@ -15,6 +15,9 @@ from hyper_parallel.verification.report import Check
 
 TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}
 FLOAT32_TOLERANCE = 1e-3
+# With its usual eps, Adam turns a gradient that is mostly rounding into a full step, and sound runs drift apart.
+CALM_EPS = 1e-3
+_LATER = 3  # times the tolerance: after a step, the weights differ by rounding too
 _NOISE = 1e-2  # a gradient this much smaller than the others is held to their scale: it may be all rounding
 
 
@@ -79,8 +82,8 @@ class _Comparison:
         expected = np.array(self._reference.numbers[step - 1][kind])
         copies = [Copy(rank.coordinate, "", np.array(rank.numbers[step - 1][kind])) for rank in self._ranks]
         # A mean over many tokens hides much, so it is held more tightly.
-        (error, worst), tolerance = _worst(copies, expected), self._tolerance / (10 if kind == "loss" else 1)
-        cause = ""
+        tolerance = self._tolerance * (1 if step == 1 else _LATER) / (10 if kind == "loss" else 1)
+        (error, worst), cause = _worst(copies, expected), ""
         if error > tolerance:
             scaled = self._causes.of_values(worst.values, expected) or f"it is {worst.values}, not {expected}"
             cause = scaled if "size of" in scaled else f"{scaled}. {_NUMBER_HINTS[kind] if step == 1 else _LATER_HINT}"
@@ -89,7 +92,7 @@ class _Comparison:
     def _gradients(self, step: int) -> Iterator[Check]:
         expected, copies = self._reference.gradients[step - 1], self._copies(lambda rank: rank.gradients[step - 1])
         floor, previous = _NOISE * typical(list(expected.values())), None
-        tolerance = self._tolerance * (1 if step == 1 else 3)  # the weights now differ by rounding too
+        tolerance = self._tolerance * (1 if step == 1 else _LATER)
         for name in self._in_backward_order([name for name in expected if name in copies]):
             error, worst = _worst(copies[name], expected[name], floor)
             if error <= tolerance:
@@ -122,8 +125,8 @@ class _Comparison:
 
     def _weights(self, step: int) -> Iterator[Check]:
         """What the steps changed is compared: beside a whole weight, a wrong update would be too small to see."""
-        start, end, tolerance = self._reference.weights[0], self._reference.weights[step], 10 * self._tolerance
-        tolerance = min(tolerance, max(0.3, self._tolerance))
+        start, end = self._reference.weights[0], self._reference.weights[step]
+        tolerance = min(10 * self._tolerance, 0.3)
         for name, copies in self._copies(lambda rank: rank.weights[step]).items():
             if name not in end or any(copy.values.shape != end[name].shape for copy in copies):
                 continue  # it has failed at the start

@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.platform.common.tree import map_tensors
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
-from hyper_parallel.verification.compare import compare
+from hyper_parallel.verification.compare import CALM_EPS, compare
 from hyper_parallel.verification.messages import from_first, to_first
 from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationReport
@@ -119,7 +120,7 @@ class Trial:
         batches: Sequence[Batch],
         whole_loss: Callable[[float], float],
     ) -> Recording:
-        optimizer = (self.make_optimizer or AdamW)(parameters) if parameters else None
+        optimizer = (self.make_optimizer or partial(AdamW, eps=CALM_EPS))(parameters) if parameters else None
         recorder.note_weights()
         for step, batch in enumerate(batches, 1):
             with recorder.watching_outputs() if step == 1 else contextlib.nullcontext():
