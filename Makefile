@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test check bench
+.PHONY: setup demo test test-pretrained check bench
 
 setup: $(VENV)/.installed
 
@@ -11,8 +11,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch,mindspore,hf,dev]'
 	touch $@
 
+demo: setup
+	$(BIN)/python scripts/demo.py --plot docs/images/loss_curves.svg
+
 test: setup
 	$(BIN)/python -m pytest -q
+
+# Downloads SmolLM2-135M (270 MB) and compares with transformers.
+test-pretrained: setup
+	$(BIN)/python -m pytest -q tests_pretrained
 
 check: setup
 	$(BIN)/ruff check .

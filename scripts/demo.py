@@ -1,8 +1,9 @@
 """Train the demo on two ranks of each backend, show both loss curves, and check that they agree.
 
-Arguments such as --train.max_steps=20 go to both runs.
+Other arguments, such as --train.max_steps=20, go to both runs.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,21 @@ def show_curves(first, second):
         print(f"{first[index]['step']:5} {losses[0]:10.5f} {losses[1]:10.5f}  {'#' * round(40 * losses[0] / highest)}")
 
 
+def draw_curves(curves, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6.4, 3.2), layout="constrained").subplots()
+    styles = {"color": "#f0a080", "linewidth": 4}, {"color": "#1f3f8f", "linewidth": 1.2}
+    for backend, rows, style in zip(BACKENDS, curves, styles):
+        axes.plot([row["step"] for row in rows], [row["loss"] for row in rows], label=backend, **style)
+    axes.set(xlabel="step", ylabel="loss", title="One config, two sharded ranks, either framework")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with matplotlib.rc_context({"svg.hashsalt": "demo", "svg.fonttype": "none"}):  # the same curves, the same file
+        axes.figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
+
+
 def verdict(first, second):
     """Whether the curves agree and fall, and a sentence that says so."""
     gaps = [abs(a["loss"] - b["loss"]) / a["loss"] for a, b in zip(first, second, strict=True)]
@@ -45,15 +61,20 @@ def verdict(first, second):
     return True, f"The curves agree: {figures}."
 
 
-def main(overrides):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--plot", metavar="SVG", help="where to draw the curves (default: beside the runs)")
+    args, overrides = parser.parse_known_args()
     Path("runs").mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))  # a new one, so that both runs start from step 1
     curves = [train(backend, folder / backend, overrides) for backend in BACKENDS]
     show_curves(*curves)
     passed, sentence = verdict(*curves)
-    print(f"\n{sentence}")
+    draw_curves(curves, plot := args.plot or folder / "loss_curves.svg")
+    print(f"\n{sentence}\nThey are drawn in {plot}. To see what the model has learned:")
+    print(f"  {Path(sys.executable).with_name('hyper-parallel')} generate {folder / BACKENDS[0]} --prompt 'The '")
     return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

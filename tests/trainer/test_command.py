@@ -81,6 +81,7 @@ def test_torchrun_with_one_rank_follows_the_unwrapped_model(pool, tmp_path, back
 def test_the_demo_agrees_across_backends(tmp_path):
     output = run([sys.executable, ROOT / "scripts" / "demo.py", "--train.max_steps=10"], tmp_path)
     assert "The curves agree:" in output and "torch, 2 x cpu" in output and "mindspore, 2 x cpu" in output
+    assert "mindspore</text>" in next(tmp_path.glob("runs/*/loss_curves.svg")).read_text()
 
 
 def test_the_demo_fails_when_it_should():
