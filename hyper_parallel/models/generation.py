@@ -17,6 +17,8 @@ from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.transport.arrays import Array
 
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # by the version of transformers
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -67,8 +69,10 @@ def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple
         if isinstance(model, Llama):
             logits = model(ids, memory.from_numpy(np.arange(start, start + len(tokens)), device))
         else:  # a transformers model
-            output = model(ids, past_key_values=cache, use_cache=True)
-            logits, cache = output.logits, output.past_key_values
+            output = model(ids, use_cache=True, **(cache or {}))
+            logits, cache = output.logits, {key: output[key] for key in _CACHE_NAMES if key in output}
+            if not cache:
+                raise ValueError(f"{type(model).__name__} returns no cache to go on from. Use its own `generate`.")
         return memory.to_numpy(logits[0, -1]), cache
 
 

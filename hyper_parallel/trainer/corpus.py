@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -65,10 +64,6 @@ def load_corpus(config: Config) -> Corpus:
     files = {key: find_files(paths, key) for key, paths in _named(data).items()}
     if len(files) == 2 and (both := set.intersection(*(set(map(Path.resolve, paths)) for paths in files.values()))):
         raise UsageError(f"'{min(both)}' is in data.train_path too, so data.eval_path does not hold it out.")
-    if tokenizer.origin is None and config.model.weights_path and config.model.vocab_size != tokenizer.size:
-        warnings.warn(
-            "The weights come with no tokenizer, so tokens are bytes. Set model.tokenizer_path.", stacklevel=2
-        )
     found = {key: _tokens_of(paths, key, data, encoder) for key, paths in files.items()}
     tokens = found.get("data.train_path") or in_memory(encoder(pieces([_built_in_text()])), encoder.dtype)
     if (largest := max(each.largest for each in (tokens, *found.values()))) >= config.model.vocab_size:

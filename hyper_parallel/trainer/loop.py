@@ -46,6 +46,9 @@ class Trainer:
         self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
         custom_ops.enable_if_available()
         self._corpus = corpus = load_corpus(config)
+        lacks_tokenizer = config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256
+        if lacks_tokenizer and get_rank() == 0:
+            warnings.warn("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.", stacklevel=2)
         train, settings, platform = config.train, config.train.optimizer, get_platform()
         self.meshes = meshes = Meshes(train)
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")

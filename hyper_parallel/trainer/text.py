@@ -36,15 +36,16 @@ def read_text(path: Path, what: str, most_characters: int) -> str:
 
 def read_lines(path: Path, what: str, most_characters: int) -> Iterator[tuple[int, str]]:
     """Each line with its number. `most_characters` is the limit for one."""
-    number, start = 1, ""
+    number, parts = 1, list[str]()
     for block in read_blocks(path, what):
         *lines, rest = block.split("\n")
         for line in lines:
-            yield number, start + line
-            number, start = number + 1, ""
-        if len(start := start + rest) > most_characters:
+            yield number, "".join([*parts, line])
+            number, parts = number + 1, []
+        parts.append(rest)
+        if (len(parts) - 1) * _BLOCK > most_characters:
             raise UsageError(f"{path}, line {number} is over the limit of {most_characters >> 20} MiB. Split it.")
-    yield number, start
+    yield number, "".join(parts)
 
 
 def read_blocks(path: Path, what: str) -> Iterator[str]:

@@ -1,9 +1,13 @@
 """Small training runs for tests."""
 
+import contextlib
+import io
+
 import numpy as np
 import pytest
 
 from hyper_parallel import DeviceMesh, balance_experts, full_grad, get_rank, router_loss
+from hyper_parallel.cli import main
 from hyper_parallel.errors import UsageError
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
@@ -42,6 +46,12 @@ def small_config(folder, changes=None):
 
 def train(config, stop_after=None):
     return Trainer(config).run(stop_after)
+
+
+def command(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(list(map(str, arguments))) == 0
+    return output.getvalue()
 
 
 def refusal(config):

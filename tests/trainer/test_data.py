@@ -147,6 +147,14 @@ def test_mistakes_are_named(load, data, message):
         load(files, **data)
 
 
+def test_a_row_may_span_blocks_up_to_the_limit(load, monkeypatch):
+    files = {"a.jsonl": jsonl({"text": "a"}, {"text": "b" * 300_000})}
+    assert text_of(load(files)) == f"a\n{'b' * 300_000}\n"
+    monkeypatch.setattr("hyper_parallel.trainer.documents.MOST_ROW_CHARACTERS", 100_000)
+    with pytest.raises(UsageError, match="line 2 is over the limit"):
+        load(files)
+
+
 def test_pieces_join_to_the_document(monkeypatch):
     monkeypatch.setattr("hyper_parallel.trainer.documents.PIECE", 7)
     draw = random.Random(0)

@@ -1,7 +1,5 @@
 """From a Hugging Face folder, through the trainer, to `export` and `generate`."""
 
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -18,7 +16,7 @@ from hyper_parallel.trainer.metrics import read_metrics
 from hyper_parallel.trainer.preflight import checked
 from tests.harness.pool import clean_environment
 from tests.huggingface.support import SIZES, reference_logits
-from tests.trainer.runs import assert_same_curves, small_config, train, train_with_transformers
+from tests.trainer.runs import assert_same_curves, command, small_config, train, train_with_transformers
 from tests.trainer.vocabularies import PROSE, write_tokenizer
 
 on_torch = pytest.mark.parametrize(["backend"], [["torch"]])
@@ -55,12 +53,6 @@ def tuning(bases, tmp_path):
         "train.checkpoint.output_dir": str(tmp_path / "run"),
     }
     return Config().with_values(values)
-
-
-def command(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main(list(map(str, arguments))) == 0
-    return output.getvalue()
 
 
 def greedy_text(model, tokenizer, ids, count):
