@@ -10,9 +10,8 @@ from hyper_parallel.trainer import Config, Trainer
 from hyper_parallel.trainer.metrics import read_metrics
 from tests.trainer.runs import assert_same_curves, assert_same_gradients, every_gradient, refusal, small_config, train
 
-SHORT = {"train.max_steps": 3}
-# With a tiny eps, AdamW's first step is the gradient's sign, and 16 bits round a few of those the other way.
-SMOOTH = {**SHORT, "train.optimizer.eps": 1e-3}
+# With a tiny eps, AdamW's first step is the gradient's sign, which rounding decides for those near zero.
+SHORT = {"train.max_steps": 3, "train.optimizer.eps": 1e-3}
 FLOAT16 = {"train.mixed_precision": {"enabled": True, "param_dtype": "float16", "initial_loss_scale": 256}}
 
 
@@ -106,7 +105,7 @@ def test_recompute_runs_each_layer_again(on_ranks, tmp_path, backend):
 
 
 def test_float16_follows_float32(on_ranks, plainly, tmp_path, backend):
-    config = small_config(tmp_path, {**SMOOTH, **FLOAT16})
+    config = small_config(tmp_path, {**SHORT, **FLOAT16})
     rows, expected = on_ranks(backend, 2, train, config), plainly(config)
     assert_same_curves(rows, expected, 1e-2)
     assert rows[0]["loss"] != pytest.approx(expected[0]["loss"], rel=1e-7)
@@ -122,7 +121,7 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(on_ranks, tmp_path, bac
 
 
 def test_bfloat16_trains_or_is_refused_by_name(on_ranks, plainly, tmp_path, backend):
-    config = small_config(tmp_path, {**SMOOTH, "train.mixed_precision.enabled": True})
+    config = small_config(tmp_path, {**SHORT, "train.mixed_precision.enabled": True})
     if backend == "torch":
         assert_same_curves(on_ranks(backend, 2, train, config), plainly(config), 5e-2)
     else:
