@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -20,6 +21,8 @@ from hyper_parallel.runtime.reports import report_failure
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, extra = _parser().parse_known_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a path's or a sample's characters
     warnings.formatwarning = lambda message, *_, **__: f"hyper-parallel: warning: {message}\n"
     try:
         return int(args.run_command(args, extra))

@@ -1,5 +1,7 @@
 """From a Hugging Face folder, through the trainer, to `export` and `generate`."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -155,6 +157,17 @@ def test_a_run_on_bytes_exports_with_no_framework(on_ranks, first_backend, tmp_p
         head, Checkpoint(tmp_path / "run/step-00000001").tensor("lm_head.weight").astype("f2")
     )
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("né").input_ids == list("né".encode())
+
+
+def test_generate_prints_what_the_locale_lacks(on_ranks, first_backend, tmp_path):
+    on_ranks(first_backend, 1, train, small_config(tmp_path, {"train.max_steps": 1}))
+    assert on_ranks(first_backend, 1, generate_in_ascii, tmp_path / "run").startswith(b"n\\xe9")
+
+
+def generate_in_ascii(folder):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as output:
+        assert main(["generate", str(folder), "--prompt=né", "--max-new-tokens=9"]) == 0
+    return output.buffer.getvalue()
 
 
 def test_a_tokenizer_sets_the_vocabulary_and_may_move(on_ranks, first_backend, tmp_path, capfd):
