@@ -20,8 +20,7 @@ from hyper_parallel.transport.arrays import DTYPES, Array
 # One module, the parts of one that a pipeline rank runs, or several by the prefix for their names.
 Models = Module | Sequence[Module] | Mapping[str, Module]
 
-BAND_BYTES = 1 << 20  # small enough to stay in the cache between being read and being written
-_DEVICE_BAND_BYTES = 32 << 20
+BAND_BYTES = 16 << 20
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # the children that torch's own wrappers put in a name
 
 
@@ -124,11 +123,13 @@ def fill(tensor: Tensor, box: Box, read: Callable[[Box, Array], None]) -> None:
     """Write a tensor in place, a band at a time. `read` fills an array with a box of the whole."""
     memory = get_platform().memory
     dtype, start = DTYPES[memory.dtype_name(tensor)], 0
-    most = (BAND_BYTES if memory.device_of(tensor) == "cpu" else _DEVICE_BAND_BYTES) // dtype.itemsize
-    for band in bands(box, most):
-        values = np.empty(band.size, dtype)  # a new one each time: a device may still be reading the last
+    own = memory.host_array(memory.alias(tensor)) if memory.device_of(tensor) == "cpu" else None
+    for band in bands(box, BAND_BYTES // dtype.itemsize):
+        # For a device, a new array each time: it may still be reading the last.
+        values = np.empty(band.size, dtype) if own is None else own[start : start + band.size]
         read(band, values.reshape(band.shape))
-        memory.write(tensor, memory.host_tensor(values), start)
+        # On the host the values are in place, but the framework must count the tensor as changed.
+        memory.write(tensor, memory.host_tensor(values if own is None else values[:1].copy()), start)
         start += band.size
 
 

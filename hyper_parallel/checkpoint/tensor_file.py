@@ -6,10 +6,10 @@ the byte ranges that checksums cover.
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import math
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ _NAMES = {code: name for name, code in CODES.items()}
 _GAP_BYTES = 1 << 15  # reading this much for nothing costs less than another call
 _RUN_BYTES = 1 << 20  # handled at a time, so that a second pass over it hits the cache
 _FLUSH_BYTES = 8 << 20
+# The same checksum, several times as fast. It is installed only on the processors that it has wheels for.
+_crc32 = importlib.import_module("zlib_ng.zlib_ng" if importlib.util.find_spec("zlib_ng") else "zlib").crc32
 
 
 class Outgoing(NamedTuple):
@@ -74,9 +76,7 @@ def write_file(
                 for start in range(0, data.size, _RUN_BYTES):
                     run = data[start : start + _RUN_BYTES]
                     if checksums:
-                        blocks += [
-                            zlib.crc32(run[at : at + BLOCK_BYTES].data) for at in range(0, run.size, BLOCK_BYTES)
-                        ]
+                        blocks += [_crc32(run[at : at + BLOCK_BYTES].data) for at in range(0, run.size, BLOCK_BYTES)]
                     disk.write_at(descriptor, run, position)
                     position += run.size
                     if position - flushed >= _FLUSH_BYTES:
@@ -87,7 +87,7 @@ def write_file(
                 sums[f"crc32:{tensor.key}"] = "".join(f"{block:08x}" for block in blocks)
         header = _header(tensors, {**metadata, **sums})
         disk.write_at(descriptor, header, 0)
-    return position, zlib.crc32(header)
+    return position, _crc32(header)
 
 
 def _header(tensors: Sequence[Outgoing], metadata: Mapping[str, str]) -> bytes:
@@ -115,7 +115,7 @@ class TensorFile:
             if len(prefix) < 8 or length > min(MAX_HEADER_BYTES, self.size - 8):
                 raise DamagedCheckpointError(f"{path} is truncated, or is not a safetensors file.")
             text = file.read(length)
-        self.header_crc = zlib.crc32(prefix + text)
+        self.header_crc = _crc32(prefix + text)
         try:
             entries = json.loads(text)
             self.metadata: dict[str, str] = dict(entries.pop("__metadata__", None) or {})
@@ -155,7 +155,7 @@ class TensorFile:
                 for block in range(max(first * size // BLOCK_BYTES, unchecked), end):
                     data, offset = buffer[: stored.nbytes - block * BLOCK_BYTES], stored.offset + block * BLOCK_BYTES
                     self._read_at(file.fileno(), data, offset)
-                    if f"{zlib.crc32(data.data):08x}" != sums[8 * block : 8 * block + 8]:
+                    if f"{_crc32(data.data):08x}" != sums[8 * block : 8 * block + 8]:
                         raise DamagedCheckpointError(
                             f"{self.path} is corrupt: bytes {offset} to {offset + data.size}, in '{key}', do not "
                             "match their checksum."
