@@ -25,7 +25,8 @@ def router_loss(model: Module) -> Tensor | None:
         routed, router.tally.last = router.tally.last, None
         if routed is not None:
             alike.setdefault((router.options, router.sequence_mesh, tuple(routed.logits.shape)), []).append(routed)
-    losses = [_loss(layers, options, mesh) for (options, mesh, _), layers in alike.items()]
+    untraced = get_platform().autograd.untraced
+    losses: list[Tensor] = [untraced(_loss, layers, options, mesh) for (options, mesh, _), layers in alike.items()]
     return sum(losses[1:], losses[0]) if losses else None
 
 
@@ -54,7 +55,12 @@ def balance_experts(
         router.tally.load[:] = 0
         if update_bias and (rate := router.options.bias_update_rate):
             step = (rate * np.sign(load.sum() - load * len(load))).astype(np.float32)
-            memory.write(router.expert_bias, memory.from_numpy(memory.to_numpy(router.expert_bias) + step, "cpu"))
+            bias = router.expert_bias
+            moved = memory.from_numpy(memory.to_numpy(bias).astype(np.float32) + step, memory.device_of(bias))
+            if memory.dtype_name(bias) == "float32":
+                memory.write(bias, moved)
+            else:  # the model was cast, and 16 bits would round the steps away
+                platform.modules.buffer_table(router)["expert_bias"] = moved
     return loads
 
 

@@ -57,6 +57,7 @@ class Tally:
     def __init__(self, experts: int) -> None:
         self.last: Routed | None = None  # until `router_loss` takes it
         self.load = np.zeros(experts, np.int64)  # until `balance_experts` takes it
+        self.was_recorded = False  # whether any forward was
 
     def __reduce__(self) -> Any:
         return Tally, (len(self.load),)
@@ -87,6 +88,11 @@ class Router(WeightedLayer):
         logits = logits.reshape((*counted.shape, self.num_experts))
         if not is_replaying() and platform.autograd.backward_id() is None:  # the framework's own recompute too
             self._note(logits, choices, counted)
+        elif not (is_replaying() or self.tally.was_recorded):
+            raise RuntimeError(
+                "A reentrant checkpoint hides the router's forward from autograd, so its losses would train nothing. "
+                "Pass use_reentrant=False, or use hyper_parallel.checkpoint_wrapper."
+            )
         return ops.cast(weights, memory.dtype_name(tokens)), choices
 
     def _choose(self, scores: Tensor) -> Array:
@@ -101,3 +107,4 @@ class Router(WeightedLayer):
         self.tally.last = Routed(logits, counts, counted)
         if get_platform().autograd.is_recording():
             self.tally.load += counts.sum(0)
+            self.tally.was_recorded = True

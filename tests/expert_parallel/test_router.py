@@ -84,3 +84,35 @@ def test_the_bias_moves_once_a_step_and_evens_the_load(platform, device, recompu
         np.testing.assert_allclose(to_numpy(layer.gate.expert_bias) - before, 0.05 * np.sign(64 - load), atol=1e-6)
         loads.append(load)
     assert loads[-1].std() < loads[0].std() / 2
+
+
+@pytest.mark.ranks(1)
+def test_small_steps_of_the_bias_survive_a_cast_to_16_bits(platform, device):
+    layer = mixture(device, bias_update_rate=1e-4)
+    platform.modules.buffer_table(layer.gate)["expert_bias"] = platform.memory.from_numpy(
+        np.ones(5, np.float16), device
+    )
+    tokens = draw(device, 0, 1, 7, HIDDEN)
+    platform.autograd.value_and_grad(lambda: layer(tokens).sum(), list(parameters(layer).values()))
+    (load,) = hp.balance_experts(layer).values()
+    np.testing.assert_allclose(to_numpy(layer.gate.expert_bias), 1 + 1e-4 * np.sign(14 / 5 - load), 1e-6)
+
+
+@pytest.mark.ranks(1)
+def test_the_framework_s_own_recompute_counts_once_or_is_refused(platform, device):
+    layer, tokens = mixture(device), platform.modules.new_parameter(draw(device, 0, 1, 7, HIDDEN))
+
+    def differentiate(layer, reentrant):
+        if native.is_torch():
+            from torch.utils.checkpoint import checkpoint
+
+            return checkpoint(layer, tokens, use_reentrant=reentrant).sum().backward()
+        from mindspore import recompute
+
+        leaves = list(parameters(layer).values())
+        return platform.autograd.value_and_grad(lambda: recompute(layer, tokens, use_reentrant=reentrant).sum(), leaves)
+
+    differentiate(layer, reentrant=False)
+    assert hp.balance_experts(layer)[""].sum() == 14
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        differentiate(mixture(device), reentrant=True)
