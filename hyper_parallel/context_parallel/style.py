@@ -80,7 +80,10 @@ class _Core:
     def __deepcopy__(self, memo: object) -> _Core:
         return self
 
-    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return get_platform().autograd.untraced(self._attend, module, call, args, kwargs)
+
+    def _attend(self, module: Module, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         style, group, label = self._style, self._group, self._label
         args = (*args, *[kwargs.pop(name) for name in self._names[len(args) :] if name in kwargs])
         query, key, value = inputs = self._checked(args[:3])

@@ -54,7 +54,7 @@ def _intercepting(base: type, name: str) -> type:
 
     @functools.wraps(inner)
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        call = inner.__get__(self)
+        call = functools.partial(inner, self)  # torch.compile would take a bound method for this one, by its name
         for around in vars(self)[_AROUNDS]:
             call = functools.partial(around, self, call)
         return call(*args, **kwargs)

@@ -27,7 +27,9 @@ class Move(NamedTuple):
     back: Callable[[Tensor], Tensor]
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return get_platform().autograd.apply(self, (tensor,))[0]
+        autograd = get_platform().autograd
+        moved: Tensor = autograd.untraced(autograd.apply, self, (tensor,))[0]  # a compiler cannot follow a collective
+        return moved
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         return (get_platform().memory.alias(self.there(inputs[0])),)
@@ -70,6 +72,11 @@ def shapes_in(group: Group, shape: Shape, doing: str) -> list[Shape]:
     """Every rank's `shape`. They travel between the hosts, so no device waits for them."""
     if group.size == 1 or not shape:
         return [tuple(shape)] * group.size
+    shapes: list[Shape] = get_platform().autograd.untraced(_exchange_shapes, group, shape, doing)
+    return shapes
+
+
+def _exchange_shapes(group: Group, shape: Shape, doing: str) -> list[Shape]:
     platform = get_platform()
     hosts = group if group.device_type == "cpu" else platform.comm.group(group.ranks, "cpu", "shapes")
     own = platform.memory.host_tensor(np.array(shape, np.int64))

@@ -69,5 +69,7 @@ class MixtureOfExperts(Layer):
 
     def _mix(self, hidden: Tensor, counted: Array) -> Tensor:
         tokens = hidden.reshape((-1, hidden.shape[-1]))
-        output: Tensor = self.experts(tokens, *self.gate(tokens, counted)).reshape(hidden.shape)
+        # Its shapes change with every choice of the router, so a compiler would gain nothing.
+        routed = get_platform().autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, counted)))
+        output: Tensor = routed.reshape(hidden.shape)
         return output if self.shared_expert is None else output + self.shared_expert(hidden)

@@ -104,6 +104,11 @@ def whole_for_split_use(value: Placed, group: Group, label: str) -> Tensor:
 
     Within one call of a module that `share_inputs` was given, each tensor gets one node, and so one collective.
     """
+    whole: Tensor = get_platform().autograd.untraced(_shared_whole, value, group, label)
+    return whole
+
+
+def _shared_whole(value: Placed, group: Group, label: str) -> Tensor:
     platform, tensor = get_platform(), value.local
     if _scope.wholes is None:
         return _whole(value, group, label)
@@ -161,6 +166,6 @@ def with_summed_gradients(weights: Sequence[Tensor | None], group: Group, label:
     trained = {i: weight for i, weight in enumerate(weights) if weight is not None and autograd.requires_grad(weight)}
     if trained:
         node = _SumGradients(group, f"summing the gradients of {label}")
-        for index, stand_in in zip(trained, autograd.apply(node, list(trained.values()))):
+        for index, stand_in in zip(trained, autograd.untraced(autograd.apply, node, list(trained.values()))):
             result[index] = stand_in
     return result

@@ -111,3 +111,19 @@ def test_16_bits_stay_near_one_process_under_every_style(platform, device):
             model.set_gradient_divide_factor(1)
         for name, grad in gradients(model, *edges).items():
             assert_near(grad, expected[name], f"{style}: {name}", tolerance=3e-2)
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_torch_compile_leaves_the_collectives_of_every_style_alone(platform, device):
+    import torch
+
+    config = MoEConfig(**AWKWARD, num_attention_heads=4, num_experts=2)
+    mesh = hp.init_device_mesh(device, (1, 2), mesh_dim_names=("alone", "tp"))
+    reference, model = (randomize(MoE(config)).to(device) for _ in range(2))
+    hp.parallelize_module(model, mesh["tp"], tensor_parallel_plan(model, loss_parallel=False))
+    hp.parallelize_module(model, mesh["alone"], context_parallel_plan(model) | expert_parallel_plan(model, chunks=2))
+
+    def loss(net):
+        return lambda step: platform.ops.cross_entropy(net(batch(device, step)[0]), batch(device, step)[1]) / 14
+
+    assert_trains_alike(reference, model, loss(reference), loss(torch.compile(model, backend="eager")))
