@@ -14,7 +14,7 @@ install() { "$venv/bin/python" -m pip install --quiet --constraint "$root/constr
 
 use() (
     cd "$(mktemp -d -p "$work")"
-    "$venv/bin/hyper-parallel" train demo --nproc 2 "$@"
+    "$venv/bin/hyper-parallel" train demo --nproc 2 --train.logging.log_steps=25 "$@"
     "$venv/bin/hyper-parallel" verify demo --nproc 2
     "$venv/bin/python" -m pip uninstall --quiet --yes hyper-parallel
 )
@@ -24,7 +24,7 @@ wheel=$(bash "$root/build.sh" --custom-ops "$custom_ops" --strict on --output "$
 install "${wheel}[$backend]"
 HYPER_PARALLEL_CUSTOM_OPS=$custom_ops use
 
-install "hyper-parallel[$backend] @ git+file://$root@$(git -C "$root" rev-parse HEAD)" mypy pytest pytest-timeout
+install "hyper-parallel[$backend] @ git+file://localhost$root@$(git -C "$root" rev-parse HEAD)" mypy pytest pytest-timeout
 if [[ $backend == torch ]]; then
     cp "$root/tests/typed/user_script.py" "$work"
     (cd "$work" && "$venv/bin/mypy" --strict user_script.py && "$venv/bin/hyper-parallel" run --nproc 2 user_script.py)
