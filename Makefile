@@ -1,25 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup demo test test-pretrained check bench
+.PHONY: setup demo test test-custom-ops test-pretrained test-install check bench
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch,mindspore,hf,dev]'
+	$(INSTALL) --editable '.[torch,mindspore,hf,dev]'
 	touch $@
 
 demo: setup
-	$(BIN)/python scripts/demo.py --plot docs/images/loss_curves.svg
+	$(BIN)/python scripts/demo.py
 
 test: setup
 	$(BIN)/python -m pytest -q
 
-# Downloads SmolLM2-135M (270 MB) and compares with transformers.
+test-custom-ops: setup
+	bash build.sh --in-place --strict on
+	$(BIN)/python -m pytest -q tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
+	status=$$?; bash build.sh --in-place --custom-ops off; exit $$status
+
 test-pretrained: setup
 	$(BIN)/python -m pytest -q tests_pretrained
+
+test-install: setup
+	PYTHON=$(BIN)/python bash scripts/check_install.sh torch off $(VENV)/only-torch
+	PYTHON=$(BIN)/python bash scripts/check_install.sh mindspore on $(VENV)/only-mindspore
 
 check: setup
 	$(BIN)/ruff check .
@@ -28,8 +37,6 @@ check: setup
 	$(BIN)/lint-imports
 	$(BIN)/python stubs/check.py
 
-# The contract suite where the other framework is not installed: make contracts-torch contracts-mindspore
-contracts-%:
-	test -x $(VENV)/only-$*/bin/python || $(PYTHON) -m venv $(VENV)/only-$*
-	$(VENV)/only-$*/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]' pytest pytest-timeout
-	$(VENV)/only-$*/bin/python -m pytest -q tests/contract --backend=$*
+bench: setup
+	$(INSTALL) mpich mpi4py || echo "The collectives will be measured without MPICH."
+	$(BIN)/python -m benchmarks --write

@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
-# usage: check_install.sh torch|mindspore on|off
+# usage: check_install.sh torch|mindspore on|off VENV
 # Installs the package as a user does, beside one framework alone, and uses it from outside the checkout. The second
 # argument says whether the wheel holds the custom ops. The git URL installs the last commit.
 set -euo pipefail
 backend=$1 custom_ops=$2
 root=$(cd "$(dirname "$0")/.." && pwd)
-venv=$root/${VENV:-.venv}/only-$backend
+venv=$(realpath --canonicalize-missing "$3")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH
 
-install() { "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" "$@"; }
+install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --constraint "$root/constraints.txt" "$@"; }
 
 use() (
     cd "$(mktemp -d -p "$work")"
@@ -20,6 +20,7 @@ use() (
 )
 
 test -x "$venv/bin/python" || "${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/python" -m pip uninstall --quiet --yes hyper-parallel 2>/dev/null # left by a run that failed
 wheel=$(bash "$root/build.sh" --custom-ops "$custom_ops" --strict on --output "$work")
 install "${wheel}[$backend]"
 HYPER_PARALLEL_CUSTOM_OPS=$custom_ops use
