@@ -10,6 +10,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import get_platform, set_world_starter
 from hyper_parallel.runtime.environment import Launch, read_launch, read_port
 from hyper_parallel.runtime.reports import report_failure
@@ -100,7 +101,7 @@ def transport_name(given: str | None) -> str | None:
     known = (*HOST_TRANSPORTS, *_DEVICE_TRANSPORTS)
     if name is not None and name not in known:
         source = "init_process_group" if given else "HYPER_PARALLEL_TRANSPORT"
-        raise ValueError(f"{source}: unknown transport {name!r}. Use one of {', '.join(known)}.")
+        raise UsageError(f"{source}: unknown transport {name!r}. Use one of {', '.join(known)}.")
     return name
 
 
@@ -111,7 +112,7 @@ def timeout_seconds(given: float | timedelta | None) -> float:
     except ValueError:
         seconds = 0
     if not 0 < seconds <= 1e8:
-        raise ValueError(f"The timeout (or HYPER_PARALLEL_TIMEOUT) must be 1e8 seconds at most and over 0: {value!r}.")
+        raise UsageError(f"The timeout (or HYPER_PARALLEL_TIMEOUT) must be 1e8 seconds at most and over 0: {value!r}.")
     return seconds
 
 
