@@ -10,6 +10,7 @@ from typing import TypeVar
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.fsdp.containers import follow_shards
 from hyper_parallel.fsdp.honesty import guard_initializers, guard_module
 from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
 from hyper_parallel.fsdp.parameter import ShardedParameter, sharded_parameter_of
@@ -71,6 +72,7 @@ def fully_shard(
     unit.settle()
     for _, member in members:
         platform.guards.refresh(member)
+        follow_shards(member)
     below = [other for child in inner for other in unit_of(child).family]
     unit.family = list(dict.fromkeys([unit, *unit.lenders, *below]))
     for root in roots:

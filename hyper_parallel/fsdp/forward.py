@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from hyper_parallel.fsdp.backward import current_backward, fence, forget_failed_work
@@ -11,6 +12,8 @@ from hyper_parallel.fsdp.trace import Call, Trace
 from hyper_parallel.fsdp.unit import Unit, drop_prefetches
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
+
+_LARGEST_COMPARED = 1 << 20
 
 
 class Forward:
@@ -23,6 +26,7 @@ class Forward:
         self._prepared: dict[Unit, None] = {}
         self._links: dict[Unit, tuple[Wait, Tensor, list[ShardedParameter]]] = {}
         self._swappable: dict[int, tuple[Call, int]] = {}
+        self._contents: dict[Unit, dict[int, bytes]] = {}
         self._order: list[Unit] = []
         self._follows_last_order = root is not None and self._backward is None
         self.on_backward: Callable[[], None] | None = None
@@ -52,6 +56,9 @@ class Forward:
             if call.is_needed and unit.gathers_a_copy and not call.regathers:
                 unit.resident = weights
         call.versions = memory.versions(call.weights)
+        if is_recording not in unit.compared:
+            unit.compared.add(is_recording)
+            self._contents[unit] = _frozen_contents(unit, call.weights)
         unit.show(call.weights)
         return call
 
@@ -63,8 +70,13 @@ class Forward:
         if call.opened_at >= 0:
             call.closed_at = len(self._trace)
             self._trace.append(call)
+        before = self._contents.pop(unit, None)
         if not failed:
             refuse_written(unit, call.versions, weights)
+            for index, now in _frozen_contents(unit, weights).items() if before else ():
+                if before and before.get(index, now) != now:
+                    unit.compared.clear()
+                    raise _written(unit, unit.parameters[index].name)
 
     def swap(self, saved: Tensor) -> SwappedWeight | None:
         memory = self._platform.memory
@@ -152,10 +164,24 @@ def refuse_written(unit: Unit, versions: list[int], weights: Sequence[Tensor]) -
     now = unit.platform.memory.versions(weights)
     if now != versions:
         name = next(parameter.name for parameter, old, new in zip(unit.parameters, versions, now) if old != new)
-        raise RuntimeError(
-            f"'{name}' of {unit.label} was changed in place while it was gathered, and such a change does not reach "
-            "the shards. Make it a buffer or pass it in ignored_params, or set it with load_state_dict."
-        )
+        raise _written(unit, name)
+
+
+def _written(unit: Unit, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"'{name}' of {unit.label} was changed in place while it was gathered, and such a change does not reach "
+        "the shards. Make it a buffer or pass it in ignored_params, or set it with load_state_dict."
+    )
+
+
+def _frozen_contents(unit: Unit, weights: Sequence[Tensor]) -> dict[int, bytes]:
+    """Modules keep running state in frozen parameters, and no version counter sees `ops.assign` or `.data`."""
+    memory = unit.platform.memory
+    return {
+        index: memory.to_numpy(memory.alias(weights[index])).tobytes()
+        for index in _frozen(unit, _trainable(unit))
+        if 0 < math.prod(unit.parameters[index].shape) <= _LARGEST_COMPARED
+    }
 
 
 def stop_acting_whole(unit: Unit) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,6 +16,8 @@ from hyper_parallel.fsdp.unit import Unit
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.tree import map_tensors
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
+
+_CALLERS = 14  # how far up the stack a forward may be from its lookup of a weight
 
 
 class Entry:
@@ -122,10 +125,29 @@ def look_up(parameter: ShardedParameter) -> Tensor:
     """What `module.weight` gives while its unit is closed: the whole weight if we can gather it, else the shard."""
     unit = parameter.unit
     autograd = unit.platform.autograd
-    if not (_stack.frames or unit.held or autograd.backward_id() is not None):
+    if not (_stack.frames or unit.held or unit.is_open or autograd.backward_id() is not None):
+        autograd.untraced(_refuse_lone_call, parameter)
         return parameter.shard
     weight: Tensor = autograd.untraced(_whole_weight, parameter)
     return weight
+
+
+def _refuse_lone_call(parameter: ShardedParameter) -> None:
+    """A part of a unit, called alone, would compute with shards. A hook on each part would slow every forward."""
+    unit, frame = parameter.unit, inspect.currentframe()
+    names = ("forward", unit.platform.modules.forward_name)
+    for _ in range(_CALLERS):
+        if frame is None:
+            return
+        if frame.f_code.co_name in names:
+            module = frame.f_locals.get("self")
+            if any(attributes is getattr(module, "__dict__", None) for attributes, _, _ in unit.sites):
+                raise RuntimeError(
+                    f"This {type(module).__name__} was called outside every sharded forward, where '{parameter.name}' "
+                    f"of {unit.label} is only this rank's shard. Apply fully_shard to it too, call it inside `with "
+                    "gathered(model):`, or name the method that calls it to register_fsdp_forward_method."
+                )
+        frame = frame.f_back
 
 
 def _whole_weight(parameter: ShardedParameter) -> Tensor:

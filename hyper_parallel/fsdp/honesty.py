@@ -41,6 +41,9 @@ class Layouts:
     def shape(self, layout: Layout) -> Shape:
         return layout.shape
 
+    def place(self, layout: Layout) -> str:
+        return str(layout.box)
+
     def gather(self, stored: Tensor, layout: Layout) -> Tensor:
         return gather_whole(stored, layout, "gathering a parameter to initialise it")
 

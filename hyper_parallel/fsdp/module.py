@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import types
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -107,7 +108,12 @@ class FSDPModule:
 
 
 def make_sharded(module: Module, unit: Unit) -> None:
-    vars(module)[_ENTRY] = Entry(unit)
+    state, name = vars(module), get_platform().modules.forward_name
+    state[_ENTRY] = entry = Entry(unit)
+    if isinstance(own := state.get(name), types.MethodType):  # as auto_mixed_precision sets; it hides the class's
+        run = functools.wraps(own.__func__)(lambda self, /, *args, **kwargs: entry.run(own, args, kwargs))
+        get_platform().guards.guard_entry(run)
+        state[name] = types.MethodType(run, module)
     original: type = type(module)
     object.__setattr__(module, "__class__", _sharded_class(original))
 
@@ -162,8 +168,15 @@ def _sharded_class(original: type) -> type:
         self.discard_deferred_gradients()
         super(sharded, self).zero_grad(*args, **kwargs)
 
+    @functools.wraps(original.__init__)  # type: ignore[misc]
+    def build_plain(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        """`type(model)(...)`, which is how a Sequential slices itself, gives a module that is not sharded."""
+        object.__setattr__(self, "__class__", original)
+        self.__init__(*args, **kwargs)
+
     # The call as well as forward, so that the module's own hooks see whole weights.
     members: dict[str, Any] = {name: entering(name) for name in (modules.call_name, modules.forward_name)}
+    members["__init__"] = build_plain
     if hasattr(original, "zero_grad"):
         members["zero_grad"] = zero_grad
     members["__module__"] = original.__module__  # Hugging Face looks its source up by this

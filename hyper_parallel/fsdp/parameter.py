@@ -35,7 +35,7 @@ class ShardedParameter:
             data = memory.zeros(self.shard_shape, self.dtype, "meta")
         else:
             own = _cut_by(Layout(self.shape), mesh)
-            values = from_first_rank(memory.alias(original), own, f"sharding '{name}'")
+            values = from_first_rank(memory.alias(original), own, f"sharding '{name}' of shape {self.shape}")
             data = padded(own.cut(values), self.shard_shape, unit.shard_device)
         self._hooks: Collection[Callable[[Tensor], Tensor | None]] = platform.guards.take_gradient_hooks(original)
         self.shard = platform.modules.reshaped_parameter(original, data)
@@ -75,6 +75,7 @@ class ShardedParameter:
             raise RuntimeError(
                 f"'{self.name}' of {self.unit.label} was used outside every sharded forward, so only this rank's "
                 "shard took part. Use it inside the forward of a sharded parent, or inside `with gathered(model):`. "
+                "Even there, parameters() and references kept from earlier give shards: read it as module.weight. "
                 "For an elementwise penalty on the shards, call model.set_allow_shard_gradients(True)."
             )
         return self.hooked(grad) if self._hooks else None

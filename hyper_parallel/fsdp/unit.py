@@ -62,6 +62,7 @@ class Unit:
         self.unreplicated: Gradients = {}  # gradients of shards, with the all-reduce off
         self.loads = 0  # MindSpore's version counters miss our writes
         self.acts_whole = False
+        self.compared: set[bool] = set()  # whether a call with gradients, and one without, had its weights compared
 
         self.reads_shared_pages = False
         self.shared_wholes: list[Tensor] | None = None

@@ -17,6 +17,9 @@ class Layouts(Protocol[T]):
 
     def shape(self, layout: Any) -> Shape: ...
 
+    def place(self, layout: Any) -> str:
+        """Equal on the ranks that hold the same part."""
+
     def gather(self, stored: T, layout: Any) -> T: ...
 
     def cut(self, whole: T, layout: Any, like: T) -> T: ...

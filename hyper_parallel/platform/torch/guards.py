@@ -47,7 +47,7 @@ class TorchGuards:
         vars(module)[private.CONVERT] = convert
 
     def is_compiled_whole(self, module: Module) -> bool:
-        return False
+        return isinstance(module, torch.jit.ScriptModule)
 
     def guard_entry(self, wrapper: Callable[..., Any]) -> None:
         pass  # torch.compile leaves the engine's calls out of its graphs

@@ -16,6 +16,8 @@ _LAYOUT = "_hyper_parallel_grad_layout"
 _NORMS: dict[Any, str] = {Tensor.norm: "p", torch.norm: "p", torch.linalg.vector_norm: "ord", torch.linalg.norm: "ord"}
 # What people call on the way to a norm.
 _STILL_A_SHARD = {"detach", "clone", "contiguous", "float", "double", "to", "cpu", "abs", "flatten", "view", "reshape"}
+# And what they put back, as in `p.grad = p.grad / n`, before they clip.
+_ELEMENTWISE = {"mul", "__rmul__", "div", "true_divide", "add", "__radd__", "sub", "neg", "clamp", "clip", "nan_to_num"}
 
 
 class ShardGrad(Tensor):
@@ -35,8 +37,10 @@ class ShardGrad(Tensor):
                 return _whole_norms(first, result, _checked_order(args[1] if args[1:] else kwargs.get("ord", 2)))
             if func is private.check_and_unscale_ and first:
                 args[1].copy_(cls.layouts.any(args[1], [vars(g)[_LAYOUT] for g in first if isinstance(g, cls)]))
-            elif type(result) is Tensor and isinstance(first, cls) and _name(func) in (*_STILL_A_SHARD, "data"):
-                _mark(result, vars(first)[_LAYOUT])
+            elif type(result) is Tensor and isinstance(first, cls):
+                name = _name(func)
+                if name in _STILL_A_SHARD or name == "data" or (name in _ELEMENTWISE and result.shape == first.shape):
+                    _mark(result, vars(first)[_LAYOUT])
         return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
