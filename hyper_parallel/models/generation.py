@@ -70,7 +70,7 @@ def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple
             logits = model(ids, memory.from_numpy(np.arange(start, start + len(tokens)), device))
         else:  # a transformers model
             output = model(ids, use_cache=True, **(cache or {}))
-            logits, cache = output.logits, {key: output[key] for key in _CACHE_NAMES if key in output}
+            logits, cache = output.logits, {key: value for key, value in output.items() if key in _CACHE_NAMES}
             if not cache:
                 raise ValueError(f"{type(model).__name__} returns no cache to go on from. Use its own `generate`.")
         return memory.to_numpy(logits[0, -1]), cache
