@@ -87,9 +87,9 @@ def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
         write_part(tensor, memory.from_numpy(np.full(_local_shape(tensor), np.nan, np.float32), "cpu"))
     for module, methods in _initializers(model, getattr(model, "_init_weights", None), set()):
         held = [p for _, p in named_parameters(modules, module)] + list(modules.buffer_table(module).values())
-        own = [*modules.parameter_table(module).values(), *modules.buffer_table(module).values()]
         if methods and any(id(tensor) in wanted for tensor in held if tensor is not None):
-            with _keeping([t for t in own if t is not None and id(t) not in wanted]), acting_whole(module):
+            # All that is below it: GPT-2's initializer for a block also writes the weights of its children.
+            with _keeping([t for t in held if t is not None and id(t) not in wanted]), acting_whole(module):
                 for method in methods:
                     method()
     buffers = {

@@ -213,3 +213,23 @@ def test_replicas_agree_after_one_rank_has_sharded_a_model_alone(platform):
     inputs = platform.memory.from_numpy(np.full((1, 2), get_rank(), np.float32), "cpu")
     _, (grad,) = platform.autograd.value_and_grad(lambda: model(inputs).sum(), [model.weight])
     np.testing.assert_allclose(platform.memory.to_numpy(grad), 0.5)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_parent_s_initializer_spares_the_weights_that_have_values(platform):
+    from hyper_parallel.nn import Layer, Linear
+
+    class Parent(Layer):
+        def __init__(self):
+            super().__init__()
+            self.loaded = Linear(2, 2)
+            self.register_buffer("blank", platform.memory.zeros((2,), "float32", "meta"))
+
+        def reset_parameters(self):
+            platform.memory.write(self.blank, platform.memory.zeros((2,), "float32", "cpu"))
+            platform.memory.write(self.loaded.weight, platform.memory.zeros((2,), "float32", "cpu"))
+
+    model = Parent()
+    expected = platform.memory.to_numpy(model.loaded.weight).copy()
+    hp.materialize(model, device="cpu")
+    np.testing.assert_array_equal(platform.memory.to_numpy(model.loaded.weight), expected)

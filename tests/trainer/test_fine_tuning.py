@@ -125,8 +125,10 @@ def test_lora_is_the_same_on_any_ranks_and_peft_opens_it(on_ranks, tuning, bases
 
 
 def evaluate_twice(config):
-    trainer = Trainer(config)
-    return trainer.evaluate() == trainer.evaluate() and trainer.parts[0].training
+    trainer = Trainer(config, resume=False)
+    result = trainer.evaluate()
+    assert result == trainer.evaluate() and trainer.parts[0].training
+    return result["eval_loss"]
 
 
 @on_torch
@@ -136,7 +138,9 @@ def test_gpt2_with_its_dropout_resumes_bit_for_bit(on_ranks, tuning, bases, tmp_
     straight = on_ranks(backend, 2, train, config.with_values({"train.checkpoint.output_dir": str(tmp_path / "one")}))
     rows = on_ranks(backend, 2, train, config, 2) + on_ranks(backend, 2, train, config)
     assert [row["loss"] for row in rows] == [row["loss"] for row in straight]
-    assert on_ranks(backend, 2, evaluate_twice, config)
+    untrained = checked(config.with_values({"train.optimizer.lr": 0}), 1, uses_output_dir=False)
+    expected = train_with_transformers(untrained)[0][-1]["eval_loss"]
+    assert on_ranks(backend, 2, evaluate_twice, config) == pytest.approx(expected, rel=1e-5)
     assert on_ranks(backend, 1, command, "generate", tmp_path / "run", "--prompt=A", "--max-new-tokens=50")[0] == "A"
 
 
