@@ -117,6 +117,7 @@ class Backward:
             )
         if call.regathers:
             self.weights(unit)
+            unit.entered = call
         for following in unit.backward_prefetch or _next_to_gather(trace, call.closed_at):
             if following.resident is None:
                 following.prefetch()

@@ -71,7 +71,10 @@ class SwappedWeight:
         self._trace, self._call, self._index, self._location = trace, call, index, location
 
     def __call__(self) -> Tensor:
-        view: Tensor = self._call.unit.platform.autograd.untraced(self._restore)
+        unit = self._call.unit
+        if unit.entered is self._call and unit.resident:
+            return unit.platform.memory.view_at(unit.resident[self._index], self._location)
+        view: Tensor = unit.platform.autograd.untraced(self._restore)
         return view
 
     def _restore(self) -> Tensor:

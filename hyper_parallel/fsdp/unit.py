@@ -15,6 +15,7 @@ from hyper_parallel.transport.arrays import FLOAT_DTYPES
 if TYPE_CHECKING:
     from hyper_parallel.fsdp.held import Held
     from hyper_parallel.fsdp.holding import Scope
+    from hyper_parallel.fsdp.trace import Call
 
 Gradients = dict[ShardedParameter, "Tensor | None"]
 
@@ -55,6 +56,7 @@ class Unit:
         self.is_open = False  # whether its modules see whole weights
         self.last_order: list[Unit] = []  # the units that the last forward from here gathered
         self.resident: list[Tensor] | None = None  # whole weights for backward
+        self.entered: Call | None = None  # the call that backward has gathered them for
         self.lent: Sequence[Tensor] | None = None  # the same with history, for a recompute inside the unit
         self.held: Held | None = None  # whole weights for the next forward
         self.scope: Scope | None = None
@@ -163,7 +165,7 @@ class Unit:
         return self.start_gather()()
 
     def drop_resident(self) -> None:
-        self.resident = self.lent = None
+        self.resident = self.entered = self.lent = None
 
     def show(self, weights: Sequence[Tensor]) -> None:
         for attributes, name, index in self.sites:

@@ -41,6 +41,8 @@ class GlooTransport:
         return DirectChannel(self, ranks, self._rank)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
+        # Where gloo's thread shares our core, let it read which receives are posted: a send then needs no handshake.
+        os.sched_yield()
         works = [
             # gloo aborts the process when sizes differ, so the size is part of what must match.
             post([torch.from_numpy(array.view(np.uint8))], peer, hash((tag, array.nbytes)) % _TAGS)

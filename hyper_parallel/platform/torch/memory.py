@@ -110,7 +110,7 @@ class TorchMemory:
 
     def view_at(self, base: Tensor, location: Any) -> Tensor:
         dtype, shape, stride, offset = location
-        base = base.detach()
+        base = base.detach() if base.requires_grad else base
         return (base if dtype is base.dtype else base.view(-1).view(dtype)).as_strided(shape, stride, offset)
 
     def version(self, tensor: Tensor) -> int:
