@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,12 @@ def matching_mask(
     for mask in candidates:
         dense = mask.dense(length, platform.memory.device_of(output))
         if _is_close(output, platform.ops.attention(*inputs, dense, mask.causal, scale)):
+            steep = _with_large_scores(inputs, scale)
+            if not _is_close(attend(*steep), platform.ops.attention(*steep, dense, mask.causal, scale)):
+                raise ValueError(
+                    f"{label} caps or clamps large attention scores, and this mode would not. Use mode 'ulysses', "
+                    "which runs the module itself."
+                )
             return mask
     raise ValueError(
         f"{label} does not compute plain attention with window={candidates[0].window} and scale={scale:.4g}, so this "
@@ -37,7 +44,7 @@ def matching_mask(
 
 
 def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, has_mask: bool, label: str) -> None:
-    """Each rank runs the core on other heads, which is right only if it treats them alike and draws nothing."""
+    """Each rank runs the core on other heads: right only if it treats them alike and apart, without draws."""
     ops, (batch, heads), key_heads = get_platform().ops, like[0].shape[:2], like[1].shape[1]
     if has_mask:  # it fixes the batch and the length, so only few heads can keep the probe small
         few = min(key_heads, 2)
@@ -49,22 +56,42 @@ def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, h
         return ops.cat(ops.split(tensor, [shift, tensor.shape[1] - shift], 1)[::-1], 1) if key.shape[1] > 1 else tensor
 
     shift = query.shape[1] // key.shape[1]
-    expected = rolled(attend(query, key, value), shift)
-    if not _is_close(attend(rolled(query, shift), rolled(key, 1), rolled(value, 1)), expected):
+    output = attend(query, key, value)
+    if not _is_close(attend(rolled(query, shift), rolled(key, 1), rolled(value, 1)), rolled(output, shift)):
         raise ValueError(
             f"{label} draws random numbers or treats each head in its own way, so splitting its heads among ranks "
             "would change the result. Turn attention dropout and per-head biases off."
         )
+    if key.shape[1] > 1:
+        first, others = ops.split(value, [1, key.shape[1] - 1], 1)
+        changed = attend(query, key, ops.cat([first, others + 8.0], 1))
+        if not _is_close(ops.narrow(changed, 1, 0, shift), ops.narrow(output, 1, 0, shift)):
+            raise ValueError(
+                f"{label} mixes its heads, so splitting them among ranks would change the result. Check sequence_dim: "
+                "it is 2 for [batch, heads, seq, head_dim] and 1 for [batch, seq, heads, head_dim]."
+            )
+
+
+def _with_large_scores(like: Sequence[Tensor], scale: float) -> list[Tensor]:
+    """Scores of 128 and 256 by turns. Despite any rounding the larger get all the weight, unless both are capped."""
+    query, key, value = (np.zeros(tuple(tensor.shape), np.float32) for tensor in like)
+    query[..., 0], key[..., 0] = 8 / (scale or 1), 16
+    key[:, :, 1::2, 0], value[:, :, 1::2] = 32, 1
+    return [_as(model, values) for model, values in zip(like, (query, key, value))]
+
+
+def _as(model: Tensor, values: np.ndarray[Any, Any]) -> Tensor:
+    memory = get_platform().memory
+    return get_platform().ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
 
 
 def _random(
     like: Sequence[Tensor], length: int, heads: int, key_heads: int, batch: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    memory, ops, random = get_platform().memory, get_platform().ops, np.random.default_rng(0)
+    random = np.random.default_rng(0)
 
     def draw(model: Tensor, count: int) -> Tensor:
-        values = random.standard_normal((batch, count, length, model.shape[3]), np.float32)
-        return ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
+        return _as(model, random.standard_normal((batch, count, length, model.shape[3]), np.float32))
 
     return draw(like[0], heads), draw(like[1], key_heads), draw(like[2], key_heads)
 

@@ -109,6 +109,25 @@ def test_a_user_s_own_core_keeps_its_rules_or_is_refused(platform, device, mode)
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", MODES)
+def test_what_ordinary_inputs_do_not_show_is_refused_too(platform, device, mode):
+    mesh, x = line(device), draw(device, 0, 1, 2, 4, 4)
+
+    def capped(self, query, key, value):
+        scores = ((query @ key.swapaxes(2, 3)) / 2).clamp(-20, 20).exp()
+        return scores / scores.sum(-1).unsqueeze(-1) @ value
+
+    def run(core):
+        return hp.parallelize_module(core, mesh, hp.ContextParallel(mode))(x, x, x)
+
+    with contextlib.nullcontext() if mode == "ulysses" else pytest.raises(ValueError, match="caps or clamps"):
+        run(native.module(capped))
+    for core in (own_core(causal=False, dim=1), own_core(after=lambda output: output - output.mean(1).unsqueeze(1))):
+        with pytest.raises(ValueError, match="Check sequence_dim" if mode == "ulysses" else "plain attention"):
+            run(core)
+
+
+@pytest.mark.ranks(2)
 def test_misuse_is_refused_by_name(platform, device):
     mesh = line(device)
     query = draw(device, 0, 1, 3, 4, 2)
