@@ -40,13 +40,17 @@ class DTensor:
         *,
         run_check: bool = False,
         shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
     ) -> DTensor:
         """The tensor that the ranks' parts make up. Gradients flow back to them.
 
         Without the whole's `shape`, the ranks tell each other their sizes, so uneven parts come out right.
-        With `run_check`, replicas take the values of the first of them.
+        With `run_check`, replicas take the values of the first of them. torch wants a `stride` with the shape; it has
+        no use here.
         """
         placements = _checked(local_tensor, device_mesh, placements, "DTensor.from_local")
+        if Partial("avg") in placements and "int" in (dtype := get_platform().memory.dtype_name(local_tensor)):
+            raise TypeError(f"The average of {dtype} terms is no integer. Cast them to floats, or use Partial('sum').")
         if shape is None:
             layout = _layout_of_parts(tuple(local_tensor.shape), device_mesh, placements)
         elif len(shape) != local_tensor.ndim:
@@ -96,6 +100,16 @@ class DTensor:
     @property
     def requires_grad(self) -> bool:
         return get_platform().autograd.requires_grad(self._local)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def detach(self) -> DTensor:
+        return DTensor(get_platform().memory.alias(self._local), self._layout, self.placements, self._mesh)
+
+    def clone(self) -> DTensor:
+        local = moves.Move(get_platform().memory.copy, moves.keep)(self._local)
+        return DTensor(local, self._layout, self.placements, self._mesh)
 
     def numel(self) -> int:
         return math.prod(self.shape)

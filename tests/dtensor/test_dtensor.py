@@ -115,11 +115,26 @@ def test_local_map_gives_the_gradients_of_one_process(platform, device):
 
 
 @pytest.mark.ranks(2)
+def test_calls_that_torch_s_users_make_work(platform, device):
+    leaf = platform.modules.new_parameter(counting(platform, device, 2, 3)[1])
+
+    def loss():
+        x = hp.DTensor.from_local(leaf, hp.init_device_mesh(device, (2,)), [Shard(0)], shape=(4, 3), stride=(3, 1))
+        assert (x.size(), x.size(-1), x.detach().placements) == ((4, 3), 3, (Shard(0),))
+        assert platform.memory.storage_key(x.clone().to_local()) != platform.memory.storage_key(leaf)
+        return (x.clone().full_tensor() * x.detach().full_tensor()).sum()
+
+    (grad,) = platform.autograd.value_and_grad(loss, [leaf])[1]
+    np.testing.assert_allclose(platform.memory.to_numpy(grad), platform.memory.to_numpy(leaf))
+
+
+@pytest.mark.ranks(2)
 def test_misuse_is_refused_by_name(platform, device):
     mesh = hp.init_device_mesh(device, (2,))
     _, whole = counting(platform, device, 4, 2)
     x, term = hp.distribute_tensor(whole, mesh, [Shard(0)]), hp.DTensor.from_local(whole, mesh, [Partial()])
     _, uneven = counting(platform, device, 2, 1 + hp.get_rank())
+    integers = platform.ops.cast(whole, "int64")
     for error, message, action in [
         (TypeError, "local_map", lambda: x + x),
         (TypeError, "local_map", lambda: 2 * x),
@@ -136,6 +151,7 @@ def test_misuse_is_refused_by_name(platform, device):
         (ValueError, "out of range", lambda: x.redistribute(mesh, [Shard(2)])),
         (TypeError, "A placement is", lambda: x.redistribute(mesh, ["replicate"])),
         (ValueError, "cannot move to", lambda: x.redistribute(hp.DeviceMesh(device, [1, 0]), [Shard(0)])),
+        (TypeError, "no integer", lambda: hp.DTensor.from_local(integers, mesh, [Partial("avg")])),
         (ValueError, "not by 'product'", lambda: Partial("product")),
         (ValueError, "may differ only in dim 0", lambda: hp.DTensor.from_local(uneven, mesh, [Shard(0)])),
         (ValueError, "all ranks hold one shape", lambda: hp.DTensor.from_local(uneven, mesh)),
