@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hyper_parallel import nn
 from hyper_parallel.dtensor.intercept import computes_as
 from hyper_parallel.dtensor.style import Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.layers import LayerFacts
+from hyper_parallel.platform.common.walk import named_modules
+
+# With these set, torch's encoders hand their layers' weights to a fused kernel for inference, and skip the layers.
+_SHORTCUTS = ("activation_relu_or_gelu", "use_nested_tensor")
 
 
 def facts_of(module: Module) -> LayerFacts | None:
@@ -31,6 +37,19 @@ def splittable(site: Site, style: str) -> LayerFacts:
             f"{site.label} is a {kind}, whose forward is not that of {facts.origin.__name__}, so {style} would change "
             "what it computes. Apply the plan before fully_shard and recompute, or write a ParallelStyle for it."
         )
+    if site.name.endswith("out_proj") and type(site.parent).__name__ == "MultiheadAttention":
+        raise TypeError(
+            f"MultiheadAttention reads the weight of {site.label} and never calls it, so {style} cannot work there. "
+            "Write attention with a layer for each projection, or leave it out of the plan."
+        )
     if facts.obstacle:
         raise ValueError(f"{style} cannot split {site.label}: {facts.obstacle} needs the whole table. Turn it off.")
     return facts
+
+
+def keep_layers_called(root: Module, styled: Sequence[str]) -> None:
+    """Turn off the shortcuts of the modules above those named."""
+    above = {".".join(name.split(".")[:depth]) for name in styled for depth in range(name.count(".") + 1)}
+    for name, module in named_modules(get_platform().modules, root, repeats=True):
+        if name in above:
+            vars(module).update({key: False for key in _SHORTCUTS if key in vars(module)})

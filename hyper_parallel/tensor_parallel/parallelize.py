@@ -16,6 +16,7 @@ from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel.drift import DriftWatch
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
+from hyper_parallel.tensor_parallel.layers import keep_layers_called
 from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
 
 M = TypeVar("M")
@@ -50,6 +51,7 @@ def parallelize_module(
     for site, change in sorted(changes, key=lambda pair: not pair[1].cuts):
         if change.around is not None:
             intercept(site.module, change.around)
+    keep_layers_called(module, [site.name for site, _ in changes])
     watched = next((site.module for site, change in changes if change.around is not None), None)
     if replicate and watched is not None and device_mesh.size() > 1:
         intercept(watched, DriftWatch(module, device_mesh))

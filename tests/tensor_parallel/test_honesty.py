@@ -101,3 +101,21 @@ def test_ranks_that_read_different_samples_are_told(device):
     sgd_step(model, lambda: (model(x) ** 2).mean(), 0.01)
     with pytest.raises(hp.RankDivergenceError, match="Give them the same samples"):
         model(x)
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_torch_s_encoder_does_not_go_round_its_split_layers(device):
+    import torch
+
+    def build():
+        layer = torch.nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
+        return randomize(torch.nn.TransformerEncoder(layer, 2)).to(device).eval()
+
+    plan = {"**.linear1": ColwiseParallel(), "**.linear2": RowwiseParallel()}
+    model, x = hp.parallelize_module(build(), line(device), plan), draw(device, 0, 2, 5, 6)
+    for padding in (None, torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)):
+        expected = build()(x, src_key_padding_mask=padding)
+        with torch.no_grad():
+            assert_near(to_numpy(model(x, src_key_padding_mask=padding)), to_numpy(expected), "the output")
+    with pytest.raises(TypeError, match="never calls it"):
+        hp.parallelize_module(build(), line(device), {"**.out_proj": RowwiseParallel()})
