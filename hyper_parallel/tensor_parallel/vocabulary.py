@@ -69,12 +69,23 @@ def vocab_parallel_cross_entropy(
 
     by_rank = Placed(pair.reshape((1, numbers.size, 2)), Shard(0), moves.ranges_of([1] * group.size))
     totals, targets = ops.split(moved(by_rank, REPLICATE, group, "the terms of the loss").local, [1, 1], 2)
+    if vocab_size is None and not isinstance(logits, DTensor) and group.size > 1:
+        _refuse_copies(memory.to_numpy(totals).reshape(group.size, -1))
     counted = numbers != ignore_index
     losses = (ops.logsumexp(totals, 0) - ops.sum(targets, 0)).reshape(numbers.shape)
     losses = ops.where(memory.from_numpy(counted, device), losses, 0)
     if reduction == "none":
         return losses
     return ops.sum(losses) if reduction == "sum" else ops.sum(losses) / float(counted.sum())
+
+
+def _refuse_copies(totals: Array) -> None:
+    """Whole logits on every rank would pass for a larger vocabulary. A head of zeros gives all tokens one total."""
+    if totals.size and (totals == totals[0]).all() and not np.allclose(totals, totals[0, 0]):
+        raise ValueError(
+            "All ranks passed the same logits to vocab_parallel_cross_entropy, not their parts of the vocabulary. Give "
+            "the head ColwiseParallel(), or use a plain cross-entropy. If the parts really are equal, pass vocab_size."
+        )
 
 
 def _checked_ids(ids: Tensor, size: int, ignored: int | None, subject: str) -> Array:

@@ -17,11 +17,11 @@ from hyper_parallel.trainer.meshes import Meshes
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # (logits, labels) -> the sum over tokens
 
 
-def summed_loss(meshes: Meshes) -> LossFunction:
+def summed_loss(meshes: Meshes, vocab_size: int) -> LossFunction:
     """Cross entropy. Each tensor-parallel rank has only its run of the vocabulary, and all get the same loss."""
     if (mesh := meshes.world["tp"]).size() > 1:
         return lambda logits, labels: vocab_parallel_cross_entropy(
-            logits, labels, mesh, ignore_index=IGNORED, reduction="sum"
+            logits, labels, mesh, ignore_index=IGNORED, reduction="sum", vocab_size=vocab_size
         )
     return lambda logits, labels: get_platform().ops.cross_entropy(logits, labels, IGNORED)
 

@@ -209,5 +209,10 @@ class Trainer:
 def _passes(config: Config, meshes: Meshes, routing: Routing) -> Accumulation | Pipeline:
     sizes = config.train.accelerator
     if sizes.pp > 1:
-        return Pipeline(config, meshes, summed_loss(meshes), routing.loss)
-    return Accumulation(build_part(config, meshes), summed_loss(meshes), sizes.reduce_every_micro_batch, routing.loss)
+        return Pipeline(config, meshes, summed_loss(meshes, config.model.vocab_size), routing.loss)
+    return Accumulation(
+        build_part(config, meshes),
+        summed_loss(meshes, config.model.vocab_size),
+        sizes.reduce_every_micro_batch,
+        routing.loss,
+    )

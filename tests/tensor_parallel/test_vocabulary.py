@@ -76,3 +76,6 @@ def test_ids_outside_the_vocabulary_and_broken_ties_are_refused(platform, device
         hp.vocab_parallel_cross_entropy(model(ids), ids[0], mesh)
     with pytest.raises(ValueError, match="not the parts of a vocabulary of 11"):
         hp.vocab_parallel_cross_entropy(draw(device, 0, 3, 5, 11), ids, mesh, vocab_size=11)
+    with pytest.raises(ValueError, match="the same logits"):
+        hp.vocab_parallel_cross_entropy(draw(device, 0, 3, 5, 11), ids, mesh)
+    assert_near(float(hp.vocab_parallel_cross_entropy(draw(device, 0, 3, 5, 6) * 0, ids, mesh)), np.log(12), "loss")
