@@ -19,6 +19,7 @@ from hyper_parallel.platform.api import Shape
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 
 _SCHEDULE_OPTIONS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # schedulers add these
+_BATCH_COUNT = "num_batches_tracked"  # only torch's batch norms have one, so either side may lack it
 
 
 class Findings:
@@ -75,6 +76,10 @@ def state_label(name: str) -> str:
     return f"optimizer state of {name}"
 
 
+def _is_required(name: str) -> bool:
+    return name.rpartition(".")[2] != _BATCH_COUNT
+
+
 class Matcher:
     def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str] | None, with_optimizer: bool) -> None:
         self.findings = Findings()
@@ -84,14 +89,15 @@ class Matcher:
 
     def offered(self) -> list[str]:
         states = map(state_label, self._manifest.optimizer) if self._with_optimizer else ()
-        return [*(name for name in self._checkpoint.shapes if name not in self._manifest.aliases), *states]
+        names = (name for name in self._checkpoint.shapes if name not in self._manifest.aliases)
+        return [*filter(_is_required, names), *states]
 
     def match(self, held: Held, seat: Seat | None, hyperparameters: bool) -> Match | None:
         checkpoint, findings = self._checkpoint, self.findings
         names = dict.fromkeys(checkpoint.stored_name(self._rename(name)) for name in held.names)
         sources = [name for name in names if model_key(name) in self._manifest.tensors]
         if not sources:
-            findings.missing.append(held.name)
+            findings.missing += filter(_is_required, [held.name])
             return None
         findings.used += sources
         for name in sources:

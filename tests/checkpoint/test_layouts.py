@@ -21,6 +21,7 @@ from tests.checkpoint.support import (
     train,
     whole,
 )
+from tests.native import native
 
 LARGE = {"wide.weight": ((40, 30011), "float32"), "deep.weight": ((3, 300, 1001), "bfloat16")}
 
@@ -248,3 +249,18 @@ def test_strided_weights(tmp_path):
     hp.save_checkpoint(tmp_path, saved)
     hp.load_checkpoint(tmp_path, loaded)
     assert torch.equal(loaded.weight, saved.weight)
+
+
+@pytest.mark.ranks(1)
+def test_a_batch_norm_loads_with_or_without_a_count_of_batches(platform, device, tmp_path):
+    def norm(counts):
+        module = native(platform).batch_norm(3)
+        module._buffers.pop("num_batches_tracked", None)
+        if counts:
+            module.register_buffer("num_batches_tracked", platform.memory.zeros((), "int64", "cpu"))
+        return module
+
+    for counts in (False, True):
+        hp.save_checkpoint(tmp_path / "norm", norm(counts))
+        result = hp.load_checkpoint(tmp_path / "norm", norm(not counts))
+        assert not result.missing_keys and not result.unexpected_keys
