@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
-from hyper_parallel.pipeline.failure import stopping_all_ranks
+from hyper_parallel.pipeline.failure import PipelineError, stopping_all_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
 from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split, tensors_in
 from hyper_parallel.pipeline.plan import PipelinePlan
@@ -149,7 +149,11 @@ class PipelineSchedule:
             sums = GradientSums(self.stages, parameters, held) if training else None
             loss_fn = self._loss_fn if has_loss else None
             runner = Runner(self.stages, self._wire, self._anchor, batch, loss_fn, sums, return_outputs)
-            runner.run(self._training_program if training else self._forward_program)
+            try:
+                runner.run(self._training_program if training else self._forward_program)
+            except PipelineError as error:
+                error.args = (f"{error}{self._uncut_hint(kwargs)}",)
+                raise
             if sums:
                 sums.deliver()
                 self._ties.sum_gradients()
@@ -158,6 +162,16 @@ class PipelineSchedule:
             losses[:] = [loss for _, loss in self._weighted_losses]
         outputs = [runner.outputs[i] for i in sorted(runner.outputs)]
         return merge(self._platform, outputs) if outputs else None
+
+    def _uncut_hint(self, kwargs: dict[str, Any]) -> str:
+        """torch cuts keyword arguments by default, so its users are likely to fail this way."""
+        whole = {
+            key: 0
+            for key, value in kwargs.items()
+            if key not in self._kwarg_dims and not isinstance(value, Microbatches) and tensors_in(self._platform, value)
+        }
+        hint = f"\nKeyword arguments reach each micro-batch whole. To cut them, pass kwargs_chunk_spec={whole}."
+        return hint if whole and self.n_microbatches > 1 else ""
 
     def _cut(self, args: Sequence[Any], kwargs: dict[str, Any], target: Any, weights: Sequence[float] | None) -> Batch:
         platform, count = self._platform, self.n_microbatches

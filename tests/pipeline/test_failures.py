@@ -35,6 +35,15 @@ def test_a_stage_that_raises_stops_all_ranks(platform, device, culprit, when):
     assert time.monotonic() - started < 30  # the timeout is 120 s
 
 
+@pytest.mark.ranks(1, fresh=True)
+def test_a_failure_points_to_keyword_arguments_that_were_not_cut(platform, device):
+    part = toy.module(lambda self, x, mask: x * mask * self.weight, device, weight=(2,))
+    schedule = hp.Schedule1F1B(toy.own_stages([part], device), 2, lambda y, _: platform.ops.sum(y))
+    x = toy.tensor(np.ones((4, 2)), device)
+    with pytest.raises(hp.PipelineError, match=r"kwargs_chunk_spec=\{'mask': 0\}"):
+        schedule.step(x, mask=x)
+
+
 @pytest.mark.ranks(2, fresh=True)
 def test_a_batch_that_cannot_be_cut_stops_the_other_ranks_too(device):
     schedule = hp.Schedule1F1B(toy.own_stages(toy.parts(2, device), device), 4, toy.mean_loss)
