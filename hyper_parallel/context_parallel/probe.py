@@ -72,12 +72,12 @@ def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, h
             )
 
 
-def _with_large_scores(like: Sequence[Tensor], scale: float) -> list[Tensor]:
+def _with_large_scores(like: Sequence[Tensor], scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """Scores of 128 and 256 by turns. Despite any rounding the larger get all the weight, unless both are capped."""
     query, key, value = (np.zeros(tuple(tensor.shape), np.float32) for tensor in like)
     query[..., 0], key[..., 0] = 8 / (scale or 1), 16
     key[:, :, 1::2, 0], value[:, :, 1::2] = 32, 1
-    return [_as(model, values) for model, values in zip(like, (query, key, value))]
+    return _as(like[0], query), _as(like[1], key), _as(like[2], value)
 
 
 def _as(model: Tensor, values: np.ndarray[Any, Any]) -> Tensor:
