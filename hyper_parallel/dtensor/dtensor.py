@@ -193,9 +193,10 @@ class DTensor:
         raise TypeError(_NO_ARITHMETIC)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"A DTensor has no {name!r}. {_NO_ARITHMETIC}")
+        raise AttributeError(f"A DTensor has no {name!r}. {_NO_ARITHMETIC} {_FOR_PLAIN_STATE}")
 
 
+_FOR_PLAIN_STATE = "For a state dict of plain tensors, use hyper_parallel.full_state_dict(model)."
 _NO_ARITHMETIC = (
     "A DTensor does no arithmetic. Compute on the ranks' parts with hyper_parallel.local_map or .to_local(), or on "
     "the whole with .full_tensor()."

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
+import hyper_parallel as hp
 from tests.native import native
 
 from .support import Violation, assert_equal, leaf, noise, on_one_rank, verifies
@@ -164,3 +165,15 @@ def test_a_native_recompute_counts_as_swapping(platform, device):
     assert_equal(platform, grad, 2 * VALUES, "autograd.recompute-invisible", 1e-6)
     if seen != [True, True]:
         raise Violation("autograd.recompute-invisible", f"is_swapping gave {seen} in the two passes")
+
+
+@on_one_rank
+def test_a_failed_call_leaves_no_trace(platform, device):
+    norm, x = native(platform).norm(4), leaf(platform, np.arange(8, dtype=np.float32).reshape(2, 4), device)
+    was_recording = platform.autograd.is_recording()
+    hp.materialize(norm, device=device)
+    with pytest.raises(ZeroDivisionError):
+        platform.autograd.value_and_grad(lambda: [norm(x), 1 / 0], [x])
+    assert platform.autograd.is_recording() == was_recording
+    _, (grad,) = platform.autograd.value_and_grad(lambda: platform.ops.sum(norm(x)), [x])
+    assert np.allclose(platform.memory.to_numpy(grad), 0, atol=1e-5)

@@ -77,7 +77,13 @@ class MindSporeAutograd:
     def value_and_grad(
         self, function: Callable[[], Tensor], leaves: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor | None]]:
-        value, grads = mindspore.value_and_grad(lambda: function(), None, list(leaves))()
+        is_nested = private.executor.grad_flag()
+        try:
+            value, grads = mindspore.value_and_grad(lambda: function(), None, list(leaves))()
+        except BaseException:
+            if not is_nested:
+                private.executor.clear_res()  # or it goes on recording, and takes the next call for a nested one
+            raise
         return value, list(grads)
 
     def backward_id(self) -> int | None:
