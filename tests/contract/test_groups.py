@@ -149,7 +149,9 @@ def test_messages_match_in_order_however_they_are_batched(platform, device):
 
 @pytest.mark.ranks(2, links=LINKS)
 def test_a_send_passes_a_waiting_receive_unless_messages_queue(platform, device):
-    group = platform.comm.group(None, device)
+    if hp.get_rank() > 1:
+        return
+    group = platform.comm.group([0, 1], device)
     peer, own = 1 - group.index, platform.memory.from_numpy(np.array([group.index]), device)
     if group.queues_messages and group.index:
         sent = group.exchange([(peer, own)], [], "sending")

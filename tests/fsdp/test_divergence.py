@@ -13,7 +13,7 @@ def experts(second_width):
     return net(forward, first=block(), second=block(second_width), gain=parameter(1))
 
 
-@pytest.mark.ranks(3, links=LINKS, fresh=True)
+@pytest.mark.ranks(3, links=ALL_LINKS, fresh=True)
 @pytest.mark.parametrize("second_width", [5, 9])
 def test_ranks_that_enter_different_units(second_width):
     twins = Twins(lambda: experts(second_width), ("first", "second"))

@@ -11,7 +11,7 @@ from hyper_parallel.runtime.process_group import current_world
 from tests.fsdp.twins import *
 
 
-@pytest.mark.ranks(1, 2, 3, links=LINKS)
+@pytest.mark.ranks(1, 2, 3, links=ALL_LINKS)
 @pytest.mark.parametrize("reshard", [True, False])
 def test_training_matches_one_process(reshard):
     Twins(reshard_after_forward=reshard).train()

@@ -6,7 +6,8 @@ import hyper_parallel as hp
 from hyper_parallel.nn import Layer
 from hyper_parallel.platform.common.walk import named_parameters
 
-LINKS = ("default", "gloo", "stand-in")
+# Shared pages, and gathered copies. gloo takes the same path through the engine as the stand-in.
+LINKS, ALL_LINKS = ("default", "stand-in"), ("default", "gloo", "stand-in")
 
 
 def is_torch():

@@ -64,7 +64,10 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         link = params.get("link", "default")
         can_link = link in ("default", config.getoption("link")) or (on_host and (link != "gloo" or has_gloo))
-        return params.get("backend") in backends and can_link
+        marker = item.get_closest_marker("ranks")
+        first_link = marker.kwargs.get("links", [link])[0] if marker else link
+        repeats = params.get("size") == 1 and link != first_link  # one rank uses no link
+        return params.get("backend") in backends and can_link and not repeats
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = sorted(filter(applies, items), key=_pooled_ranks)
