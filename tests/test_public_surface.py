@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Protocol
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-PACKAGES = ("", ".custom_ops", ".models", ".nn", ".platform", ".symmetric_memory", ".trainer")
+PACKAGES = (
+    "",
+    ".checkpoint",
+    ".custom_ops",
+    ".models",
+    ".nn",
+    ".platform",
+    ".recompute",
+    ".symmetric_memory",
+    ".trainer",
+)
 
 
 def arguments(function):
