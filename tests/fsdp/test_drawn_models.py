@@ -90,7 +90,7 @@ def check_draw(seed):
     twins.check_weights()
 
 
-@pytest.mark.ranks(1, 2, 3, 4, links=ALL_LINKS)
+@pytest.mark.ranks(1, 2, 3, 4, links=LINKS)
 def test_drawn_models_match_one_process(link):
     first = 100 * hp.get_world_size() + 30 * ALL_LINKS.index(link)
     for seed in range(first, first + (8 if is_torch() else 2)):

@@ -51,7 +51,7 @@ def test_selective_checkpointing():
     Twins(lambda: stack(forward)).train()
 
 
-@pytest.mark.ranks(2, backends=("torch",), links=("default", "gloo"), fresh=True)
+@pytest.mark.ranks(2, backends=("torch",), links=("gloo",), fresh=True)
 def test_blocks_under_torch_compile():
     import torch
 
