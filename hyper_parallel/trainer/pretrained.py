@@ -55,12 +55,20 @@ def _shape_in(model: ModelConfig, content: dict[str, Any]) -> dict[str, Any]:
     return shape
 
 
+def check_transformers_backend(backend: str) -> None:
+    """It checks the user's choice before any framework is loaded, so there is no Platform to ask."""
+    if backend == "mindspore":
+        raise UsageError(
+            "transformers runs on torch only. Choose that backend, or train a Llama, Mistral or Qwen as "
+            "model.name: llama."
+        )
+
+
 def _for_transformers(config: Config) -> Config:
     model = config.model
     if model.weights_path is None:
         raise UsageError("model.name hf needs model.weights_path: a Hugging Face folder or hub name.")
-    if config.train.backend == "mindspore":
-        raise UsageError("transformers runs on torch only. For a Llama, Mistral or Qwen, use model.name: llama.")
+    check_transformers_backend(config.train.backend)
     for library, extra in {"transformers": "hf", **({"peft": "lora"} if model.lora.r else {})}.items():
         if importlib.util.find_spec(library) is None:
             raise UsageError(f"This model needs {library}, which is not installed. Install the `{extra}` extra.")

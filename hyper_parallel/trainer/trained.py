@@ -19,7 +19,7 @@ from hyper_parallel.trainer.architectures import architecture, new_model
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.hardware import choose_hardware
 from hyper_parallel.trainer.preflight import check_backend
-from hyper_parallel.trainer.pretrained import with_model_shape
+from hyper_parallel.trainer.pretrained import check_transformers_backend, with_model_shape
 from hyper_parallel.trainer.resume import PATTERN, Progress
 from hyper_parallel.trainer.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
 from hyper_parallel.trainer.transformers_model import new_transformers_model
@@ -90,8 +90,8 @@ class TrainedModel:
 
     def load(self, backend: str, device: str) -> Any:
         is_hf = self._config.model.name == "hf"
-        if is_hf and backend == "mindspore":
-            raise UsageError("This is a transformers model, which runs on torch only. Leave out --backend.")
+        if is_hf:
+            check_transformers_backend(backend)
         choices = {"backend": "torch" if is_hf else backend, "device": device, "mixed_precision": {"enabled": False}}
         check_backend(str(choices["backend"]))
         config = choose_hardware(self._config.with_values({"train": choices}))
