@@ -1,7 +1,11 @@
-"""The errors that ranks raise about each other, and the one for a mistake on the command line."""
+"""The errors that all ranks raise alike, and the one for a mistake on the command line."""
+
+from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+
+_MOST_LISTED = 40
 
 
 class UsageError(ValueError):
@@ -37,3 +41,20 @@ class RankFailedError(RuntimeError):
 
     rank: int
     exit_status: int
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint is unfinished, or its files are not as they were saved. An older one may still be whole."""
+
+
+class CheckpointMismatchError(CheckpointError, ValueError):
+    """A checkpoint is whole, but does not fit the model or the optimizer."""
+
+
+def listed(items: Collection[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
+    shown = separator.join(list(items)[:most])
+    return shown + (f"{separator}and {len(items) - most} more" if len(items) > most else "")

@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from hyper_parallel.checkpoint.errors import CheckpointError, CheckpointMismatchError, DamagedCheckpointError
-from hyper_parallel.errors import CommunicationError
+from hyper_parallel.errors import CheckpointError, CheckpointMismatchError, CommunicationError, DamagedCheckpointError
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.wire import name_ranks
 from hyper_parallel.transport.world import World

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.checkpoint.errors import CheckpointError
+from hyper_parallel.errors import CheckpointError
 
 
 @contextlib.contextmanager

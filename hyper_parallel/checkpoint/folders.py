@@ -10,11 +10,11 @@ import warnings
 from pathlib import Path
 
 from hyper_parallel.checkpoint import disk
-from hyper_parallel.checkpoint.background import wait_for_saves
 from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.errors import DamagedCheckpointError
 from hyper_parallel.checkpoint.manifest import MANIFEST, has_own_manifest, own_files, read_manifest
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike, as_folder
+from hyper_parallel.checkpoint.save import wait_for_saves
+from hyper_parallel.errors import DamagedCheckpointError
 
 
 def list_checkpoints(folder: PathLike, pattern: str = "*") -> list[Path]:

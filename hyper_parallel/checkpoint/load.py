@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyper_parallel.checkpoint import plain
-from hyper_parallel.checkpoint.background import wait_for_saves
 from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.errors import CheckpointError, CheckpointMismatchError
 from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, stored_shape
 from hyper_parallel.checkpoint.manifest import model_key, state_key
 from hyper_parallel.checkpoint.matching import Findings, Match, Matcher, are_equal
 from hyper_parallel.checkpoint.optimizers import Dormant, as_list, seats_of, set_dormant_state
 from hyper_parallel.checkpoint.progress import match_schedulers, restore_random, restore_scheduler
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike
+from hyper_parallel.checkpoint.save import wait_for_saves
+from hyper_parallel.errors import CheckpointError, CheckpointMismatchError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.api.training_state import OptimizerAccess, ParameterState

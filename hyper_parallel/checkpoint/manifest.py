@@ -15,11 +15,11 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from hyper_parallel.checkpoint import disk, plain
 from hyper_parallel.checkpoint.boxes import Box, tile_exactly
-from hyper_parallel.checkpoint.errors import CheckpointError, DamagedCheckpointError
 from hyper_parallel.checkpoint.tensor_file import CODES
-from hyper_parallel.checkpoint.version import VERSION
+from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 from hyper_parallel.transport.arrays import Array
 
+VERSION = 1  # that we write. Each one keeps a checkpoint in tests/checkpoint/fixtures for good
 FORMAT = "hyper_parallel checkpoint"
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 30

@@ -9,11 +9,11 @@ import numpy as np
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box, bands
-from hyper_parallel.checkpoint.errors import CheckpointMismatchError, listed
 from hyper_parallel.checkpoint.holdings import BAND_BYTES, Held
 from hyper_parallel.checkpoint.manifest import StateRecord, model_key, state_key
 from hyper_parallel.checkpoint.optimizers import Seat
 from hyper_parallel.checkpoint.reader import Checkpoint
+from hyper_parallel.errors import CheckpointMismatchError, listed
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.context_parallel.ulysses import Attend
+from hyper_parallel.context_parallel.collective import Attend
 from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor

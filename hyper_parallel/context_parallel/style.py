@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from hyper_parallel.context_parallel import probe
-from hyper_parallel.context_parallel.gathered import gathered_attention
+from hyper_parallel.context_parallel.collective import Attend, check_heads, gathered_attention, ulysses_attention
 from hyper_parallel.context_parallel.masks import whole_mask
 from hyper_parallel.context_parallel.ring import ring_attention
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.context_parallel.ulysses import Attend, check_heads, ulysses_attention
 from hyper_parallel.dtensor.intercept import computes_as, forward_name
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.nn import AttentionCore, AttentionMask

@@ -1,6 +1,6 @@
 """Prebuilt kernels that replace members of `platform.ops`. Importing this loads none, and nothing here compiles."""
 
-from hyper_parallel.custom_ops.errors import (
+from hyper_parallel.custom_ops.library import (
     ExtensionError,
     ExtensionLoadError,
     ExtensionMissingError,

@@ -7,13 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.custom_ops.errors import (
-    BUILD_COMMAND,
-    ExtensionLoadError,
-    ExtensionMissingError,
-    ExtensionVersionError,
-)
-
+BUILD_COMMAND = "bash build.sh --custom-ops on --strict on"
 ABI_VERSION = 1
 INSTALLED = Path(__file__).with_name("libhyper_parallel_ops.so")
 
@@ -35,6 +29,22 @@ _SIGNATURES = {
     "attention": ("ppp", ""),
     "attention_backward": ("pppppp", ""),
 }
+
+
+class ExtensionError(ImportError):
+    """An extension could not be loaded. The portable ops still work."""
+
+
+class ExtensionMissingError(ExtensionError):
+    """It is not installed."""
+
+
+class ExtensionLoadError(ExtensionError):
+    """It is there, but broken or built for another system."""
+
+
+class ExtensionVersionError(ExtensionError):
+    """It was built for another version of hyper_parallel."""
 
 
 class Heads(ctypes.Structure):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hyper_parallel.custom_ops import library
 from hyper_parallel.custom_ops.cpu import CpuOps
-from hyper_parallel.custom_ops.errors import (
+from hyper_parallel.custom_ops.library import (
     BUILD_COMMAND,
     ExtensionError,
     ExtensionLoadError,

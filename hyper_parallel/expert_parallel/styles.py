@@ -14,8 +14,7 @@ from hyper_parallel.dtensor.moves import ranges_of
 from hyper_parallel.dtensor.parts import from_first_rank
 from hyper_parallel.dtensor.redistribute import step, summing_gradients
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site, even_cut
-from hyper_parallel.expert_parallel.experts import MATRICES, Experts, Spread
-from hyper_parallel.expert_parallel.layer import MixtureOfExperts
+from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.transport.arrays import Array

@@ -2,8 +2,7 @@
 
 from hyper_parallel.nn.attention import AttentionCore, AttentionMask
 from hyper_parallel.nn.dropout import Dropout, dropout_keys
-from hyper_parallel.nn.init import Init
-from hyper_parallel.nn.layer import Layer, LayerList
+from hyper_parallel.nn.layer import Init, Layer, LayerList
 from hyper_parallel.nn.weights import Embedding, Linear, RMSNorm, WeightedLayer
 
 __all__ = [

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hyper_parallel.nn.init import Init
-from hyper_parallel.nn.layer import Layer
+from hyper_parallel.nn.layer import Init, Layer
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.transport.arrays import Array

@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.nn.init import Init
-from hyper_parallel.nn.layer import Layer
+from hyper_parallel.nn.layer import Init, Layer
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
 from hyper_parallel.transport.arrays import Array

@@ -1,8 +1,8 @@
 """Pipeline parallelism: a model cut into stages, and schedules that keep their ranks busy."""
 
-from hyper_parallel.pipeline.failure import PipelineError
 from hyper_parallel.pipeline.microbatches import Microbatches
 from hyper_parallel.pipeline.plan import PipelinePlan
+from hyper_parallel.pipeline.runner import PipelineError
 from hyper_parallel.pipeline.schedules import (
     PipelineSchedule,
     Schedule1F1B,

@@ -1,4 +1,4 @@
-"""A schedule as plain data."""
+"""A schedule as plain data. One that leaves work out, repeats it, or would make ranks wait for ever is refused."""
 
 from __future__ import annotations
 
@@ -7,13 +7,61 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Action, parse_action
-from hyper_parallel.pipeline.checker import check
+from hyper_parallel.pipeline.actions import (
+    BACKWARD,
+    FORWARD,
+    INPUT_GRAD,
+    PASSES,
+    WEIGHT_GRAD,
+    Action,
+    Rows,
+    parse_action,
+)
 from hyper_parallel.pipeline.generators import GENERATORS
-from hyper_parallel.pipeline.simulator import simulate
-from hyper_parallel.pipeline.timeline import Timeline
+from hyper_parallel.pipeline.program import check_channels, lower
+from hyper_parallel.pipeline.simulator import Timeline, simulate
 
 MOST_ACTIONS = 3_000_000  # 64 ranks of 8 stages with 1,024 micro-batches have half as many
+
+
+def check(rows: Rows) -> None:
+    _check_placement(rows)
+    _check_passes(rows)
+    # Lowering simulates the schedule, which finds ranks that wait for each other's work.
+    check_channels(lower(rows))
+
+
+def _check_placement(rows: Rows) -> None:
+    if not rows:
+        raise ValueError("The schedule is empty. Give one list of actions for each rank.")
+    homes: dict[int, int] = {}
+    for rank, row in enumerate(rows):
+        if not row:
+            raise ValueError(f"The schedule gives rank {rank} nothing to do. Every rank needs a stage.")
+        for action in row:
+            if homes.setdefault(action.stage, rank) != rank:
+                raise ValueError(
+                    f"The schedule runs stage {action.stage} on ranks {homes[action.stage]} and {rank}. "
+                    "Keep each stage on one rank."
+                )
+
+
+def _check_passes(rows: Rows) -> None:
+    passes: dict[tuple[int, int], str] = {}
+    for row in rows:
+        for stage, kind, microbatch in row:
+            passes[stage, microbatch] = passes.get((stage, microbatch), "") + kind
+    stages, microbatches = (1 + max(numbers) for numbers in zip(*passes))
+    forward_only = set(passes.values()) == {FORWARD}
+    for stage in range(stages):
+        for microbatch in range(microbatches):
+            kinds = passes.get((stage, microbatch), "")
+            if kinds not in (("F",) if forward_only else ("FB", "FIW")):
+                found = ", ".join(f"{Action(stage, kind, microbatch)} ({PASSES[kind]})" for kind in kinds[:6])
+                raise ValueError(
+                    f"For micro-batch {microbatch} on stage {stage}, the schedule has {found or 'nothing'}. It needs F "
+                    "and then B, or F, I and W, each once and in that order."
+                )
 
 
 @dataclass(frozen=True, init=False, repr=False)

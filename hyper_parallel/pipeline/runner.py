@@ -1,9 +1,10 @@
-"""Runs one rank's program for one step."""
+"""Runs one rank's program for one step. If it fails, all ranks stop: they would wait for it."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, PASSES, WEIGHT_GRAD, Action, Message
-from hyper_parallel.pipeline.failure import PipelineError
 from hyper_parallel.pipeline.gradients import GradientSums
 from hyper_parallel.pipeline.microbatches import tensors_in
 from hyper_parallel.pipeline.program import Instruction, Receive, Send
@@ -19,9 +19,31 @@ from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.pipeline.wire import Parcel, Spec, Wire
 from hyper_parallel.platform.api import Memory, Tensor
 from hyper_parallel.platform.common.tree import map_tensors
+from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES
 
+_MOST_LETTERS = 2000
 _DIFFERENTIABLE = frozenset((*FLOAT_DTYPES, "complex64", "complex128"))
+
+
+class PipelineError(RuntimeError):
+    """A stage raised. Its own exception is the `__cause__`; the other ranks get this text as a CommunicationError."""
+
+    stage: int
+    microbatch: int
+
+
+@contextlib.contextmanager
+def stopping_all_ranks() -> Iterator[None]:
+    try:
+        yield
+    except CommunicationError:
+        raise
+    except BaseException as error:
+        world = current_world()
+        text = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
+        world.fail(f"rank {world.rank} stopped the pipeline. {text[:_MOST_LETTERS]}")
+        raise
 
 
 @dataclass

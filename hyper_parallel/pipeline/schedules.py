@@ -10,12 +10,11 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
-from hyper_parallel.pipeline.failure import PipelineError, stopping_all_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
 from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split, tensors_in
 from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.program import lower
-from hyper_parallel.pipeline.runner import Batch, Runner
+from hyper_parallel.pipeline.runner import Batch, PipelineError, Runner, stopping_all_ranks
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.pipeline.ties import Ties
 from hyper_parallel.pipeline.wire import Wire

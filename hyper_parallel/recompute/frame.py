@@ -13,10 +13,9 @@ from typing import Any, TypeVar
 from hyper_parallel.platform.api import Module, Platform, Tensor
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.saved import changed_in_place
-from hyper_parallel.recompute.inputs import Inputs
 from hyper_parallel.recompute.nests import tensors_in
 from hyper_parallel.recompute.selective import KeptLayer
-from hyper_parallel.recompute.state import State
+from hyper_parallel.recompute.state import Inputs, State
 
 V = TypeVar("V")
 

@@ -9,11 +9,8 @@ from typing import Protocol
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike, Group
 from hyper_parallel.runtime.process_group import current_world
-from hyper_parallel.symmetric_memory.buffer import SymmetricBuffer
-from hyper_parallel.symmetric_memory.checks import within
-from hyper_parallel.symmetric_memory.heap import Heap
-from hyper_parallel.symmetric_memory.host import HostHeap, SoloHeap
-from hyper_parallel.symmetric_memory.signal_array import Signals
+from hyper_parallel.symmetric_memory.buffer import Signals, SymmetricBuffer, within
+from hyper_parallel.symmetric_memory.heap import Heap, HostHeap, SoloHeap
 
 MOST_SIGNALS = 1 << 20
 

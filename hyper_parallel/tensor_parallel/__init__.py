@@ -4,8 +4,7 @@ from hyper_parallel.dtensor.style import ParallelStyle
 from hyper_parallel.tensor_parallel.dropout import ParallelDropout
 from hyper_parallel.tensor_parallel.linear import ColwiseParallel, RowwiseParallel
 from hyper_parallel.tensor_parallel.parallelize import parallelize_module
-from hyper_parallel.tensor_parallel.prepare import PrepareModuleInput, PrepareModuleOutput
-from hyper_parallel.tensor_parallel.sequence import SequenceParallel
+from hyper_parallel.tensor_parallel.prepare import PrepareModuleInput, PrepareModuleOutput, SequenceParallel
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
 
 __all__ = [

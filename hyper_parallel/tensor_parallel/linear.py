@@ -14,8 +14,7 @@ from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.platform.api.layers import LayerFacts
 from hyper_parallel.tensor_parallel import edges
 from hyper_parallel.tensor_parallel.edges import PARTIAL, REPLICATE, Placed, moved, one_placement, placed
-from hyper_parallel.tensor_parallel.heads import head_counts, head_share
-from hyper_parallel.tensor_parallel.layers import facts_of, splittable
+from hyper_parallel.tensor_parallel.layers import facts_of, head_counts, head_share, splittable
 from hyper_parallel.tensor_parallel.vocabulary import embed_run
 
 Layouts = Placement | Sequence[Placement] | None

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.errors import UsageError, as_usage_error
-from hyper_parallel.models.huggingface.source import CONFIG, Source
-from hyper_parallel.models.huggingface.tokenizer import (
+from hyper_parallel.models.huggingface.source import (
+    CONFIG,
     TOKENIZER,
+    Source,
     byte_tokenizer_files,
     token_ids,
     tokenizer_files,

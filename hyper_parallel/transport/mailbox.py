@@ -25,10 +25,10 @@ from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.cores import usable_cores
 from hyper_parallel.transport.handshake import receive_descriptors, swap_descriptors
 from hyper_parallel.transport.monitor import Monitor
-from hyper_parallel.transport.outbox import Block, Outbox, block_size
-from hyper_parallel.transport.signals import SignalValues
+from hyper_parallel.transport.segments import Block, Outbox, block_size
 from hyper_parallel.transport.wire import close_on_fork
 
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
 _NOTE = struct.Struct("iiqqq")  # kind, sender, tag, and two numbers
 _DATA, _DONE, _DROPPED, _SET, _ADD = range(5)
 _READ_BYTES = 256 * _NOTE.size
@@ -41,6 +41,16 @@ _CROWDED_SPIN_SECONDS = 0.0001  # with more ranks than cores
 _NAP_MILLISECONDS = 50
 _IDLE_SECONDS = 5.0
 _MANY_BLOCKS, _MANY_BYTES = 1024, 256 << 20  # in flight; beyond these a sender gives its readers time to catch up
+
+
+class SignalValues:
+    """64-bit integers, all zero at first."""
+
+    def __init__(self, count: int) -> None:
+        self.values = [0] * count
+
+    def change(self, index: int, value: int, add: bool) -> None:
+        self.values[index] = (self.values[index] + value - LOWEST) % 2**64 + LOWEST if add else value
 
 
 class Mailbox:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.transport.arrays import Array
-from hyper_parallel.transport.outbox import block_size
 from hyper_parallel.transport.pool import aligned, pack_offsets
+from hyper_parallel.transport.segments import block_size
 
 LARGE_BYTES = 1 << 18  # from this size, handling a piece alone costs less than copying it next to others
 

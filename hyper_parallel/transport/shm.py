@@ -10,10 +10,10 @@ from hyper_parallel.transport.api import Channel, Message, Wait
 from hyper_parallel.transport.arrays import Array, ReduceOp, reduce_into
 from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
-from hyper_parallel.transport.outbox import block_size
 from hyper_parallel.transport.plan import LARGE_BYTES, Bundle, GatherPlan, Move, Plan, unpack
 from hyper_parallel.transport.pool import POOL
 from hyper_parallel.transport.referee import Verdict
+from hyper_parallel.transport.segments import block_size
 
 _BEYOND_CACHE = 4 << 20
 

@@ -7,7 +7,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import Checkpoint
-from hyper_parallel.checkpoint.version import VERSION
+from hyper_parallel.checkpoint.manifest import VERSION
 from tests.checkpoint.support import SHAPES, assert_holds, build, make_optimizer, module_at, parameters, whole
 
 FIXTURES = Path(__file__).with_name("fixtures")

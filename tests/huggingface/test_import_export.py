@@ -13,7 +13,7 @@ import hyper_parallel as hp
 from hyper_parallel import models
 from hyper_parallel.checkpoint import CheckpointMismatchError
 from hyper_parallel.models.generation import Sampling, generate
-from hyper_parallel.models.huggingface.tokenizer import byte_tokenizer_files
+from hyper_parallel.models.huggingface.source import byte_tokenizer_files
 from tests.checkpoint.support import on_first
 from tests.huggingface.support import IDS, edit_json, our_logits, reference, reference_logits, sharded
 

@@ -8,7 +8,7 @@ import hyper_parallel as hp
 from hyper_parallel.models import Llama, LlamaConfig, MoE, MoEConfig
 from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
 from hyper_parallel.nn import dropout_keys
-from hyper_parallel.tensor_parallel.heads import head_share
+from hyper_parallel.tensor_parallel.layers import head_share
 from tests.tensor_parallel import native
 from tests.tensor_parallel.compare import assert_near, assert_trains_alike, randomize, sgd_step
 from tests.tensor_parallel.test_styles import line

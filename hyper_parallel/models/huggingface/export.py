@@ -17,16 +17,15 @@ import numpy as np
 from hyper_parallel.checkpoint import Checkpoint, disk, save_checkpoint
 from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.errors import listed
 from hyper_parallel.checkpoint.holdings import Models, parts_of
 from hyper_parallel.checkpoint.manifest import model_key
 from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
+from hyper_parallel.errors import listed
 from hyper_parallel.models.huggingface.config import to_hf_config
 from hyper_parallel.models.huggingface.load import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.mixtral import as_theirs
-from hyper_parallel.models.huggingface.source import CONFIG, INDEX, WEIGHTS, Source
-from hyper_parallel.models.huggingface.tokenizer import token_ids, tokenizer_files
+from hyper_parallel.models.huggingface.source import CONFIG, INDEX, WEIGHTS, Source, token_ids, tokenizer_files
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import get_platform

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.errors import CheckpointMismatchError
 from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
+from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hyper_parallel.checkpoint.boxes import Box
-from hyper_parallel.checkpoint.errors import CheckpointMismatchError
 from hyper_parallel.checkpoint.tensor_file import Outgoing, Stored
+from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 _THEIRS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}

@@ -6,8 +6,7 @@ import functools
 
 from hyper_parallel.pipeline.generators import GENERATORS
 from hyper_parallel.pipeline.plan import most_in_flight
-from hyper_parallel.pipeline.simulator import simulate
-from hyper_parallel.pipeline.timeline import Timeline
+from hyper_parallel.pipeline.simulator import Timeline, simulate
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.platform.api import Shape
-from hyper_parallel.tensor_parallel.heads import head_share
+from hyper_parallel.tensor_parallel.layers import head_share
 from hyper_parallel.trainer.config import Config, ModelConfig
 from hyper_parallel.transport.arrays import DTYPES
 

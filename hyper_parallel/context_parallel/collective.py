@@ -1,4 +1,8 @@
-"""An all-to-all trades each rank's tokens of all heads for all tokens of some heads, and another trades them back."""
+"""The two modes that take one collective each way.
+
+Ulysses trades each rank's tokens of all heads for all tokens of some heads. In the other, each rank keeps its queries
+and gathers all keys and values.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hyper_parallel.context_parallel.masks import visible
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.dtensor.layout import chunk_ranges
 from hyper_parallel.dtensor.placements import Shard
-from hyper_parallel.dtensor.redistribute import step
+from hyper_parallel.dtensor.redistribute import gathering_for_split_use, step
+from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
 
@@ -45,3 +51,14 @@ def ulysses_attention(
     key, value = ops.split(by_heads(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
     output = held.in_rank_order(attend(by_heads(query), key, value), 2)
     return step(group, _HEADS, _TOKENS, runs, held.slots, "trading heads for tokens")(output)
+
+
+def gathered_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scale: float, group: Group, held: Arrangement
+) -> Tensor:
+    ops, memory = get_platform().ops, get_platform().memory
+    gather = gathering_for_split_use(group, 2, held.slots, "gathering keys and values")
+    # They stay in the order of the ranks: the mask goes by their positions.
+    key, value = ops.split(gather(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
+    seen = visible(mask, held.positions(group.index), held.order, memory.device_of(query))
+    return ops.attention(query, key, value, seen, scale=scale)
