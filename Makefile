@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Two workers, since ranks spend much of a test waiting for each other or for a timeout.
+PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-custom-ops test-pretrained test-install check bench
+.PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install check bench
 
 setup: $(VENV)/.installed
 
@@ -15,12 +17,18 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/python scripts/demo.py
 
+test-fast: setup
+	$(PYTEST) --fast
+
 test: setup
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
+
+test-mutants: setup
+	$(BIN)/python -m tests.contract.mutants
 
 test-custom-ops: setup
 	bash build.sh --in-place --strict on
-	$(BIN)/python -m pytest -q tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
+	$(PYTEST) tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
 	status=$$?; bash build.sh --in-place --custom-ops off; exit $$status
 
 test-pretrained: setup

@@ -16,6 +16,7 @@ import importlib.util
 
 import pytest
 
+from tests.harness import fast_tier
 from tests.harness.pool import Pool, RankFailure
 from tests.harness.rank import run_test
 
@@ -26,11 +27,14 @@ _FILLED_ON_RANKS = ("platform", "device")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda", "npu"))
+    parser.addoption("--fast", action="store_true", help="only the tier that tests/harness/fast_tier.py chooses")
     parser.addoption("--link", default="default", help="a host transport, or stand-in for the device code on CPU")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, backends, links, fresh, joined): run the body on real ranks")
+    config.addinivalue_line("markers", "slow: takes seconds, so --fast leaves it out")
+    config.addinivalue_line("markers", "xdist_group(name): one worker runs all of these")
 
 
 def pytest_sessionstart(session):
@@ -56,6 +60,7 @@ def _names(argnames):
     return argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own
 def pytest_collection_modifyitems(config, items):
     backends = (*(config.getoption("backend") or BACKENDS), None)
     on_host, has_gloo = config.getoption("device") == "cpu", _has_gloo()
@@ -69,14 +74,21 @@ def pytest_collection_modifyitems(config, items):
         repeats = params.get("size") == 1 and link != first_link  # one rank uses no link
         return params.get("backend") in backends and can_link and not repeats
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = sorted(filter(applies, items), key=_pooled_ranks)
+    kept = list(filter(applies, items))
+    wanted = fast_tier.choose(kept) if config.getoption("fast") else set(kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = sorted((item for item in kept if item in wanted), key=_pooled_ranks)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("-".join(_pooled_ranks(item)[:3])))
 
 
 def _pooled_ranks(item):
-    """Tests that can share their ranks run in a row."""
-    params = item.callspec.params if item.get_closest_marker("ranks") else {}
-    return [params.get(name, "") for name in ("backend", "link")], params.get("size", 0) > 4 and params["size"]
+    """Tests that can share their ranks run in a row, and on one worker."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    marker = item.get_closest_marker("ranks")
+    if marker is None or marker.kwargs.get("fresh"):
+        return params.get("backend", ""), "", item.path.parent.name, 0
+    return params["backend"], params["link"], "many" * (params["size"] > 4), params["size"] * (params["size"] > 4)
 
 
 def _has_gloo():

@@ -1,9 +1,6 @@
 """What runs on a rank around a test body."""
 
-import contextlib
 import importlib
-import os
-from pathlib import Path
 
 import hyper_parallel as hp
 from hyper_parallel import custom_ops
@@ -31,14 +28,5 @@ def run_test(module, name, kwargs, wanted):
     custom_ops.unload()  # an earlier test's trainer has loaded any that are installed
     if hp.get_platform().name == "mindspore":  # an exception in an earlier test's value_and_grad leaves it recording
         importlib.import_module("hyper_parallel.platform.mindspore.private").executor.clear_res()
-        _calm_idle_threads()
     on_rank = {"platform": hp.get_platform, "device": lambda: DEVICE}
     getattr(importlib.import_module(module), name)(**kwargs, **{key: on_rank[key]() for key in wanted})
-
-
-def _calm_idle_threads():
-    """MindSpore's actor thread spins when it has no work, which halves the speed of ranks that share a core."""
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_text().startswith("ActorThread"):
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))

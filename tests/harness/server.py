@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from multiprocessing.connection import Client
+from pathlib import Path
 
 
 def serve(address, backend):
@@ -37,12 +38,23 @@ def work(connection):
     while True:
         try:
             module, name, args, kwargs = connection.recv()
-            connection.send((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+            calm_idle_threads()
+            result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+            calm_idle_threads()
+            connection.send((True, result))
         except EOFError:
             return
         except BaseException:
             connection.send((False, traceback.format_exc()))
         sys.stdout.flush()
+
+
+def calm_idle_threads():
+    """MindSpore's actor thread spins when it has no work, which halves the speed of ranks that share a core."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().startswith("ActorThread"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 if __name__ == "__main__":
