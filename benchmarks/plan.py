@@ -10,8 +10,8 @@ from unittest import mock
 import hyper_parallel as hp
 from benchmarks.harness import GLOO, Table, grown_mib, mark_baseline, ranks, verdict
 from hyper_parallel.checkpoint.plan import Plan
-from hyper_parallel.dtensor.layout import chunk_ranges
-from hyper_parallel.platform.common.group_base import GroupBase
+from hyper_parallel.platform.common.collectives import chunk_ranges
+from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer import Config, Trainer, load_config
 from hyper_parallel.trainer.layouts import fit_to_ranks

@@ -135,12 +135,16 @@ def fill(tensor: Tensor, box: Box, read: Callable[[Box, Array], None]) -> None:
 
 def _walk(model: Models) -> Iterator[tuple[str, Module, str, Any, bool]]:
     parts = parts_of(model)
-    modules, state = get_platform().modules, get_platform().training_state
+    modules = get_platform().modules
     for root, part in parts:
         for path, module in named_modules(modules, part, repeats=True):
             prefix = join_names(root, ".".join(step for step in path.split(".") if step not in _WRAPPERS))
-            buffers = [(key, modules.buffer_table(module)[key]) for key in state.persistent_buffers(module)]
+            buffers = [
+                pair
+                for pair in modules.buffer_table(module).items()
+                if pair[0] not in modules.transient_buffers(module)
+            ]
             for items, is_parameter in ((modules.parameter_table(module).items(), True), (buffers, False)):
                 for key, tensor in items:
                     if tensor is not None:
-                        yield join_names(prefix, state.portable_key(module, key)), module, key, tensor, is_parameter
+                        yield join_names(prefix, modules.portable_key(module, key)), module, key, tensor, is_parameter

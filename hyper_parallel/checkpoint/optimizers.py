@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 from hyper_parallel.checkpoint.holdings import Held
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
-from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, OptimizerAccess, ParameterState
-from hyper_parallel.platform.common.options import numeric_options
+from hyper_parallel.platform.api.training_state import (
+    ADAM_KEYS,
+    GroupInfo,
+    OptimizerAccess,
+    ParameterState,
+    numeric_options,
+)
 
 _DORMANT = "_hyper_parallel_dormant_state"
 

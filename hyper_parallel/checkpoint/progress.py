@@ -47,12 +47,13 @@ def restore_scheduler(scheduler: Any, record: dict[str, Any]) -> None:
 
 def random_record(held: list[Held]) -> dict[str, Any]:
     platform = get_platform()
+    native = platform.device.rng_state()
     version, words, gauss = random.getstate()
     name, keys, *rest = cast("tuple[Any, ...]", np.random.get_state())
     return {
         "python": [version, _packed(np.array(words, "<u4").tobytes()), gauss],
         "numpy": [name, _packed(keys.astype("<u4").tobytes()), *rest],
-        platform.name: {device: _packed(platform.training_state.random_state(device)) for device in _devices(held)},
+        platform.name: {device: _packed(native[device]) for device in _devices(held)},
     }
 
 
@@ -64,9 +65,7 @@ def restore_random(record: dict[str, Any], held: list[Held]) -> bool:
     name, keys, *rest = record["numpy"]
     np.random.set_state(cast(Any, (name, np.frombuffer(base64.b64decode(keys), "<u4"), *rest)))
     saved, devices = record.get(platform.name, {}), _devices(held)
-    for device in devices:
-        if device in saved:
-            platform.training_state.set_random_state(device, base64.b64decode(saved[device]))
+    platform.device.set_rng_state({device: base64.b64decode(saved[device]) for device in devices if device in saved})
     return all(device in saved for device in devices)
 
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from hyper_parallel.context_parallel.masks import visible
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.dtensor.layout import chunk_ranges
 from hyper_parallel.dtensor.placements import Shard
-from hyper_parallel.dtensor.redistribute import gathering_for_split_use, step
+from hyper_parallel.dtensor.redistribute import gather_from_sequence_parallel_region, redistribute_along
 from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform.common.collectives import chunk_ranges
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _HEADS, _TOKENS = Shard(1), Shard(2)
@@ -44,20 +44,20 @@ def ulysses_attention(
             tensor = ops.index_select(tensor, 1, memory.from_numpy(repeated, memory.device_of(tensor)))
         runs = chunk_ranges(tensor.shape[1], group.size)
         return held.in_position_order(
-            step(group, _TOKENS, _HEADS, held.slots, runs, "trading tokens for heads")(tensor), 2
+            redistribute_along(group, _TOKENS, _HEADS, held.slots, runs, "trading tokens for heads")(tensor), 2
         )
 
     runs = chunk_ranges(query.shape[1], group.size)
     key, value = ops.split(by_heads(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
     output = held.in_rank_order(attend(by_heads(query), key, value), 2)
-    return step(group, _HEADS, _TOKENS, runs, held.slots, "trading heads for tokens")(output)
+    return redistribute_along(group, _HEADS, _TOKENS, runs, held.slots, "trading heads for tokens")(output)
 
 
 def gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scale: float, group: Group, held: Arrangement
 ) -> Tensor:
     ops, memory = get_platform().ops, get_platform().memory
-    gather = gathering_for_split_use(group, 2, held.slots, "gathering keys and values")
+    gather = gather_from_sequence_parallel_region(group, 2, held.slots, "gathering keys and values")
     # They stay in the order of the ranks: the mask goes by their positions.
     key, value = ops.split(gather(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
     seen = visible(mask, held.positions(group.index), held.order, memory.device_of(query))

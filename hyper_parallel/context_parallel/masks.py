@@ -7,10 +7,10 @@ import operator
 from dataclasses import replace
 
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.dtensor import moves
 from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform.common import collectives
 from hyper_parallel.transport.arrays import Array
 
 
@@ -28,7 +28,7 @@ def whole_mask(mask: AttentionMask, group: Group, held: Arrangement, label: str)
                 "Cut it with shard_sequence, as the tokens were cut."
             )
         rows = ops.cast(part.reshape((-1, length)), "int64")
-        joined = moves.gather(rows, group, 1, held.slots, f"gathering the {name} of {label}")
+        joined = collectives.all_gather(rows, group, 1, held.slots, f"gathering the {name} of {label}")
         return ops.cast(held.in_position_order(joined, 1), memory.dtype_name(part))
 
     return replace(mask, document_ids=whole("document_ids", mask.document_ids), padding=whole("padding", mask.padding))

@@ -7,16 +7,16 @@ the size of the group. Backward sends the blocks round again, each followed by i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from hyper_parallel.context_parallel.masks import is_out_of_reach, visible
 from hyper_parallel.context_parallel.tokens import Arrangement, rearranging
-from hyper_parallel.dtensor import moves
 from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Incoming, Tensor
+from hyper_parallel.platform.api import Group, Incoming, SavingNode, Tensor
+from hyper_parallel.platform.common.collectives import ranges_of, resized, zeros_like
 
 TILE = 512  # tokens along each side of the scores that exist at one time
 _HIDDEN = -1e30  # a hidden key's score; -inf would make NaN of a query that sees nothing
@@ -34,7 +34,7 @@ def ring_attention(
     if working != held:
         balance = rearranging(group, 2, held, working, "balancing the tokens of ring attention")
         inputs = [balance(tensor) for tensor in inputs]
-    output = platform.layers.apply_saving(_Ring(group, working, mask, scale), inputs)
+    (output,) = platform.autograd.apply(_Ring(group, working, mask, scale), inputs)
     if working != held:
         output = rearranging(group, 2, working, held, "returning the tokens of ring attention")(output)
     return output
@@ -47,10 +47,10 @@ class Tile(NamedTuple):
 
 def tiles_of(runs: Sequence[range]) -> list[Tile]:
     parts = [run[start : start + TILE] for run in runs for start in range(0, len(run), TILE)]
-    return [Tile(slot.start, part) for slot, part in zip(moves.ranges_of(list(map(len, parts))), parts)]
+    return [Tile(slot.start, part) for slot, part in zip(ranges_of(list(map(len, parts))), parts)]
 
 
-class _Ring:
+class _Ring(SavingNode[Tensor]):
     """Its inputs are queries, and keys and values side by side.
 
     The query heads that share a key head are folded into one long run of queries, so keys are never repeated.
@@ -61,15 +61,15 @@ class _Ring:
         self._group, self._held, self._mask, self._scale = group, held, mask, scale
         self._own = tiles_of(held.runs[group.index])
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         ops, memory, size = self._ops, self._memory, self._group.size
         query, block = inputs
         heads, width = block.shape[1], query.shape[3]
         queries = [tile * self._scale for tile in self._folded(query, heads)]
         # For each query: the largest score so far, and the sums of weights and of weighted values relative to it.
-        peaks = [moves.zeros_like(tile, (*tile.shape[:3], 1)) + _HIDDEN for tile in queries]
-        totals = [moves.zeros_like(peak) for peak in peaks]
-        sums = [moves.zeros_like(tile, (*tile.shape[:3], block.shape[3] - width)) for tile in queries]
+        peaks = [zeros_like(tile, (*tile.shape[:3], 1)) + _HIDDEN for tile in queries]
+        totals = [zeros_like(peak) for peak in peaks]
+        sums = [zeros_like(tile, (*tile.shape[:3], block.shape[3] - width)) for tile in queries]
         block = memory.contiguous(block)
         for turn in range(size):
             arrival = self._pass_on([(block, turn)] if turn < size - 1 else [])
@@ -86,23 +86,24 @@ class _Ring:
         output = self._unfolded([part / total for part, total in zip(sums, totals)])
         normalizer = self._unfolded([peak + ops.log(total) for peak, total in zip(peaks, totals)])
         output = ops.cast(output, memory.dtype_name(query))
-        return memory.copy(output), (*inputs, output, normalizer)
+        self.saved = *inputs, output, normalizer
+        return (memory.copy(output),)
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor]:
+    def backward(self, *incoming: Tensor | None) -> Sequence[Tensor]:
         ops, memory, size = self._ops, self._memory, self._group.size
-        query, block, output, normalizer = saved
+        grad, (query, block, output, normalizer) = cast(Tensor, incoming[0]), self.saved
         heads, width, dtypes = block.shape[1], query.shape[3], [memory.dtype_name(query), memory.dtype_name(block)]
         queries = [tile * self._scale for tile in self._folded(query, heads)]
         grads, normalizers = self._folded(grad, heads), self._folded(normalizer, heads)
         means = [ops.sum(part * other, 3, True) for part, other in zip(grads, self._folded(output, heads))]
-        query_grads = [moves.zeros_like(tile) for tile in queries]
+        query_grads = [zeros_like(tile) for tile in queries]
         block = memory.contiguous(block)
         behind: list[tuple[Tensor, int]] = []  # the gradient of the last turn's block, on its way to the owner
         for turn in range(size):
             ahead = [(block, turn)] if turn < size - 1 else []
             arrival, parts = self._pass_on(ahead + behind), []
             for keys, values, meetings in self._key_tiles(block, turn, width):
-                key_grad, value_grad = moves.zeros_like(keys), moves.zeros_like(values)
+                key_grad, value_grad = zeros_like(keys), zeros_like(values)
                 for i, seen in meetings:
                     scores = ops.matmul(queries[i], keys, True) - normalizers[i]
                     weights = ops.exp(self._masked(scores, seen, i, _HIDDEN))
@@ -125,7 +126,7 @@ class _Ring:
         receives = [
             Incoming(
                 (group.index - 1) % group.size,
-                moves.resized(tensor.shape, 2, len(self._held.slots[self._owner(turn + 1)])),
+                resized(tensor.shape, 2, len(self._held.slots[self._owner(turn + 1)])),
                 memory.dtype_name(tensor),
             )
             for tensor, turn in items

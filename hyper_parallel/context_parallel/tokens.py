@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.moves import Move
 from hyper_parallel.dtensor.placements import Replicate, Shard, checked_placement
-from hyper_parallel.dtensor.redistribute import step
+from hyper_parallel.dtensor.redistribute import redistribute_along
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform.common import collectives
+from hyper_parallel.platform.common.collectives import LinearMap, filled_ranges, ranges_in, ranges_of
 from hyper_parallel.transport.arrays import Array
 
 
@@ -29,14 +29,14 @@ class Arrangement:
         if length < size:
             raise ValueError(f"A sequence of {length} tokens is too short to cut among {size} ranks. Pad it.")
         if not balanced or size == 1:
-            return Arrangement(tuple((run,) for run in moves.filled_ranges(length, size)))
-        runs = moves.ranges_of([len(range(i, length, 2 * size)) for i in range(2 * size)])
+            return Arrangement(tuple((run,) for run in filled_ranges(length, size)))
+        runs = ranges_of([len(range(i, length, 2 * size)) for i in range(2 * size)])
         return Arrangement(tuple(tuple(run for run in (runs[i], runs[-1 - i]) if run) for i in range(size)))
 
     @staticmethod
     def found(group: Group, shape: tuple[int, ...], dim: int, balanced: bool, label: str) -> Arrangement:
         """The one that the ranks' tensors are in. Plain runs may have any lengths."""
-        slots = moves.ranges_in(group, shape, dim, f"finding the sequence length of {label}")
+        slots = ranges_in(group, shape, dim, f"finding the sequence length of {label}")
         result = Arrangement.of(slots[-1].stop, group.size, True) if balanced else Arrangement(tuple(zip(slots)))
         if result.slots != slots or not all(slots):
             raise ValueError(
@@ -48,7 +48,7 @@ class Arrangement:
     @cached_property
     def slots(self) -> tuple[range, ...]:
         """Where each rank's tokens lie once all are joined in the order of the ranks."""
-        return moves.ranges_of([sum(map(len, runs)) for runs in self.runs])
+        return ranges_of([sum(map(len, runs)) for runs in self.runs])
 
     @property
     def length(self) -> int:
@@ -73,9 +73,9 @@ class Arrangement:
         return self.runs == tuple(zip(self.slots))
 
 
-def rearranging(group: Group, dim: int, source: Arrangement, target: Arrangement, doing: str) -> Move:
+def rearranging(group: Group, dim: int, source: Arrangement, target: Arrangement, doing: str) -> LinearMap:
     """One all-to-all each way."""
-    return Move(
+    return LinearMap(
         lambda x: _deal(x, group, dim, source, target, doing), lambda g: _deal(g, group, dim, target, source, doing)
     )
 
@@ -86,7 +86,7 @@ def _deal(tensor: Tensor, group: Group, dim: int, source: Arrangement, target: A
     givers = _holders(source)[target.positions(group.index)]
     rows = _select(ops.transpose(memory.alias(tensor), 0, dim), 0, np.argsort(takers, kind="stable"))
     sent, received = (np.bincount(ranks, minlength=group.size).tolist() for ranks in (takers, givers))
-    (rows,) = group.all_to_all(memory.contiguous(rows), sent, received, doing)()
+    rows = collectives.all_to_all_rows(rows, group, 0, sent, received, doing)
     return memory.contiguous(ops.transpose(_select(rows, 0, np.argsort(np.argsort(givers, kind="stable"))), 0, dim))
 
 
@@ -115,7 +115,7 @@ def gather_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, ba
     """The whole sequence in order, on every rank. Backward hands each rank the gradient of its own tokens."""
     dim, group = _checked(tensor, device_mesh, dim, "gather_sequence")
     held = Arrangement.found(group, tensor.shape, dim, balanced, "a tensor")
-    joined = step(group, Shard(dim), Replicate(), held.slots, doing="gathering a sequence")(tensor)
+    joined = redistribute_along(group, Shard(dim), Replicate(), held.slots, doing="gathering a sequence")(tensor)
     return held.in_position_order(joined, dim)
 
 

@@ -13,7 +13,7 @@ from hyper_parallel.custom_ops import kernels
 from hyper_parallel.custom_ops.library import Library
 from hyper_parallel.custom_ops.registry import Registry
 from hyper_parallel.platform.api import Platform, Tensor
-from hyper_parallel.platform.api.ops_optimizer import AdamWStep
+from hyper_parallel.platform.api.ops import AdamWStep
 
 OPS = ("adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu")
 # Multiplications. The kernels use one thread, and a larger product gains more from the framework's several.
@@ -23,7 +23,7 @@ LARGEST_PRODUCT = 1 << 28
 class CpuOps:
     def __init__(self, platform: Platform, library: Library) -> None:
         self._platform, self._host = platform, kernels.Host(platform, library)
-        self._is_plain, self._apply = platform.native.is_plain, platform.native.apply
+        self._is_plain = platform.memory.is_plain
 
     def add(self, registry: Registry) -> None:
         for op in OPS:
@@ -112,5 +112,8 @@ class CpuOps:
             return NotImplemented
         for row in rows:
             kernels.adamw(self._host, *row, step)
-        self._platform.native.mark_changed(parameters)
+        self._platform.memory.mark_changed(parameters)
         return None
+
+    def _apply(self, kernel: kernels.Kernel, inputs: Sequence[Tensor]) -> Tensor:
+        return self._platform.autograd.apply(kernel, inputs)[0]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hyper_parallel.custom_ops import library
-from hyper_parallel.platform.api import Platform, Shape, Tensor
-from hyper_parallel.platform.api.ops_optimizer import AdamWStep
+from hyper_parallel.platform.api import Platform, SavingNode, Shape, Tensor
+from hyper_parallel.platform.api.ops import AdamWStep
 
 
 class Host:
@@ -19,7 +19,7 @@ class Host:
 
     def __init__(self, platform: Platform, opened: library.Library) -> None:
         self.functions = opened.functions
-        self.memory, self.native, self.ops = platform.memory, platform.native, platform.ops
+        self.memory, self.ops = platform.memory, platform.ops
 
 
 class Call:
@@ -36,7 +36,7 @@ class Call:
         if not self._host.memory.is_contiguous(tensor):
             tensor = self._host.memory.contiguous(tensor)
         self._alive.append(tensor)
-        return self._host.native.address(tensor)
+        return self._host.memory.address(tensor)
 
     def grad(self, tensor: Tensor) -> Tensor:
         """MindSpore does not cast a gradient to its output's dtype."""
@@ -44,10 +44,10 @@ class Call:
 
     def heads(self, tensor: Tensor) -> tuple[int, int, int, int]:
         """An address and three strides, so that a view with its heads transposed needs no copy."""
-        native = self._host.native
-        if (strides := native.strides(tensor))[3] == 1:
+        memory = self._host.memory
+        if (strides := memory.strides(tensor))[3] == 1:
             self._alive.append(tensor)
-            return native.address(tensor), strides[0], strides[1], strides[2]
+            return memory.address(tensor), strides[0], strides[1], strides[2]
         _, heads, rows, width = tensor.shape
         return self.read(tensor), heads * rows * width, rows * width, width
 
@@ -65,92 +65,102 @@ class Call:
         return self._host.functions[name](*arguments)
 
 
-class _Kernel:
+class Kernel(SavingNode[Tensor]):
+    compute: Callable[..., Sequence[Tensor]]
+    gradients: Callable[..., Sequence[Tensor | None]]
+
     def __init__(self, host: Host) -> None:
         self.host = host
 
     def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return inputs
 
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.saved = self.saves(inputs)
+        return self.compute(*inputs)
 
-class Linear(_Kernel):
+    def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        return self.gradients(grads[0], self.saved)
+
+
+class Linear(Kernel):
     def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return inputs[:2]
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call, (x, weight, *bias) = Call(self.host), inputs
         leading, (outputs, width) = x.shape[:-1], weight.shape
         operands = call.read(x), call.read(weight), call.read(bias[0]) if bias else None
         call.run("linear", call.result((*leading, outputs)), *operands, math.prod(leading), width, outputs)
-        return call.results[0]
+        return call.results
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call, (x, weight) = Call(self.host), saved
         shape, (outputs, width) = x.shape, weight.shape
-        results = map(call.result, (shape, (outputs, width), (outputs,)), (*needed, False))
+        results = map(call.result, (shape, (outputs, width), (outputs,)), (*self.needed, False))
         operands = map(call.read, (call.grad(grad), x, weight))
         call.run("linear_backward", *results, *operands, math.prod(shape[:-1]), width, outputs)
-        return call.results[: len(needed)]
+        return call.results[: len(self.needed)]
 
 
-class RMSNorm(_Kernel):
+class RMSNorm(Kernel):
     def __init__(self, host: Host, eps: float) -> None:
         self.host, self.eps = host, eps
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call, shape = Call(self.host), inputs[0].shape
         call.run("rms_norm", call.result(shape), *map(call.read, inputs), math.prod(shape[:-1]), shape[-1], self.eps)
-        return call.results[0]
+        return call.results
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call, shape = Call(self.host), saved[0].shape
         buffers = call.result(shape), call.result(shape[-1:]), *map(call.read, (call.grad(grad), *saved))
         call.run("rms_norm_backward", *buffers, math.prod(shape[:-1]), shape[-1], self.eps)
         return call.results
 
 
-class SwiGLU(_Kernel):
-    def forward(self, *inputs: Tensor) -> Any:
+class SwiGLU(Kernel):
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call, shape = Call(self.host), inputs[0].shape
         call.run("swiglu", call.result(shape), *map(call.read, inputs), math.prod(shape))
-        return call.results[0]
+        return call.results
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call, shape = Call(self.host), saved[0].shape
         buffers = call.result(shape), call.result(shape), *map(call.read, (call.grad(grad), *saved))
         call.run("swiglu_backward", *buffers, math.prod(shape))
         return call.results
 
 
-class Rotary(_Kernel):
+class Rotary(Kernel):
     def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return inputs[1:]
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self._rotate(Call(self.host), inputs[0], inputs[1:], transposed=False)
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call = Call(self.host)
-        return self._rotate(call, call.grad(grad), saved, transposed=True), None, None
+        return *self._rotate(call, call.grad(grad), saved, transposed=True), None, None
 
-    def _rotate(self, call: Call, x: Tensor, tables: Sequence[Tensor], transposed: bool) -> Any:
+    def _rotate(self, call: Call, x: Tensor, tables: Sequence[Tensor], transposed: bool) -> Sequence[Tensor]:
         shape = x.shape
         stride = shape[2] * shape[3] if tables[0].shape[0] > 1 else 0
         call.run("rotary", call.result(shape), *call.heads(x), *map(call.read, tables), stride, *shape, transposed)
-        return call.results[0]
+        return call.results
 
 
-class Attention(_Kernel):
+class Attention(Kernel):
     def __init__(self, host: Host, causal: bool, scale: float) -> None:
         self.host, self.causal, self.scale = host, bool(causal), scale
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call = Call(self.host)
         problem, scratch = self._describe(call, inputs)
         call.run("attention", call.result((*inputs[0].shape[:3], inputs[2].shape[3])), scratch, problem)
-        return call.results[0]
+        return call.results
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call = Call(self.host)
         problem, scratch = self._describe(call, saved)
         results = [call.result(tensor.shape) for tensor in saved[:3]]
@@ -169,16 +179,16 @@ class Attention(_Kernel):
         return problem, call.scratch(call.run("attention_scratch", problem))
 
 
-class CrossEntropy(_Kernel):
+class CrossEntropy(Kernel):
     def __init__(self, host: Host, ignored: int) -> None:
         self.host, self.ignored = host, ignored
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call = Call(self.host)
         self._run(call, "cross_entropy", call.result(()), call.scratch(inputs[0].shape[-1]), inputs)
-        return call.results[0]
+        return call.results
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call = Call(self.host)
         self._run(call, "cross_entropy_backward", call.result(saved[0].shape), call.read(call.grad(grad)), saved)
         return call.results[0], None

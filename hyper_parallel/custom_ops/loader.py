@@ -53,7 +53,7 @@ def load(
         else:
             _register_vendor(name, registry)
         if ops is None:
-            ops = platform.native.slow_on_host if name == OWN else registry.kernels
+            ops = platform.ops.slow_on_host if name == OWN else registry.kernels
         if unknown := [op for op in ops if op not in registry.kernels]:
             raise ValueError(f"The {name!r} extension has no kernel for {unknown}. It has {sorted(registry.kernels)}.")
         _replace(name, {op: registry.kernels[op] for op in sorted(ops)})

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_of_axes
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
-from hyper_parallel.dtensor.redistribute import layout_for, route, summing_gradients
+from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
 from hyper_parallel.dtensor.whole import gather_whole
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, ranges_in, resized, shapes_in, zeros_like
 
 
 class DTensor:
@@ -64,7 +64,7 @@ class DTensor:
             )
         if run_check:
             replicated = [axis for axis, p in zip(device_mesh.axes, placements) if isinstance(p, Replicate)]
-            local_tensor = moves.Move(lambda x: broadcast(x, replicated, 0), moves.keep)(local_tensor)
+            local_tensor = LinearMap(lambda x: broadcast(x, replicated, 0), keep)(local_tensor)
         return DTensor(local_tensor, layout, placements, device_mesh)
 
     @property
@@ -108,7 +108,7 @@ class DTensor:
         return DTensor(get_platform().memory.alias(self._local), self._layout, self.placements, self._mesh)
 
     def clone(self) -> DTensor:
-        local = moves.Move(get_platform().memory.copy, moves.keep)(self._local)
+        local = LinearMap(get_platform().memory.copy, keep)(self._local)
         return DTensor(local, self._layout, self.placements, self._mesh)
 
     def numel(self) -> int:
@@ -125,13 +125,13 @@ class DTensor:
         steps = []
         for split, held, grad in zip(self._layout.splits, self.placements, wanted):
             if grad == Partial() and held == Replicate():
-                steps.append(summing_gradients(split.mesh.get_group(), "summing a DTensor's gradient"))
+                steps.append(copy_to_parallel_region(split.mesh.get_group(), "summing a DTensor's gradient"))
             elif grad != held and not (isinstance(held, Partial) and grad == Replicate()):
                 raise ValueError(
                     f"The gradient of a part under {held} cannot lie as {grad}. It lies as the part does, or as "
                     "Partial() for a replicated one."
                 )
-        return moves.chain(steps)(self._local) if steps else self._local
+        return chain(steps)(self._local) if steps else self._local
 
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
@@ -153,7 +153,7 @@ class DTensor:
             local, source = gather_whole(local, layout, "gathering a scalar"), (Replicate(),) * len(axes)
             layout = layout_for((), axes, source)
         if steps := route(layout, source, target):
-            local = moves.chain(steps)(local)
+            local = chain(steps)(local)
         return DTensor(local, layout_for(self.shape, axes, target), target, self._mesh)
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -164,7 +164,7 @@ class DTensor:
         local = whole.to_local(grad_placements=grad_placements)
         memory = get_platform().memory
         is_shared = memory.storage_key(local) == memory.storage_key(self._local)
-        return moves.Move(memory.copy, moves.keep)(local) if is_shared else local
+        return LinearMap(memory.copy, keep)(local) if is_shared else local
 
     def __repr__(self) -> str:
         return (
@@ -219,15 +219,15 @@ def distribute_tensor(
     device = memory.device_of(tensor)
     layout = layout_for(tuple(tensor.shape), device_mesh.axes, placements)
     if device == "meta":
-        return DTensor(moves.zeros_like(tensor, layout.local_shape), layout, placements, device_mesh)
+        return DTensor(zeros_like(tensor, layout.local_shape), layout, placements, device_mesh)
     axes = () if src_data_rank is None else device_mesh.axes
-    arrive = moves.Move(
+    arrive = LinearMap(
         lambda x: broadcast(memory.copy(x, device_mesh.device_type), axes, src_data_rank or 0),
         lambda g: g if device == device_mesh.device_type else memory.copy(g, device),
     )
     whole = (Replicate(),) * device_mesh.ndim
     steps = route(layout_for(layout.shape, device_mesh.axes, whole), whole, placements)
-    return DTensor(moves.chain([arrive, *steps])(tensor), layout, placements, device_mesh)
+    return DTensor(chain([arrive, *steps])(tensor), layout, placements, device_mesh)
 
 
 def full_tensor(x: Tensor | DTensor, *, like: Tensor | None = None) -> Tensor:
@@ -272,9 +272,9 @@ def _layout_of_parts(shape: Shape, mesh: DeviceMesh, placements: Sequence[Placem
     for axis, placement in zip(reversed(mesh.axes), reversed(placements)):
         group, doing = axis.get_group(), "finding the shape of a DTensor"
         if isinstance(placement, Shard):
-            cuts.append(moves.ranges_in(group, shape, placement.dim, doing))
-            shape = moves.resized(shape, placement.dim, cuts[-1][-1].stop)
-        elif len(set(shapes := moves.shapes_in(group, shape, doing))) > 1:
+            cuts.append(ranges_in(group, shape, placement.dim, doing))
+            shape = resized(shape, placement.dim, cuts[-1][-1].stop)
+        elif len(set(shapes := shapes_in(group, shape, doing))) > 1:
             raise ValueError(f"Under {placement} all ranks hold one shape, but they hold {shapes}.")
     layout = Layout(shape)
     for axis, placement in zip(mesh.axes, placements):

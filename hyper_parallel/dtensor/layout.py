@@ -11,14 +11,9 @@ from typing import NoReturn
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.platform.common.collectives import chunk_ranges
 
 _ATTRIBUTE = "_hyper_parallel_layout"
-
-
-def chunk_ranges(length: int, parts: int) -> tuple[range, ...]:
-    """Equal runs, as `torch.chunk` cuts them: the last ones may be short or empty."""
-    step = -(-length // parts)
-    return tuple(range(min(i * step, length), min((i + 1) * step, length)) for i in range(parts))
 
 
 @dataclass(frozen=True)

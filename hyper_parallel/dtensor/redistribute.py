@@ -11,13 +11,22 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from hyper_parallel.dtensor import moves
-from hyper_parallel.dtensor.layout import Layout, Split, chunk_ranges
+from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.moves import Move, Ranges, keep
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, commute
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.platform.common import collectives
+from hyper_parallel.platform.common.collectives import (
+    LinearMap,
+    Ranges,
+    chain,
+    chunk_ranges,
+    embed,
+    keep,
+    scaled,
+    zeros_like,
+)
 from hyper_parallel.transport.arrays import ReduceOp
 
 _DOING = "redistributing a DTensor"
@@ -31,7 +40,7 @@ def layout_for(shape: Shape, meshes: Sequence[DeviceMesh], placements: Sequence[
     return layout
 
 
-def route(layout: Layout, source: Sequence[Placement], target: Sequence[Placement]) -> list[Move]:
+def route(layout: Layout, source: Sequence[Placement], target: Sequence[Placement]) -> list[LinearMap]:
     """The moves from a part of `layout` under `source`, to the part of `layout_for` under `target`."""
     splits, current = layout.splits, list(source)
     goal = layout_for(layout.shape, [split.mesh for split in splits], target).splits
@@ -50,11 +59,13 @@ def route(layout: Layout, source: Sequence[Placement], target: Sequence[Placemen
         undone += [index for index, placement in enumerate(source) if isinstance(placement, Partial)]
         changing = sorted({*changing, *undone})
     for index in sorted(undone, reverse=True):
-        steps.append(step(splits[index].mesh.get_group(), current[index], Replicate(), splits[index].ranges))
+        steps.append(
+            redistribute_along(splits[index].mesh.get_group(), current[index], Replicate(), splits[index].ranges)
+        )
         current[index] = Replicate()
     for index in changing:
         group = splits[index].mesh.get_group()
-        steps.append(step(group, current[index], target[index], splits[index].ranges, goal[index].ranges))
+        steps.append(redistribute_along(group, current[index], target[index], splits[index].ranges, goal[index].ranges))
     return steps
 
 
@@ -65,68 +76,71 @@ def _is_a_partition(split: Split, wanted: Split) -> bool:
     return sum(map(len, split.ranges)) == split.ranges[-1].stop
 
 
-def step(
+def redistribute_along(
     group: Group, source: Placement, target: Placement, held: Ranges = (), wanted: Ranges = (), doing: str = _DOING
-) -> Move:
+) -> LinearMap:
     """The move along one mesh dimension. `held` and `wanted` are the runs of a source and a target that are Shard."""
     if source == target or group.size == 1:
-        return Move(keep, keep)
+        return LinearMap(keep, keep)
     if isinstance(source, Shard):
         gather, take = _gather_and_take(group, source.dim, held, doing)
         if isinstance(target, Shard):
-            return Move(
-                lambda x: moves.swap(x, group, source.dim, held, target.dim, wanted, doing),
-                lambda g: moves.swap(g, group, target.dim, wanted, source.dim, held, doing),
+            return LinearMap(
+                lambda x: collectives.all_to_all(x, group, source.dim, held, target.dim, wanted, doing),
+                lambda g: collectives.all_to_all(g, group, target.dim, wanted, source.dim, held, doing),
             )
         if target == Partial("sum"):
-            return Move(lambda x: moves.embed(x, source.dim, held[group.index], held[-1].stop), take)
-        return moves.chain([Move(gather, take), step(group, Replicate(), target, doing=doing)])
+            return LinearMap(lambda x: embed(x, source.dim, held[group.index], held[-1].stop), take)
+        return chain([LinearMap(gather, take), redistribute_along(group, Replicate(), target, doing=doing)])
     if isinstance(source, Replicate):
         if isinstance(target, Shard):
             gather, take = _gather_and_take(group, target.dim, wanted, doing)
-            return Move(take, gather)
+            return LinearMap(take, gather)
         if target == Partial("sum"):
-            return Move(moves.zeros_like if group.index else keep, keep)
-        return summing_gradients(group, doing)
+            return LinearMap(zeros_like if group.index else keep, keep)
+        return copy_to_parallel_region(group, doing)
     if source.reduce_op in ("max", "min"):
         reduce = _extreme(group, cast(ReduceOp, source.reduce_op), doing)
-        return moves.chain([reduce, step(group, Replicate(), target, (), wanted, doing)])
+        return chain([reduce, redistribute_along(group, Replicate(), target, (), wanted, doing)])
     scale = 1 / group.size if source.reduce_op == "avg" else 1.0
-    share = keep if scale == 1.0 else partial(_scaled, scale=scale)
+    share = partial(scaled, scale=scale)
     if isinstance(target, Shard):
         gather, _ = _gather_and_take(group, target.dim, wanted, doing)
-        return Move(
-            lambda x: moves.scatter(x, group, target.dim, wanted, doing, scale=scale), lambda g: share(gather(g))
+        return LinearMap(
+            lambda x: collectives.reduce_scatter(x, group, target.dim, wanted, doing, scale=scale),
+            lambda g: share(gather(g)),
         )
-    reduce = Move(lambda x: moves.reduce(x, group, doing, scale=scale), share)
-    return reduce if isinstance(target, Replicate) else moves.chain([reduce, step(group, Replicate(), target)])
+    reduce = LinearMap(lambda x: collectives.all_reduce(x, group, doing, scale=scale), share)
+    return reduce if isinstance(target, Replicate) else chain([reduce, redistribute_along(group, Replicate(), target)])
 
 
-def summing_gradients(group: Group, doing: str) -> Move:
+def copy_to_parallel_region(group: Group, doing: str) -> LinearMap:
     """For a replicated value of which each rank makes another use."""
-    return Move(keep, lambda g: moves.reduce(g, group, doing))
+    return LinearMap(keep, lambda g: collectives.all_reduce(g, group, doing))
 
 
-def gathering_for_split_use(group: Group, dim: int, held: Ranges, doing: str) -> Move:
-    """A gather followed by `summing_gradients`, with one reduce-scatter for both in backward."""
-    return Move(lambda x: moves.gather(x, group, dim, held, doing), lambda g: moves.scatter(g, group, dim, held, doing))
+def gather_from_sequence_parallel_region(group: Group, dim: int, held: Ranges, doing: str) -> LinearMap:
+    """A gather followed by `copy_to_parallel_region`, with one reduce-scatter for both in backward."""
+    return LinearMap(
+        lambda x: collectives.all_gather(x, group, dim, held, doing),
+        lambda g: collectives.reduce_scatter(g, group, dim, held, doing),
+    )
 
 
-def _gather_and_take(group: Group, dim: int, ranges: Ranges, doing: str) -> Move:
-    return Move(lambda x: moves.gather(x, group, dim, ranges, doing), lambda x: moves.take(x, dim, ranges[group.index]))
+def _gather_and_take(group: Group, dim: int, ranges: Ranges, doing: str) -> LinearMap:
+    return LinearMap(
+        lambda x: collectives.all_gather(x, group, dim, ranges, doing),
+        lambda x: collectives.split(x, dim, ranges[group.index]),
+    )
 
 
-def _scaled(tensor: Tensor, scale: float) -> Tensor:
-    return tensor * scale if math.prod(tensor.shape) else tensor
-
-
-def _extreme(group: Group, op: ReduceOp, doing: str) -> Move:
+def _extreme(group: Group, op: ReduceOp, doing: str) -> LinearMap:
     """The ranks that hold the maximum or minimum share its gradient equally."""
     platform = get_platform()
     held: list[Tensor] = []
 
     def there(term: Tensor) -> Tensor:
-        result = moves.reduce(term, group, doing, op)
+        result = collectives.all_reduce(term, group, doing, op)
         if math.prod(term.shape):
             held.append(cast(Tensor, platform.memory.alias(term) == result))
         return result
@@ -135,6 +149,6 @@ def _extreme(group: Group, op: ReduceOp, doing: str) -> Move:
         if not held:
             return grad
         wins = platform.ops.cast(held[0], platform.memory.dtype_name(grad))
-        return grad * wins / moves.reduce(wins, group, doing)
+        return grad * wins / collectives.all_reduce(wins, group, doing)
 
-    return Move(there, back)
+    return LinearMap(there, back)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from hyper_parallel.dtensor.intercept import Around
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.moves import filled_ranges
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common.collectives import filled_ranges
 
 
 @dataclass(frozen=True)

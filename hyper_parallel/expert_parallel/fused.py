@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from hyper_parallel.expert_parallel.dispatch import Chunk
 from hyper_parallel.expert_parallel.plain import selected
 from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform.api import Group, SavingNode, Tensor
 
 
 def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> Tensor:
@@ -27,23 +28,21 @@ def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk]
                 kept += [own, gated, lifted] if is_recording else []
             relay.send_back(chunk, outputs)
         output = relay.returned()
-    # Passed as inputs, the intermediates are saved by the framework, so recompute and sharding can free them.
-    return platform.native.apply(_Backward(output, chunks, group), [rows, *matrices, *kept])
+    return platform.autograd.apply(_Backward(output, kept, chunks, group), [rows, *matrices])[0]
 
 
-class _Backward:
+class _Backward(SavingNode[Tensor]):
     """Puts a forward that has already run into the graph."""
 
-    def __init__(self, output: Tensor, chunks: Sequence[Chunk], group: Group) -> None:
-        self._output, self._chunks, self._group = [output], chunks, group
+    def __init__(self, output: Tensor, kept: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> None:
+        self._output, self.saved, self._chunks, self._group = [output], kept, chunks, group
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self._output.pop()
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.saved = *inputs[1:], *self.saved
+        return (self._output.pop(),)
 
-    def saves(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return inputs[1:]
-
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, *incoming: Tensor | None) -> Sequence[Tensor | None]:
+        grad, saved, needed = cast(Tensor, incoming[0]), self.saved, self.needed
         ops, memory = get_platform().ops, get_platform().memory
         dtype, hidden = memory.dtype_name(grad), grad.shape[1]
         matrices = [ops.cast(memory.alias(matrix), dtype) for matrix in saved[:3]]
@@ -65,7 +64,7 @@ class _Backward:
                     product = ops.matmul(ops.transpose(left, 0, 1), right)
                     total[expert] = total[expert] + product if expert in total else product
         grads = [_stacked(totals[i], matrices[i], hidden) if needed[1 + i] else None for i in range(3)]
-        return [relay.returned(), *grads, *[None] * (len(saved) - 3)]
+        return [relay.returned(), *grads]
 
 
 class _Relay:

@@ -10,7 +10,6 @@ import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.averaging import AVERAGED_OVER
-from hyper_parallel.dtensor.moves import Move, keep, shapes_in
 from hyper_parallel.expert_parallel import plain
 from hyper_parallel.expert_parallel.dispatch import Dispatch, Shuffle, plan_dispatch
 from hyper_parallel.expert_parallel.fused import overlapped
@@ -19,6 +18,7 @@ from hyper_parallel.expert_parallel.router import Router, RouterOptions
 from hyper_parallel.nn import Init, Layer, WeightedLayer
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform.common.collectives import LinearMap, keep, shapes_in
 from hyper_parallel.platform.common.replay import remembered
 from hyper_parallel.transport.arrays import Array
 
@@ -54,7 +54,7 @@ class Experts(WeightedLayer):
         if (ranks := vars(self).get(AVERAGED_OVER, 1)) == 1:
             return self._mix(tokens, weights, choices)
         # Only what lies in between is divided: the matrices. They are far larger than these tensors.
-        restore, divide = Move(keep, lambda grad: grad * ranks), Move(keep, lambda grad: grad / ranks)
+        restore, divide = LinearMap(keep, lambda grad: grad * ranks), LinearMap(keep, lambda grad: grad / ranks)
         return divide(self._mix(restore(tokens), restore(weights), choices))
 
     def _mix(self, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
@@ -79,13 +79,13 @@ class Experts(WeightedLayer):
         return plan_dispatch(choices, np.array(everyones), spread.owned, group.index, spread.chunks or 1)
 
 
-def _copying(outgoing: Shuffle, top_k: int) -> Move:
+def _copying(outgoing: Shuffle, top_k: int) -> LinearMap:
     """A row for each choice, in the order in which they leave."""
 
     def back(grad: Tensor) -> Tensor:
         return get_platform().ops.sum(plain.selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
 
-    return Move(lambda tokens: plain.selected(tokens, outgoing.order // top_k), back)
+    return LinearMap(lambda tokens: plain.selected(tokens, outgoing.order // top_k), back)
 
 
 class MixtureOfExperts(Layer):

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from hyper_parallel.dtensor.moves import Move
 from hyper_parallel.expert_parallel.dispatch import Chunk, Shuffle
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform.common.collectives import LinearMap
 from hyper_parallel.transport.arrays import Array
 
 
@@ -46,10 +46,10 @@ def selected(rows: Tensor, indices: Array) -> Tensor:
     return get_platform().ops.index_select(rows, 0, memory.from_numpy(indices, memory.device_of(rows)))
 
 
-def shuffling(shuffle: Shuffle) -> Move:
+def shuffling(shuffle: Shuffle) -> LinearMap:
     """Its backward is a selection too. The framework's would be a scatter: slower, and on a GPU not repeatable."""
-    return Move(partial(selected, indices=shuffle.order), partial(selected, indices=shuffle.inverse))
+    return LinearMap(partial(selected, indices=shuffle.order), partial(selected, indices=shuffle.inverse))
 
 
-def unshuffling(shuffle: Shuffle) -> Move:
+def unshuffling(shuffle: Shuffle) -> LinearMap:
     return shuffling(Shuffle(shuffle.inverse, shuffle.order))

@@ -10,13 +10,13 @@ from hyper_parallel.dtensor import DeviceMesh, Partial, Replicate
 from hyper_parallel.dtensor.averaging import AVERAGED_OVER
 from hyper_parallel.dtensor.guarding import guard_split
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
-from hyper_parallel.dtensor.moves import ranges_of
 from hyper_parallel.dtensor.parts import from_first_rank
-from hyper_parallel.dtensor.redistribute import step, summing_gradients
+from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site, even_cut
 from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.transport.arrays import Array
 
 MOST_CHUNKS = 1024
@@ -67,8 +67,8 @@ class ExpertTensorParallel(ParallelStyle):
         if not isinstance(site.module, Experts):
             raise _misplaced(self, site, "the `experts` of a MixtureOfExperts")
         group = site.mesh.get_group()
-        entering = summing_gradients(group, f"summing the gradients of the inputs of {site.label}")
-        leaving = step(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
+        entering = copy_to_parallel_region(group, f"summing the gradients of the inputs of {site.label}")
+        leaving = redistribute_along(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
 
         def around(_: Module, call: Callable[..., Any], /, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
             return leaving(call(entering(tokens), entering(weights), choices))

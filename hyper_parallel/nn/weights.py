@@ -26,7 +26,7 @@ class WeightedLayer(Layer):
         """Normally distributed, unless it is filled with one value."""
         draw = partial((self.init / name).normal, shape) if fill is None else partial(np.full, shape, fill, np.float32)
         self._draws[name] = draw
-        parameter, initialized = get_platform().ops.lazy_parameter(shape, self.init.dtype, draw)
+        parameter, initialized = get_platform().modules.lazy_parameter(shape, self.init.dtype, draw)
         setattr(self, name, parameter)
         if not initialized:
             self._reset(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
-from hyper_parallel.platform.api.ops_optimizer import AdamWStep
+from hyper_parallel.platform.api.ops import AdamWStep
 
 
 class AdamW:

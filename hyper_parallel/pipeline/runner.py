@@ -129,7 +129,7 @@ class Runner:
     def _compute(self, action: Action) -> None:
         stage, microbatch = self._stages[action.stage], action.microbatch
         if action.kind == FORWARD:
-            with self._platform.tape.record() if self._sums else self._platform.autograd.no_grad():
+            with self._platform.autograd.record() if self._sums else self._platform.autograd.no_grad():
                 self._forward(stage, microbatch)
         elif action.kind == WEIGHT_GRAD:
             assert self._sums
@@ -174,7 +174,7 @@ class Runner:
 
     def _backward(self, stage: PipelineStage, microbatch: int, whole: bool) -> None:
         assert self._sums
-        index, tape = stage.stage_index, self._platform.tape
+        index, autograd = stage.stage_index, self._platform.autograd
         inlet, results = self._graphs.pop((index, microbatch))
         if stage.is_last:
             grads: Sequence[Tensor | None] = [
@@ -185,11 +185,11 @@ class Runner:
         pairs = [(result, grad) for result, grad in zip(results, grads) if result is not None and grad is not None]
         arguments = [result for result, _ in pairs], [grad for _, grad in pairs], self._anchor, self._sums.leaves[index]
         if whole:
-            self._sums.add(index, tape.backward(*arguments))
+            self._sums.add(index, autograd.backward(*arguments))
         elif inlet is None or not inlet.slots:
-            self._deferred[index, microbatch] = lambda: tape.backward(*arguments)
+            self._deferred[index, microbatch] = lambda: autograd.backward(*arguments)
         else:
-            self._deferred[index, microbatch] = tape.backward_inputs(*arguments)
+            self._deferred[index, microbatch] = autograd.backward_inputs(*arguments)
         if inlet:
             self._wire.hand_over(Message(index, index - 1, microbatch), self._parcel(inlet.take_gradients(), False))
 

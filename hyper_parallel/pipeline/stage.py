@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import platform_for
 from hyper_parallel.platform.api import Group, Module, Tensor
-from hyper_parallel.platform.api.collectives import _as_group
+from hyper_parallel.platform.common.comm import as_group
 from hyper_parallel.platform.common.walk import named_parameters
 
 MOST_STAGES = 100_000
@@ -108,7 +108,7 @@ class PipelineStage:
             fallback = found[0] if found and found[0] != "meta" else self.platform.device.available()[0]
             device = getattr(group, "device_type", fallback)
         device_type = str(device).partition(":")[0].lower().replace("ascend", "npu")
-        result = _as_group(self.platform.comm, group, device_type)
+        result = as_group(self.platform.comm, group, device_type)
         if result.device_type != device_type:
             raise ValueError(f"The stage's device is {device_type!r}, but its group is on {result.device_type!r}.")
         return result

@@ -10,10 +10,37 @@ import sys
 from collections.abc import Callable
 from typing import cast
 
-from hyper_parallel.platform.api import Platform
+from hyper_parallel.platform.api import (
+    Autograd,
+    Comm,
+    Device,
+    Group,
+    Guards,
+    Memory,
+    Modules,
+    Node,
+    Ops,
+    Platform,
+    SavingNode,
+    TrainingState,
+)
 from hyper_parallel.transport.world import World
 
-__all__ = ["Platform", "get_platform"]
+__all__ = [
+    "Autograd",
+    "Comm",
+    "Device",
+    "Group",
+    "Guards",
+    "Memory",
+    "Modules",
+    "Node",
+    "Ops",
+    "Platform",
+    "SavingNode",
+    "TrainingState",
+    "get_platform",
+]
 
 NAMES = ("torch", "mindspore")
 _VARIABLE = "HYPER_PARALLEL_PLATFORM"
@@ -52,10 +79,22 @@ def platform_for(module: object) -> Platform:
     raise TypeError(f"Expected a {platform.name} {platform.modules.base.__name__}, not {type(module).__name__}.")
 
 
-def set_world_starter(start_world: Callable[[], World]) -> None:
+def platform_of(tensor: object) -> Platform:
+    """That of a tensor's framework, which need not be the default."""
+    if _default is not None and _default.memory.is_tensor(tensor):
+        return _default
+    loaded = (_load(name) for name in NAMES if f"{__name__}.{name}" in sys.modules)
+    return next(platform for platform in loaded if platform.memory.is_tensor(tensor))
+
+
+def start_world() -> World:
+    return _start_world()
+
+
+def set_world_starter(starter: Callable[[], World]) -> None:
     """Called by the runtime, which lies above this package and knows how to start ranks."""
     global _start_world
-    _start_world = start_world
+    _start_world = starter
 
 
 def _choose() -> str:
@@ -88,6 +127,5 @@ def _load(name: str) -> Platform:
             raise ImportError(f"The {name} platform needs {name}, which is not installed. Install the `{name}` extra.")
         # Each backend's `create` is typed with its own tensor, which proves that it conforms.
         platform = cast(Platform, importlib.import_module(f"{__name__}.{name}").create())
-        platform.comm.open(lambda: _start_world())
         _platforms.setdefault(name, platform)  # threads that race here must all get the same one
     return _platforms[name]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from hyper_parallel.platform.api import Module, Platform, Tensor
 from hyper_parallel.platform.common import replay
-from hyper_parallel.platform.common.saved import changed_in_place
+from hyper_parallel.platform.common.backend import changed_in_place
 from hyper_parallel.recompute.nests import tensors_in
 from hyper_parallel.recompute.selective import KeptLayer
 from hyper_parallel.recompute.state import Inputs, State
@@ -65,8 +65,8 @@ class Frame:
         platform = self.platform
         self.inputs = Inputs(platform, (args, kwargs), swap_inputs)
         self.state = State(platform, self.block, steady)
-        self.conditions = platform.recompute.conditions(self.block)
-        self.random_state = platform.recompute.random_state()
+        self.autocast_state = platform.autograd.autocast_state(self.block)
+        self.rng_state = platform.device.rng_state()
         first = FirstRun(self, replay.current_pass())
         try:
             output = self._call(first, args, kwargs)
@@ -79,27 +79,27 @@ class Frame:
             trigger = _Trigger(self)
             for tensor in tensors_in(platform, output):
                 if not self.inputs.includes(tensor):
-                    platform.recompute.before_backward(tensor, trigger)
+                    platform.autograd.before_backward(tensor, trigger)
         return output
 
     def replay(self) -> None:
-        recompute, again = self.platform.recompute, Replay(self)
+        device, again = self.platform.device, Replay(self)
         self.replayed_in = self.platform.autograd.backward_id()
         args, kwargs = self.inputs.restore(self.name)
-        random_state = recompute.random_state()
-        recompute.set_random_state(self.random_state)
+        rng_state = device.rng_state()
+        device.set_rng_state(self.rng_state)
         try:
-            with self.state.rewound(self.name), self.conditions():
+            with self.state.rewound(self.name), self.autocast_state():
                 self._call(again, args, kwargs)
             again.hand_over()
         finally:
-            recompute.set_random_state(random_state)
+            device.set_rng_state(rng_state)
 
     def _call(self, run: FirstRun | Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The frameworks may keep a hook for as long as the graph, which must not keep the inputs.
         saved = weakref.WeakMethod(run.saved)
         hook = self.platform.autograd.swap_saved(lambda tensor: (method := saved()) and method(tensor))
-        with replay.running(run), self.platform.recompute.repeatable_draws(), hook:
+        with replay.running(run), self.platform.device.repeatable_draws(), hook:
             return self.function(*args, **kwargs)
 
 

@@ -52,7 +52,7 @@ class KeptLayer:
         if memory.storage_key(output) in self._keys:
             return self._forget()  # it passed an operand through, perhaps changed in place
         self._output, self._requires_grad = memory.alias(output), platform.autograd.requires_grad(output)
-        self._version, self._random_state = memory.version(self._output), platform.recompute.random_state()
+        self._version, self._rng_state = memory.version(self._output), platform.device.rng_state()
         self.remembered = remembered
         self._unsettled.append((output, memory.version(output)))
 
@@ -72,8 +72,8 @@ class KeptLayer:
             return None
         for position, detail in self._saved:
             save(detail if position is None else memory.view_at(operands[position], detail))
-        platform.recompute.set_random_state(self._random_state)
-        return platform.recompute.stand_in(self._output, self._requires_grad)
+        platform.device.set_rng_state(self._rng_state)
+        return platform.autograd.stand_in(self._output, self._requires_grad)
 
     def _forget(self) -> None:
         self._output, self._saved = None, []

@@ -10,7 +10,7 @@ from typing import Any
 
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform.api import Module, Platform, Tensor
-from hyper_parallel.platform.api.recompute import Parked
+from hyper_parallel.platform.api.device import OffloadedTensor
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.recompute.nests import rebuild
@@ -20,35 +20,35 @@ ALWAYS_COPIED = 1 << 16
 
 
 class _Input:
-    """One tensor: dropped by the block around this one, parked on the host, or simply held."""
+    """One tensor: dropped by the block around this one, offloaded to the host, or simply held."""
 
     def __init__(self, platform: Platform, tensor: Tensor, swap: bool, earlier: Inputs | None) -> None:
         self.platform, self.shape = platform, tuple(tensor.shape)
         self.requires_grad, self.version = platform.autograd.requires_grad(tensor), platform.memory.version(tensor)
         self.source = weakref.ref(tensor)
         self.held: Tensor | None = None
-        self.parked: Parked | None = None
+        self.offloaded: OffloadedTensor | None = None
         self.from_outer: Callable[[], Tensor] | None = None
         if replay.current_pass() is not None:
             self.from_outer = replay.saved(tensor)
             return
         # Tables and masks need no gradient. Every block shares them, so a copy would free nothing.
         if swap and self.requires_grad:
-            self.parked = (earlier and earlier.parked_copy_of(tensor)) or platform.recompute.park(tensor)
-        if self.parked is None:
+            self.offloaded = (earlier and earlier.offloaded_copy_of(tensor)) or platform.device.offload(tensor)
+        if self.offloaded is None:
             self.held = tensor
 
     def restore(self, block: str) -> Tensor:
         if self.held is None:
-            fetch = self.parked.fetch if self.parked else self.from_outer
-            assert fetch is not None
-            return self.platform.recompute.stand_in(fetch(), self.requires_grad)
+            reload = self.offloaded.reload if self.offloaded else self.from_outer
+            assert reload is not None
+            return self.platform.autograd.stand_in(reload(), self.requires_grad)
         if self.platform.memory.version(self.held) != self.version:
             raise RuntimeError(
                 f"An input of {block}, of shape {self.shape}, has been modified by an inplace operation, so the block "
                 "cannot be recomputed from it. Use the out-of-place form of that operation."
             )
-        return self.platform.recompute.stand_in(self.held, True) if self.requires_grad else self.held
+        return self.platform.autograd.stand_in(self.held, True) if self.requires_grad else self.held
 
 
 class Inputs:
@@ -68,16 +68,16 @@ class Inputs:
 
         # The containers are copies, so a replay that appends to a list does not reach the caller's.
         self._arguments = rebuild(arguments, keep)
-        if any(kept.parked for kept in self._tensors.values()):
+        if any(kept.offloaded for kept in self._tensors.values()):
             Inputs._last_swapped = weakref.ref(self)
 
     def includes(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors and self._tensors[id(tensor)].source() is tensor
 
-    def parked_copy_of(self, tensor: Tensor) -> Parked | None:
+    def offloaded_copy_of(self, tensor: Tensor) -> OffloadedTensor | None:
         """An encoder's output goes to every decoder block, and needs one host copy only."""
         if self.includes(tensor) and self._tensors[id(tensor)].version == self._platform.memory.version(tensor):
-            return self._tensors[id(tensor)].parked
+            return self._tensors[id(tensor)].offloaded
         return None
 
     def restore(self, block: str) -> Any:
@@ -85,8 +85,8 @@ class Inputs:
         tensors = {id(kept): kept.restore(block) for kept in self._tensors.values()}
         if earlier := self._earlier():
             for kept in earlier._tensors.values():
-                if kept.parked:
-                    kept.parked.prefetch()
+                if kept.offloaded:
+                    kept.offloaded.prefetch()
         return rebuild(self._arguments, lambda value: tensors[id(value)] if isinstance(value, _Input) else value)
 
 
@@ -103,7 +103,7 @@ class State:
         for prefix, module in named_modules(platform.modules, block):
             self._modes.append((module, vars(module).get("training")))
             copied = set()
-            for table in platform.recompute.state_tables(module):
+            for table in platform.modules.state_tables(module):
                 for key, tensor in table.items():
                     if tensor is None or platform.autograd.requires_grad(tensor) or layout_of(tensor):
                         continue

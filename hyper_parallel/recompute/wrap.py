@@ -76,7 +76,7 @@ class _Block:
         platform = get_platform()
         if not platform.autograd.is_recording():
             return function(*args, **kwargs)
-        return platform.recompute.uncompiled(self._run, platform, function, args, kwargs)
+        return platform.autograd.uncompiled(self._run, platform, function, args, kwargs)
 
     def _run(self, platform: Platform, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return Frame(platform, self.module, function, self.selective).run(args, kwargs, self.swap_inputs, self.steady)
@@ -107,7 +107,7 @@ class _Forward:
         if self.block:
             return self.block(self.__wrapped__, args, kwargs)
         if self.costly and isinstance(run := replay.current_pass(), (FirstRun, Replay)):
-            return get_platform().recompute.uncompiled(run.layer, self.module, self.__wrapped__, args, kwargs)
+            return get_platform().autograd.uncompiled(run.layer, self.module, self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.dtensor import DTensor, broadcast
 from hyper_parallel.dtensor.intercept import arounds_of, intercept
 from hyper_parallel.dtensor.mesh import DeviceMesh
@@ -13,6 +12,8 @@ from hyper_parallel.dtensor.placements import Placement, Shard
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common import collectives
+from hyper_parallel.platform.common.collectives import resized, zeros_like
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel import edges
 from hyper_parallel.tensor_parallel.layers import facts_of
@@ -39,11 +40,11 @@ class ParallelDropout(ParallelStyle):
             held = edges.placed(value, self.input_layout, mesh, label)
             runs, shape = held.runs(group, label), tuple(held.local.shape)
             if isinstance(held.placement, Shard):
-                shape = moves.resized(shape, held.placement.dim, runs[-1].stop)
+                shape = resized(shape, held.placement.dim, runs[-1].stop)
             # Every rank draws, so that generators stay in step; one rank's draw counts, in case their seeds differ.
-            mask = broadcast(call(moves.zeros_like(held.local, shape) + 1, *args, **kwargs), [mesh], 0)
+            mask = broadcast(call(zeros_like(held.local, shape) + 1, *args, **kwargs), [mesh], 0)
             if isinstance(held.placement, Shard):
-                mask = moves.take(mask, held.placement.dim, runs[group.index])
+                mask = collectives.split(mask, held.placement.dim, runs[group.index])
             dropped = edges.Placed(held.local * mask, held.placement, runs)
             return edges.handed_over(dropped, mesh, not isinstance(value, DTensor), label)
 

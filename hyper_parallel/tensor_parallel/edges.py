@@ -6,16 +6,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.intercept import arounds_of, intercept
 from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.moves import Ranges
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placement
-from hyper_parallel.dtensor.redistribute import gathering_for_split_use, step, summing_gradients
+from hyper_parallel.dtensor.redistribute import (
+    copy_to_parallel_region,
+    gather_from_sequence_parallel_region,
+    redistribute_along,
+)
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Module, Tensor
+from hyper_parallel.platform.common.collectives import Ranges, filled_ranges, ranges_in, resized
 from hyper_parallel.platform.common.replay import current_pass
 
 REPLICATE, PARTIAL = Replicate(), Partial()
@@ -32,7 +35,7 @@ class Placed(NamedTuple):
     def runs(self, group: Group, label: str) -> Ranges:
         if self.ranges or not isinstance(self.placement, Shard):
             return self.ranges
-        return moves.ranges_in(group, self.local.shape, self.placement.dim, f"finding the sizes of {label}")
+        return ranges_in(group, self.local.shape, self.placement.dim, f"finding the sizes of {label}")
 
 
 def one_placement(given: Placement | Sequence[Placement] | None, default: Placement, name: str) -> Placement:
@@ -71,13 +74,15 @@ def moved(value: Placed, target: Placement, group: Group, label: str, wanted: Ra
     if target == value.placement:
         return value
     if isinstance(target, Shard):
-        wanted = wanted or moves.filled_ranges(value.local.shape[target.dim], group.size)
+        wanted = wanted or filled_ranges(value.local.shape[target.dim], group.size)
         if not all(wanted):  # on an empty tensor, MindSpore's own layers give gradients from uninitialised memory
             raise ValueError(
                 f"Dim {target.dim} of {label} has {wanted[-1].stop} elements, too few to cut among {group.size} ranks. "
                 "Pad it, or leave it replicated."
             )
-    move = step(group, value.placement, target, value.runs(group, label), wanted, f"redistributing {label}")
+    move = redistribute_along(
+        group, value.placement, target, value.runs(group, label), wanted, f"redistributing {label}"
+    )
     return Placed(move(value.local), target, wanted if isinstance(target, Shard) else ())
 
 
@@ -88,7 +93,7 @@ def handed_over(value: Placed, mesh: DeviceMesh, use_local: bool, label: str) ->
     shape, split = tuple(value.local.shape), Split(mesh)
     if isinstance(value.placement, Shard):
         split = Split(mesh, value.placement.dim, tuple(value.runs(mesh.get_group(), label)))
-        shape = moves.resized(shape, value.placement.dim, split.ranges[-1].stop)
+        shape = resized(shape, value.placement.dim, split.ranges[-1].stop)
     return DTensor(value.local, Layout(shape, (split,)), (value.placement,), mesh)
 
 
@@ -122,9 +127,13 @@ def _shared_whole(value: Placed, group: Group, label: str) -> Tensor:
 
 def _whole(value: Placed, group: Group, label: str) -> Tensor:
     if isinstance(value.placement, Shard):
-        move = gathering_for_split_use(group, value.placement.dim, value.runs(group, label), f"gathering {label}")
+        move = gather_from_sequence_parallel_region(
+            group, value.placement.dim, value.runs(group, label), f"gathering {label}"
+        )
         return move(value.local)
-    return summing_gradients(group, f"summing the gradient of {label}")(moved(value, REPLICATE, group, label).local)
+    return copy_to_parallel_region(group, f"summing the gradient of {label}")(
+        moved(value, REPLICATE, group, label).local
+    )
 
 
 def share_inputs(parent: Module) -> None:
@@ -138,34 +147,3 @@ def _sharing(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: 
         return call(*args, **kwargs)
     finally:
         _scope.wholes = outer
-
-
-class _SumGradients:
-    def __init__(self, group: Group, doing: str) -> None:
-        self._group, self._doing = group, doing
-        self._kinds: list[tuple[tuple[int, ...], str, str]] = []
-
-    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
-        memory = get_platform().memory
-        self._kinds = [(tuple(x.shape), memory.dtype_name(x), memory.device_of(x)) for x in inputs]
-        return [memory.alias(tensor) for tensor in inputs]
-
-    def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
-        memory = get_platform().memory
-        # Another rank may have used what this one did not.
-        terms = [memory.zeros(*kind) if g is None else memory.contiguous(g) for g, kind in zip(grads, self._kinds)]
-        return self._group.all_reduce(terms, self._doing)()
-
-
-def with_summed_gradients(weights: Sequence[Tensor | None], group: Group, label: str) -> list[Tensor | None]:
-    """Stand-ins for replicated weights that each rank applies to other data. One collective serves them all.
-
-    The sum lies in the graph, at the point of use, so every way of taking or sharding gradients comes after it.
-    """
-    autograd, result = get_platform().autograd, list(weights)
-    trained = {i: weight for i, weight in enumerate(weights) if weight is not None and autograd.requires_grad(weight)}
-    if trained:
-        node = _SumGradients(group, f"summing the gradients of {label}")
-        for index, stand_in in zip(trained, autograd.untraced(autograd.apply, node, list(trained.values()))):
-            result[index] = stand_in
-    return result

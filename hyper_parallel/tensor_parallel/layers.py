@@ -11,7 +11,7 @@ from hyper_parallel.dtensor.intercept import computes_as
 from hyper_parallel.dtensor.style import Site, whole_shape
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
-from hyper_parallel.platform.api.layers import LayerFacts
+from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.walk import named_modules
 
 # With these set, torch's encoders hand their layers' weights to a fused kernel for inference, and skip the layers.
@@ -25,7 +25,7 @@ def facts_of(module: Module) -> LayerFacts | None:
         return LayerFacts("linear", nn.Linear)
     if isinstance(module, nn.Embedding):
         return LayerFacts("embedding", nn.Embedding)
-    return get_platform().layers.facts(module)
+    return get_platform().modules.facts(module)
 
 
 def splittable(site: Site, style: str) -> LayerFacts:

@@ -11,7 +11,8 @@ from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Sha
 from hyper_parallel.dtensor.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
-from hyper_parallel.platform.api.layers import LayerFacts
+from hyper_parallel.platform.api.modules import LayerFacts
+from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import edges
 from hyper_parallel.tensor_parallel.edges import PARTIAL, REPLICATE, Placed, moved, one_placement, placed
 from hyper_parallel.tensor_parallel.layers import facts_of, head_counts, head_share, splittable
@@ -94,7 +95,7 @@ class ColwiseParallel(ParallelStyle):
 
         def around(module: Any, call: object, /, *args: Any, **kwargs: Any) -> Any:
             whole = edges.whole_for_split_use(placed(_only(args, kwargs), source, mesh, label), group, label)
-            weight, bias = edges.with_summed_gradients([module.weight, module.bias], replicas, name)
+            weight, bias = with_summed_gradients([module.weight, module.bias], replicas, name)
             output = ops.linear(whole, select(weight), select(bias))
             return output if facts.activation is None else facts.activation(output)
 
@@ -158,7 +159,7 @@ class RowwiseParallel(ParallelStyle):
             """The bias comes after the sum, so it counts once."""
             if isinstance(result.placement, Replicate):
                 return ops.cast(bias, get_platform().memory.dtype_name(result.local))
-            (bias,) = edges.with_summed_gradients([bias], group, f"the bias of {name}")
+            (bias,) = with_summed_gradients([bias], group, f"the bias of {name}")
             if result.placement == Shard(result.local.ndim - 1):
                 bias = ops.narrow(bias, 0, result.ranges[group.index].start, len(result.ranges[group.index]))
             elif result.placement == PARTIAL:

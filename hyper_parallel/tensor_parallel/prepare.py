@@ -11,6 +11,7 @@ from hyper_parallel.dtensor.placements import Placement, Shard, checked_placemen
 from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel import edges
 from hyper_parallel.tensor_parallel.dropout import ParallelDropout, is_dropout
@@ -126,7 +127,7 @@ class SequenceParallel(ParallelStyle):
             slots = [
                 (owner, key) for _, owner in named_modules(modules, module) for key in modules.parameter_table(owner)
             ]
-            weights = edges.with_summed_gradients([getattr(owner, key) for owner, key in slots], group, name)
+            weights = with_summed_gradients([getattr(owner, key) for owner, key in slots], group, name)
             # A lookup finds these before the parameter table. fully_shard may have put its own there.
             before = [vars(owner).get(key) for owner, key in slots]
             _shadow(slots, weights)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from hyper_parallel.dtensor import moves
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.tensor_parallel.edges import REPLICATE, Placed, moved, placed
 from hyper_parallel.transport.arrays import Array
 
@@ -67,7 +67,7 @@ def vocab_parallel_cross_entropy(
     picked = ops.take_along_dim(rows, memory.from_numpy(own, device), 1)
     pair = ops.cat([ops.logsumexp(rows, 1, True), ops.where(memory.from_numpy(inside, device), picked, 0)], 1)
 
-    by_rank = Placed(pair.reshape((1, numbers.size, 2)), Shard(0), moves.ranges_of([1] * group.size))
+    by_rank = Placed(pair.reshape((1, numbers.size, 2)), Shard(0), ranges_of([1] * group.size))
     totals, targets = ops.split(moved(by_rank, REPLICATE, group, "the terms of the loss").local, [1, 1], 2)
     if vocab_size is None and not isinstance(logits, DTensor) and group.size > 1:
         _refuse_copies(memory.to_numpy(totals).reshape(group.size, -1))

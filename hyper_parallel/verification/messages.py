@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from hyper_parallel.dtensor.moves import ranges_of
 from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.runtime import get_rank, get_world_size
 
 R = TypeVar("R")

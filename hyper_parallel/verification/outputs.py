@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.dtensor.moves import filled_ranges
+from hyper_parallel.platform.common.collectives import filled_ranges
 from hyper_parallel.transport.arrays import Array
 from hyper_parallel.verification.causes import Causes, Copy, distance, typical
 from hyper_parallel.verification.recording import Recording

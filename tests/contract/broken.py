@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hyper_parallel.platform.common.device_driver import Driver
-from hyper_parallel.platform.common.solo_group import SoloGroup
+from hyper_parallel.platform.common.group import SoloGroup
 
 from . import test_autograd, test_collectives, test_groups, test_isolation, test_memory, test_modules, test_sharding
 
@@ -126,8 +126,8 @@ def passes_the_gradient_of_a_sum_straight_through(platform):
 
 @breaks("autograd.recompute-invisible", test_sharding.test_native_dropout_draws_the_same_mask_when_recomputed)
 def draws_a_new_mask(platform):
-    platform.recompute.set_random_state = lambda state: None
-    platform.recompute.repeatable_draws = contextlib.nullcontext
+    platform.device.set_rng_state = lambda state: None
+    platform.device.repeatable_draws = contextlib.nullcontext
 
 
 @breaks("autograd.recompute-invisible", test_autograd.test_a_native_recompute_counts_as_swapping)

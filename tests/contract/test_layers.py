@@ -11,7 +11,7 @@ VALUES = noise(0, shape=(3, 4))
 
 @on_one_rank
 def test_facts_describe_the_frameworks_layers(platform):
-    facts, make = platform.layers.facts, native(platform)
+    facts, make = platform.modules.facts, native(platform)
     linear = make.linear(4, 3)
     assert facts(linear).kind == "linear" and type(linear) is facts(linear).origin
     assert tuple(platform.modules.parameter_table(linear)[facts(linear).weight].shape) == (3, 4)

@@ -11,7 +11,6 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.platform import NAMES, api
-from hyper_parallel.platform.api.collectives import DifferentiableCollectives
 from hyper_parallel.platform.api.contracts import CONTRACTS
 from tests.harness.pool import ROOT, RankFailure
 
@@ -20,7 +19,7 @@ from .table import PAGE, current_page
 
 SUITE = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path != Path(__file__)]
 # The other roles are tested beside the features that call them.
-ROLES = (api.Memory, api.Autograd, api.Modules, api.Device, api.Comm, api.Group, DifferentiableCollectives)
+ROLES = (api.Memory, api.Autograd, api.Modules, api.Device, api.Comm, api.Group)
 
 
 def run_broken(name):

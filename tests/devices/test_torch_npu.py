@@ -47,7 +47,7 @@ def strict_npu(torch, called):
 def test_device_calls_fit(platform):
     import torch
 
-    from hyper_parallel.platform.torch import recompute
+    from hyper_parallel.platform.torch import device
     from hyper_parallel.platform.torch.comm import TorchDriver
 
     called = set()
@@ -55,12 +55,11 @@ def test_device_calls_fit(platform):
     torch.npu = npu = strict_npu(torch, called)
     platform.device.select("npu", 1)
     platform.device.synchronize("npu")
-    platform.recompute.set_random_state(platform.recompute.random_state())
-    platform.training_state.set_random_state("npu", platform.training_state.random_state("npu"))
+    platform.device.set_rng_state(platform.device.rng_state())
 
-    side = recompute._side_stream(torch.device("npu"))
-    with mock.patch.object(torch, "cpu", npu), mock.patch.object(recompute, "_side_stream", lambda device: side):
-        assert recompute._Parked(torch.ones(2)).fetch().tolist() == [1, 1]
+    side = device._side_stream(torch.device("npu"))
+    with mock.patch.object(torch, "cpu", npu), mock.patch.object(device, "_side_stream", lambda device: side):
+        assert device._Offloaded(torch.ones(2)).reload().tolist() == [1, 1]
 
     get_backend, abort = WHEEL["abort"]
     driver, backend = TorchDriver(torch.distributed, "npu"), mock.Mock(spec=[abort])
@@ -76,7 +75,7 @@ def test_kernel_calls_fit_and_mean_what_the_portable_code_does(platform):
     """torch's own dispatcher checks each call against the real schema. The bodies follow the kernels' manuals."""
     import torch
 
-    from hyper_parallel.platform.torch import ops_layers
+    from hyper_parallel.platform.torch import ops as torch_ops
 
     def rms_norm(x, gamma, epsilon=1e-6):
         rstd = (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
@@ -95,13 +94,13 @@ def test_kernel_calls_fit_and_mean_what_the_portable_code_does(platform):
     for schema, body in zip(WHEEL["kernels"], (rms_norm, rotary_mul, swiglu)):
         library.impl(library.define(schema), lambda *args, body=body: called.append(body) or body(*args), "CPU")
 
-    ops, (x, y, z) = ops_layers.TorchLayerOps(), torch.randn(3, 2, 3, 5, 4, generator=torch.Generator().manual_seed(0))
+    ops, (x, y, z) = torch_ops.TorchOps(), torch.randn(3, 2, 3, 5, 4, generator=torch.Generator().manual_seed(0))
 
     def results():
         return [ops.rms_norm(x, y[0, 0, 0], 0.5), ops.rotary(x, y[:1, :1], z[:1, :1]), ops.swiglu(x, y)]
 
     portable = results()
-    with mock.patch.object(ops_layers, "_on_npu", lambda tensor: True):
+    with mock.patch.object(torch_ops, "_on_npu", lambda tensor: True):
         np.testing.assert_allclose(torch.stack(results()), torch.stack(portable), 1e-5, 1e-6)
     assert called == [rms_norm, rotary_mul, swiglu]
 

@@ -42,9 +42,9 @@ def split_backward(platform, device, function, weights, log):
     anchor = platform.modules.new_parameter(toy.tensor(np.full((3, 3), 0.5), device))
     _, expected = platform.autograd.value_and_grad(lambda: function(anchor * 1), weights)
     log.clear()
-    with platform.tape.record():
+    with platform.autograd.record():
         loss = function(anchor * 1)
-    finish = platform.tape.backward_inputs([loss], [toy.tensor(1.0, device)], anchor, weights)
+    finish = platform.autograd.backward_inputs([loss], [toy.tensor(1.0, device)], anchor, weights)
     assert all(platform.modules.grad(weight) is None for weight in weights)
     first = list(log)
     grads = finish() or [platform.modules.grad(weight) for weight in weights]

@@ -146,7 +146,7 @@ def test_a_seeded_run_draws_what_it_would_without_recompute(mode):
 
 def _state(platform, model):
     walk = hp.platform.common.walk.named_modules(platform.modules, model)
-    tables = [(name, table) for name, part in walk for table in platform.recompute.state_tables(part)]
+    tables = [(name, table) for name, part in walk for table in platform.modules.state_tables(part)]
     return {f"{name}.{key}": platform.memory.to_numpy(t) for name, table in tables for key, t in table.items()}
 
 
@@ -360,7 +360,7 @@ def test_memory_is_freed_without_the_collector(platform, mode, swap):
 
 @pytest.mark.ranks(1)
 def test_swapped_inputs_are_prefetched_one_block_ahead_and_shared_ones_copied_once(platform):
-    events, park = [], platform.recompute.park
+    events, park = [], platform.device.park
 
     def watch(value):
         parked, number = park(value), sum(kind == "park" for kind, _ in events)
@@ -376,7 +376,7 @@ def test_swapped_inputs_are_prefetched_one_block_ahead_and_shared_ones_copied_on
     def shared(model, x):
         return model(x, scale=tanh(model.first(x))).mean()
 
-    platform.recompute.park = watch
+    platform.device.park = watch
     try:
         train(hp.apply_activation_checkpointing(stack()[0], swap_inputs=True), tables, steps=1)
         assert events[3:] == [("fetch", 2), ("prefetch", 1), ("fetch", 1), ("prefetch", 0), ("fetch", 0)]
@@ -384,7 +384,7 @@ def test_swapped_inputs_are_prefetched_one_block_ahead_and_shared_ones_copied_on
         found = train(hp.apply_activation_checkpointing(stack()[0], swap_inputs=True), shared, steps=1)
         assert sum(kind == "park" for kind, _ in events) == 4
     finally:
-        del platform.recompute.park
+        del platform.device.park
     assert_same(found, train(stack()[0], shared, steps=1))
 
 

@@ -10,7 +10,7 @@ import hyper_parallel as hp
 from hyper_parallel.models import Llama, LlamaConfig
 from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
 from hyper_parallel.nn import AttentionMask, dropout_keys
-from hyper_parallel.tensor_parallel import edges
+from hyper_parallel.platform.common import collectives
 from tests.tensor_parallel import native
 from tests.tensor_parallel.compare import Mismatch, assert_near, assert_replicas_are_bit_equal, randomize, sgd_step
 
@@ -109,5 +109,8 @@ def test_it_fails_with_the_gradients_of_norms_zeroed(device):
     def zeroed(self, *grads):
         return [grad * 0 for grad in grads]
 
-    with mock.patch.object(edges._SumGradients, "backward", zeroed), caught("the gradient of .*norm.weight in step 0"):
+    with (
+        mock.patch.object(collectives._SumGradients, "backward", zeroed),
+        caught("the gradient of .*norm.weight in step 0"),
+    ):
         check(device, LLAMA_3, steps=1)

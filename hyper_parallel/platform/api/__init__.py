@@ -1,17 +1,13 @@
 """The Platform protocol, its roles and their contracts."""
 
-from hyper_parallel.platform.api.autograd import Autograd, Node
+from hyper_parallel.platform.api.autograd import Autograd, Node, SavingNode
 from hyper_parallel.platform.api.comm import Comm, Group, Incoming, Link
 from hyper_parallel.platform.api.device import DEVICE_TYPES, Device
 from hyper_parallel.platform.api.guards import Guards
-from hyper_parallel.platform.api.layers import Layers
 from hyper_parallel.platform.api.memory import Memory
 from hyper_parallel.platform.api.modules import Modules
-from hyper_parallel.platform.api.native import Native
 from hyper_parallel.platform.api.ops import Ops
 from hyper_parallel.platform.api.platform import Platform
-from hyper_parallel.platform.api.recompute import Recompute
-from hyper_parallel.platform.api.tape import Tape
 from hyper_parallel.platform.api.tensor import DTypeLike, Module, Shape, T, Tensor
 from hyper_parallel.platform.api.training_state import TrainingState
 
@@ -24,19 +20,16 @@ __all__ = [
     "Group",
     "Guards",
     "Incoming",
-    "Layers",
     "Link",
     "Memory",
     "Module",
     "Modules",
-    "Native",
     "Node",
     "Ops",
     "Platform",
-    "Recompute",
+    "SavingNode",
     "Shape",
     "T",
-    "Tape",
     "Tensor",
     "TrainingState",
 ]

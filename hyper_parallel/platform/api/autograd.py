@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Generic, Protocol
 
-from hyper_parallel.platform.api.tensor import T
+from hyper_parallel.platform.api.tensor import Module, P, R, T
 
 
 class Node(Protocol[T]):
@@ -23,6 +23,17 @@ class Node(Protocol[T]):
 
         MindSpore does not run a node all of whose gradients are None.
         """
+
+
+class SavingNode(Generic[T]):
+    """A node whose backward needs tensors from its forward, which leaves them in `saved`.
+
+    The framework holds them in between, so recompute, resharding and backward free them as they do its own. Backward
+    finds them in `saved` again, and gets zeros for an unused output. It may give None where `needed` is false.
+    """
+
+    saved: Sequence[T] = ()
+    needed: Sequence[bool] = ()  # for each input
 
 
 class Autograd(Protocol[T]):
@@ -55,5 +66,35 @@ class Autograd(Protocol[T]):
     def is_swapping(self) -> bool:
         """Whether any saved-tensor hook, ours or the user's, is active."""
 
-    def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
+    def untraced(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `function` out of sight of the framework's compiler and dispatch modes."""
+
+    def uncompiled(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call `function` out of sight of the framework's compiler, but not of its profilers and dispatch modes."""
+
+    def autocast_state(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
+        """Notes the mixed-precision state. The result, entered in backward, records ops under that state."""
+
+    def stand_in(self, tensor: T, requires_grad: bool) -> T:
+        """A tensor over the same memory that ops treat as an activation, with no link to the original's graph."""
+
+    def before_backward(self, tensor: T, callback: Callable[[], None]) -> None:
+        """Call back each time backward reaches the op that made `tensor`. Does nothing if no recorded op did."""
+
+    def record(self) -> AbstractContextManager[object]:
+        """Inside, ops are recorded, and their graph outlives the block. Many may be alive, and run in any order."""
+
+    def backward(self, outputs: Sequence[T], grads: Sequence[T], anchor: T, weights: Sequence[T]) -> list[T | None]:
+        """A pass from `outputs`, which all require gradients. `anchor` is a leaf that the graph's inputs descend from.
+
+        Where the framework keeps gradients on leaves, it adds to them there and returns an empty list. Otherwise it
+        returns the gradient of each of `weights`, or None for an unused one.
+        """
+
+    def backward_inputs(
+        self, outputs: Sequence[T], grads: Sequence[T], anchor: T, weights: Sequence[T]
+    ) -> Callable[[], list[T | None]]:
+        """Run only what leads to `anchor`, and return the function that runs the rest. No gradient is computed twice.
+
+        A custom node cannot be split: if it leads to `anchor`, it gives all its gradients now.
+        """

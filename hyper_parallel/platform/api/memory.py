@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeGuard
+from typing import Protocol, TypeGuard
 
-from hyper_parallel.platform.api.tensor import DTypeLike, Shape, T
+from hyper_parallel.platform.api.tensor import DTypeLike, Location, Shape, T
 from hyper_parallel.transport.arrays import Array
 
 
@@ -63,10 +63,10 @@ class Memory(Protocol[T]):
     def storage_key(self, tensor: T) -> int:
         """Equal for live tensors that start their storage at the same address, such as a tensor and its views."""
 
-    def locate(self, view: T) -> Any:
+    def locate(self, view: T) -> Location:
         """Where a view lies in its storage."""
 
-    def view_at(self, base: T, location: Any) -> T:
+    def view_at(self, base: T, location: Location) -> T:
         """The view of `base` at a location that `locate` gave for an equal storage."""
 
     def version(self, tensor: T) -> int:
@@ -74,3 +74,15 @@ class Memory(Protocol[T]):
 
     def versions(self, tensors: Sequence[T]) -> list[int]:
         """The same for many, faster."""
+
+    def is_plain(self, tensors: Sequence[T], dtype: str) -> bool:
+        """Whether all are ordinary CPU tensors of this dtype with elements, and no cast or compiler is at work."""
+
+    def address(self, tensor: T) -> int:
+        """Of a CPU tensor's first element, after its pending ops [layout.stream-safe]."""
+
+    def strides(self, tensor: T) -> Sequence[int]:
+        """In elements."""
+
+    def mark_changed(self, tensors: Sequence[T]) -> None:
+        """Tell the framework's check against in-place changes, where it can be told, of a write to raw memory."""

@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Generic, Literal, Protocol
 
-from hyper_parallel.platform.api.tensor import Module, T
+from hyper_parallel.platform.api.tensor import Module, Shape, T
+from hyper_parallel.transport.arrays import Array
+
+
+@dataclass(frozen=True)
+class LayerFacts(Generic[T]):
+    """Enough about a layer to compute it another way. A linear weight is [out, in], and a table is [ids, features]."""
+
+    kind: Literal["linear", "embedding", "dropout"]
+    origin: type  # the class whose forward this describes: a subclass may compute something else
+    weight: str = "weight"  # the parameter's name; a linear layer may also have a "bias"
+    activation: Callable[[T], T] | None = None  # follows the bias
+    mixes_features: bool = False  # the activation is not known to be elementwise
+    frozen_row: int | None = None  # the row of a table that gets no gradient
+    rate: float = 0.0  # of a dropout
+    obstacle: str = ""  # an option that needs the whole weight
 
 
 class Modules(Protocol[T]):
@@ -35,6 +51,24 @@ class Modules(Protocol[T]):
 
     def statistics(self, module: Module) -> Collection[str]:
         """The names of a native norm's running statistics. MindSpore keeps them among the parameters."""
+
+    def state_tables(self, module: Module) -> Sequence[dict[str, T | None]]:
+        """The live tables in which a module keeps state such as running statistics."""
+
+    def portable_key(self, module: Module, key: str) -> str:
+        """torch's name for a tensor of one of the framework's own layers: "weight" for "gamma"."""
+
+    def facts(self, module: Module) -> LayerFacts[T] | None:
+        """None unless the module is one of the framework's linear, embedding or dropout layers."""
+
+    def set_training(self, module: Module, is_training: bool) -> None:
+        """Switch the framework's own dropout and norms, in a module and all below it."""
+
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[T, bool]:
+        """A parameter that costs no memory under `deferred_parameters`, and whether `draw` is its initializer.
+
+        If not, the caller must write its values.
+        """
 
     def new_parameter(self, data: T, requires_grad: bool = True) -> T:
         """A leaf that the framework's optimizers move [leaf.optimizable]. It may keep `data`'s memory."""

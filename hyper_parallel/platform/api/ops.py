@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
 
-from hyper_parallel.platform.api.ops_layers import LayerOps
-from hyper_parallel.platform.api.ops_optimizer import OptimizerOps
 from hyper_parallel.platform.api.tensor import T
 
 
-class Ops(LayerOps[T], OptimizerOps[T], Protocol[T]):
+class AdamWStep(NamedTuple):
+    step: int  # 1 for the first
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+class Ops(Protocol[T]):
     """Differentiable maths. No op changes its arguments [layout.no-alias], but for the optimizer's update.
 
     Indices are int64. A tensor with no rows is fine: it stays in the graph, and what met it gets zero gradients.
+    From `linear` on, each is one fused kernel where the framework has one for the device.
     """
 
     def cast(self, tensor: T, dtype: str) -> T:
@@ -83,3 +91,50 @@ class Ops(LayerOps[T], OptimizerOps[T], Protocol[T]):
 
     def argsort(self, tensor: T) -> T:
         """Ascending and stable, along the last dim."""
+
+    def linear(self, tensor: T, weight: T, bias: T | None = None) -> T:
+        """`weight` is [out, in]."""
+
+    def embedding(self, ids: T, weight: T) -> T: ...
+
+    def rms_norm(self, tensor: T, weight: T, eps: float) -> T:
+        """Over the last dim. The mean square is taken in float32 at least."""
+
+    def swiglu(self, gate: T, up: T) -> T:
+        """silu(gate) * up."""
+
+    def rotary(self, tensor: T, cos: T, sin: T) -> T:
+        """Rotate each pair (i, i + head_dim / 2) of [batch, heads, seq, head_dim].
+
+        `cos` and `sin` are constants of shape [batch or 1, 1, seq, head_dim], whose two halves are equal.
+        """
+
+    def attention(
+        self, query: T, key: T, value: T, mask: T | None = None, causal: bool = False, scale: float | None = None
+    ) -> T:
+        """Scaled dot-product attention on [batch, heads, seq, head_dim].
+
+        With fewer key heads, each serves a run of query heads. `mask` is boolean, True where a query may look, and
+        broadcasts to [batch, heads, queries, keys]. `causal` also hides key j from query i when j > i. A query that
+        sees no key gives zeros. `scale` defaults to head_dim ** -0.5.
+        """
+
+    def cross_entropy(self, logits: T, labels: T, ignore_index: int = -100) -> T:
+        """The float32 sum, not the mean, of the losses of [..., classes] logits whose label is not ignored."""
+
+    def adamw(
+        self,
+        parameters: Sequence[T],
+        grads: Sequence[T],
+        exp_avgs: Sequence[T],
+        exp_avg_sqs: Sequence[T],
+        step: AdamWStep,
+    ) -> None:
+        """One step of torch's AdamW, in place [layout.write-through] and unrecorded. Gradients are left unchanged.
+
+        The parameters lie on one device. It computes in the dtype of the moments, which is float32 or float64.
+        """
+
+    @property
+    def slow_on_host(self) -> Collection[str]:
+        """The members that a one-thread kernel beats on this framework's CPU."""

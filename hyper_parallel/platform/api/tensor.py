@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ParamSpec, Protocol, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -11,6 +11,8 @@ Shape: TypeAlias = tuple[int, ...]
 Module: TypeAlias = object
 # A name such as "float32", or the framework's own dtype. Shared code keeps names.
 DTypeLike: TypeAlias = object
+# Where a view lies in its storage. Shared code only compares these, and hands them back.
+Location: TypeAlias = tuple[object, ...]
 
 
 class Tensor(Protocol):
@@ -45,3 +47,5 @@ class Tensor(Protocol):
 
 
 T = TypeVar("T", bound=Tensor, default=Tensor)
+P = ParamSpec("P")
+R = TypeVar("R")

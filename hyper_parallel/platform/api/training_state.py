@@ -1,11 +1,12 @@
-"""The role that reads and restores the state of native optimizers, schedulers and random generators."""
+"""The role that reads and restores the state of native optimizers and schedulers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
 from typing import Any, Generic, NamedTuple, Protocol
 
-from hyper_parallel.platform.api.tensor import Module, T
+from hyper_parallel.platform.api.tensor import T
 
 ADAM_KEYS = frozenset({"exp_avg", "exp_avg_sq"})
 
@@ -51,13 +52,22 @@ class TrainingState(Protocol[T]):
     def restore_scheduler(self, scheduler: object, state: Mapping[str, Any]) -> None:
         """Take the keys that it knows, after its optimizer's options were restored."""
 
-    def random_state(self, device_type: str) -> bytes:
-        """The state of the default generator of this rank's device."""
 
-    def set_random_state(self, device_type: str, state: bytes) -> None: ...
+def numeric_options(group: Mapping[str, Any], is_tensor: Callable[[object], bool]) -> dict[str, Any]:
+    """Numbers and tuples of numbers. Switches such as `fused` say how to compute, and stay as the user set them."""
 
-    def persistent_buffers(self, module: Module) -> list[str]:
-        """The keys of a module's own buffers that belong in a checkpoint."""
+    def number(value: Any) -> float | None:
+        if isinstance(value, bool):
+            return None
+        if isinstance(value, Integral):
+            return int(value)
+        return float(value) if isinstance(value, Real) or (is_tensor(value) and value.shape in ((), (1,))) else None
 
-    def portable_key(self, module: Module, key: str) -> str:
-        """torch's name for a tensor of one of the framework's own layers: "weight" for "gamma"."""
+    options: dict[str, Any] = {}
+    for key, value in group.items():
+        if key != "params":
+            several = isinstance(value, (tuple, list))
+            numbers = tuple(map(number, value if several else [value]))
+            if numbers and None not in numbers:
+                options[key] = numbers if several else numbers[0]
+    return options

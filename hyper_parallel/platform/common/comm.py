@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Generic, cast
 
-from hyper_parallel.platform.api import DEVICE_TYPES, Device, Group, Link, Memory, Ops, T
+from hyper_parallel.platform.api import DEVICE_TYPES, Comm, Device, Group, Link, Memory, Ops, T
+from hyper_parallel.platform.common.group import SoloGroup
 from hyper_parallel.platform.common.host_group import HostLink
-from hyper_parallel.platform.common.solo_group import SoloGroup
 from hyper_parallel.platform.common.traced_group import TracedGroup
 from hyper_parallel.transport.world import World
 
 
 class RoutedComm(Generic[T]):
     def __init__(
-        self, memory: Memory[T], ops: Ops[T], device: Device, device_link: Callable[[World, str], Link[T]]
+        self, memory: Memory[T], ops: Ops[T], device: Device[T], device_link: Callable[[World, str], Link[T]]
     ) -> None:
         self._memory, self._ops, self._device, self._device_link = memory, ops, device, device_link
         self._start_world: Callable[[], World] | None = None
@@ -71,3 +72,16 @@ class RoutedComm(Generic[T]):
         self._world = None
         self._links.clear()
         self._groups.clear()
+
+
+def as_group(comm: Comm[T], group: object, device_type: str) -> Group[T]:
+    if hasattr(group, "device_type") and hasattr(group, "all_gather"):
+        return cast("Group[T]", group)
+    if group is None:
+        return comm.group(None, device_type)
+    if "torch.distributed" in sys.modules:
+        from hyper_parallel.transport.gloo import ranks_of
+
+        if ranks := ranks_of(group):
+            return comm.group(ranks, device_type)
+    raise TypeError(f"{group!r} is not a group. Pass mesh.get_group(name), or None for all ranks.")

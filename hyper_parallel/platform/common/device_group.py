@@ -19,7 +19,7 @@ from hyper_parallel.platform.common.device_bucket import (
     reduction_buckets,
 )
 from hyper_parallel.platform.common.device_driver import Driver, Transfer
-from hyper_parallel.platform.common.group_base import GroupBase
+from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Wait
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, ReduceOp
 from hyper_parallel.transport.monitor import digest

@@ -13,7 +13,7 @@ from typing import Any, Generic
 import numpy as np
 
 from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, T
-from hyper_parallel.platform.common.group_base import GroupBase
+from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Message, Wait
 from hyper_parallel.transport.arrays import DTYPES, Array, ReduceOp
 from hyper_parallel.transport.monitor import digest

@@ -1,8 +1,35 @@
 """The MindSpore backend: primitives only, one file per role."""
 
-from hyper_parallel.platform.mindspore.assembly import create
-from hyper_parallel.platform.mindspore.cpu_runtime import tune_cpu_runtime
+from mindspore import Tensor
 
-__all__ = ["create"]
+from hyper_parallel.platform.api import Platform
+from hyper_parallel.platform.common.assembly import BasePlatform
+from hyper_parallel.platform.common.comm import RoutedComm
+from hyper_parallel.platform.mindspore.autograd import MindSporeAutograd
+from hyper_parallel.platform.mindspore.comm import device_link
+from hyper_parallel.platform.mindspore.cpu_runtime import tune_cpu_runtime
+from hyper_parallel.platform.mindspore.device import MindSporeDevice
+from hyper_parallel.platform.mindspore.guards import MindSporeGuards
+from hyper_parallel.platform.mindspore.memory import MindSporeMemory
+from hyper_parallel.platform.mindspore.modules import MindSporeModules
+from hyper_parallel.platform.mindspore.ops import MindSporeOps
+from hyper_parallel.platform.mindspore.training_state import MindSporeTrainingState
+
+__all__ = ["MindSporePlatform", "create"]
+
+
+class MindSporePlatform(BasePlatform[Tensor]):
+    """What `get_platform("mindspore")` returns. All instances share their roles."""
+
+    name = "mindspore"
+    ops, memory, autograd, modules = MindSporeOps(), MindSporeMemory(), MindSporeAutograd(), MindSporeModules()
+    device, guards, training_state = MindSporeDevice(), MindSporeGuards(), MindSporeTrainingState()
+    comm = RoutedComm[Tensor](memory, ops, device, device_link)
+
+
+def create() -> Platform[Tensor]:
+    """Its annotation makes mypy prove that the backend conforms."""
+    return MindSporePlatform()
+
 
 tune_cpu_runtime()

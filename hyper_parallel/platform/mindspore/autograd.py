@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,31 +11,21 @@ from typing import Any
 import mindspore
 from mindspore import Tensor
 
-from hyper_parallel.platform.api import Node
-from hyper_parallel.platform.common.saved import changed_in_place
+from hyper_parallel.platform.api import Module, Node
+from hyper_parallel.platform.api.tensor import P, R
+from hyper_parallel.platform.common.backend import NodeCall, changed_in_place
+from hyper_parallel.platform.common.graph_split import find_forks, observing
 from hyper_parallel.platform.mindspore import private
 
 
 class HyperParallel(private.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.node, constant = call.node, call.constant
-        ctx.set_materialize_grads(False)
-        outputs = tuple(ctx.node.forward(*inputs))
-        if constant:
-            ctx.mark_non_differentiable(*[outputs[i] for i in constant])
-        return outputs
+    def forward(ctx: Any, call: NodeCall[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return call.forward(ctx, inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.node.backward(*grads)
-
-
-class _Call:
-    """Carries arguments that MindSpore would otherwise try to convert."""
-
-    def __init__(self, node: Node[Tensor], constant: Collection[int]) -> None:
-        self.node, self.constant = node, constant
+        return ctx.call.backward(ctx, grads)  # type: ignore[no-any-return]
 
 
 class _Kept:
@@ -61,7 +52,7 @@ class MindSporeAutograd:
     def apply(self, node: Node[Tensor], inputs: Sequence[Tensor], constant: Collection[int] = ()) -> Sequence[Tensor]:
         if not private.is_recording():
             return node.forward(*inputs)
-        outputs = HyperParallel.apply(_Call(node, constant), *inputs)
+        outputs = HyperParallel.apply(NodeCall(node, constant), *inputs)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def no_grad(self) -> AbstractContextManager[object]:
@@ -113,5 +104,92 @@ class MindSporeAutograd:
     def is_swapping(self) -> bool:
         return bool(private.saved_tensor_hook_is_active())
 
-    def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args)
+    def untraced(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)
+
+    uncompiled = untraced  # PyNative mode has no compiler or dispatch modes
+
+    def autocast_state(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
+        amp = private.amp_strategy()
+        lists = amp and (amp.get_amp_level(), amp.get_amp_dtype(), amp.get_white_list(), amp.get_black_list())
+        return functools.partial(_recording, lists, getattr(module, "mixed_precision_type", None))
+
+    def stand_in(self, tensor: Tensor, requires_grad: bool) -> Tensor:
+        alias = tensor.data
+        if requires_grad:
+            private.set_requires_grad(alias, True)
+        return alias
+
+    def before_backward(self, tensor: Tensor, callback: Callable[[], None]) -> None:
+        if not private.is_leaf(tensor):
+            tensor.register_hook(lambda grad: callback())
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[None]:
+        flag, enabled = private.executor.grad_flag(), private.executor.enable_grad()
+        private.executor.set_grad_flag(True)
+        private.executor.set_enable_grad(True)
+        try:
+            yield
+        finally:
+            private.executor.set_grad_flag(flag)
+            private.executor.set_enable_grad(enabled)
+
+    def backward(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor], anchor: Tensor, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        return _gradients(list(zip(outputs, grads)), (anchor, *weights))[1:]
+
+    def backward_inputs(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor], anchor: Tensor, weights: Sequence[Tensor]
+    ) -> Callable[[], list[Tensor | None]]:
+        nodes, anchor_node = [private.node_of(output) for output in outputs], private.node_of(anchor)
+        anchor_key = None if anchor_node is None else private.node_id(anchor_node)
+        forks, leads = find_forks(
+            nodes, lambda node: private.node_id(node) == anchor_key, private.node_id, private.Function
+        )
+        later: list[tuple[Any, Tensor]] = [pair for pair, lead in zip(zip(outputs, grads), leads) if not lead]
+        with observing(forks):
+            _gradients([pair for pair, lead in zip(zip(outputs, grads), leads) if lead], (anchor,), keep_graph=True)
+
+        def finish() -> list[Tensor | None]:
+            with contextlib.ExitStack() as hooks:
+                for fork in forks:
+                    later.extend((private.GradientEdge(*edge, None), grad) for edge, grad in fork.finished)
+                    if fork.incoming:
+                        later.extend(
+                            (private.GradientEdge(fork.node, slot, None), grad)
+                            for slot, grad in enumerate(fork.incoming)
+                            if grad is not None
+                        )
+                        # Otherwise the pass would walk on from a weight's later use to its earlier one.
+                        for slot in fork.input_slots:
+                            private.cut_edge(fork.node, slot)
+                        # Hooks on the node's outputs run again, and must not change the gradients twice.
+                        hooks.callback(fork.node.register_prehook(lambda _, kept=fork.incoming: kept).remove)
+                return _gradients(later, weights)
+
+        return finish
+
+
+@contextlib.contextmanager
+def _recording(amp: Any, precision: Any) -> Iterator[None]:
+    with MindSporeAutograd().record(), contextlib.ExitStack() as stack:
+        private.new_empty_graph()
+        stack.callback(private.end_empty_graph)
+        if amp:
+            stack.enter_context(private.AmpDecorator(*amp))
+        if precision is not None:  # `Cell.to_float`
+            private.executor.set_mixed_precision_type(precision)
+            stack.callback(private.executor.set_mixed_precision_type, private.MixedPrecisionType.NOTSET, False)
+        yield
+
+
+def _gradients(
+    pairs: Sequence[tuple[Any, Tensor]], leaves: Sequence[Tensor], keep_graph: bool = False
+) -> list[Tensor | None]:
+    if not (pairs and leaves):
+        return [None] * len(leaves)
+    roots, seeds = zip(*pairs)
+    # `accumulate_grad=True` sums transposed gradients wrongly.
+    return list(private.run_backward(roots, seeds, keep_graph, False, tuple(leaves), True, accumulate_grad=False))

@@ -1,18 +1,97 @@
-"""Guards on MindSpore."""
+"""Guards on MindSpore. Its tools offer no hooks, so the class of a split Parameter answers them where they touch it."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import FrameType
+from typing import Any, ClassVar
 
-from mindspore import Tensor
+from mindspore import Parameter, Tensor, nn
 
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.api.guards import Keeper, Layouts
-from hyper_parallel.platform.common.state_guard import guard_state
+from hyper_parallel.platform.common.backend import guard_state, refuse_unless_elementwise
 from hyper_parallel.platform.mindspore import private
-from hyper_parallel.platform.mindspore.shard_parameter import ACTS_WHOLE, Shard
+from hyper_parallel.platform.mindspore.memory import MindSporeMemory
+
+ACTS_WHOLE = "_hyper_parallel_acts_whole"
+_MEMORY = MindSporeMemory()
+
+
+class Shard:
+    layouts: ClassVar[Layouts[Tensor] | None] = None
+
+
+@functools.cache
+def shard_class(base: Any) -> type:
+    """MindSpore makes the classes of parameters at run time, so ours has to be made then too."""
+    if issubclass(base, Shard):
+        return base  # type: ignore[no-any-return]
+
+    def shape(self: Parameter) -> Shape:
+        layouts = Shard.layouts
+        return layouts.shape(layouts.of(self)) if layouts and vars(self).get(ACTS_WHOLE) else _MEMORY.shape_of(self)
+
+    def set_data(self: Parameter, data: Any, slice_shape: bool = False) -> Any:
+        """Takes whole values too, and keeps the memory, which other ranks may be reading."""
+        layouts = Shard.layouts
+        layout = layouts and layouts.of(self)
+        if not (layouts and layout and isinstance(data, Tensor)):
+            return base.set_data(self, data, slice_shape)
+        data = data.init_data() if data.has_init else data
+        is_stored = data.shape == _MEMORY.shape_of(self) and not self.has_init
+        if data.shape == layouts.shape(layout) and (vars(self).get(ACTS_WHOLE) or not is_stored):
+            layouts.load(self, data, layout)
+        elif is_stored:
+            _MEMORY.write(self, data)
+        else:
+            raise ValueError(f"'{self.name}' has shape {layouts.shape(layout)}, so it cannot take {data.shape}.")
+        return self
+
+    def clone(self: Parameter, init: Any = "same") -> Any:
+        """Optimizers make their state with it."""
+        for frame in _callers():
+            if isinstance(caller := frame.f_locals.get("self"), (nn.Optimizer, private.ExperimentalOptimizer)):
+                refuse_unless_elementwise(caller)
+        return base.clone(self, init)
+
+    def init_data(self: Parameter, *args: Any, **kwargs: Any) -> Any:
+        _refuse_saving(self)
+        return base.init_data(self, *args, **kwargs)
+
+    def cache_enable(self: Parameter) -> Any:
+        _refuse_saving(self)
+        return base.cache_enable.fget(self)
+
+    members = {
+        "shape": property(shape),
+        "set_data": set_data,
+        "clone": clone,
+        "init_data": init_data,
+        "cache_enable": property(cache_enable, base.cache_enable.fset),
+    }
+    return type(base)("Parameter", (base, Shard), members)  # type: ignore[no-any-return]
+
+
+def _refuse_saving(parameter: Parameter) -> None:
+    """`save_checkpoint` reads `cache_enable` of a Cell's parameters, and calls `init_data` on any others."""
+    if next(_callers(skip=3)).f_globals.get("__name__") == private.SERIALIZATION:
+        raise RuntimeError(
+            f"mindspore.save_checkpoint would store this rank's shard of '{parameter.name}' as the whole. Use "
+            "hyper_parallel.save_checkpoint, or save Parameters made from hyper_parallel.full_state_dict(model)."
+        )
+
+
+def _callers(skip: int = 1, most: int = 8) -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    for depth in range(skip + most):
+        if frame is None:
+            return
+        if depth >= skip:
+            yield frame
+        frame = frame.f_back
 
 
 class MindSporeGuards:

@@ -15,7 +15,8 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.api import DTypeLike, Shape
-from hyper_parallel.platform.common.dtypes import unknown_dtype
+from hyper_parallel.platform.api.tensor import Location
+from hyper_parallel.platform.common.backend import unknown_dtype
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.transport.arrays import DTYPES, Array, array_at
 
@@ -119,7 +120,7 @@ class MindSporeMemory:
         except RuntimeError:  # it has no memory yet
             return 0
 
-    def locate(self, view: Tensor) -> Any:
+    def locate(self, view: Tensor) -> Location:
         return view.shape, tuple(view.stride()), view.storage_offset()
 
     def view_at(self, base: Tensor, location: Any) -> Tensor:
@@ -134,3 +135,19 @@ class MindSporeMemory:
 
     def _is_plain_host(self, tensor: Tensor) -> bool:
         return tensor.device == "CPU" and tensor.is_contiguous()
+
+    def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
+        native = NATIVE_DTYPES[dtype]
+        return not private.amp_strategy() and all(
+            isinstance(t, Tensor) and t.dtype == native and not t.has_init and t.device == "CPU" and 0 not in t.shape
+            for t in tensors
+        )
+
+    def address(self, tensor: Tensor) -> int:
+        return tensor.data_ptr()
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        return tensor.stride()
+
+    def mark_changed(self, tensors: Sequence[Tensor]) -> None:
+        pass  # its own optimizers do not either

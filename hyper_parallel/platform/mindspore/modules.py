@@ -2,50 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-from mindspore import Parameter, Tensor, nn
-from mindspore.common.initializer import initializer
+import mindspore
+from mindspore import Parameter, Tensor, mint, nn
+from mindspore.common.initializer import Initializer, initializer
 from mindspore.nn.utils import no_init_parameters
 
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api import Module, Shape
+from hyper_parallel.platform.api.modules import LayerFacts
+from hyper_parallel.platform.common.backend import ModuleTables
 from hyper_parallel.platform.mindspore import private
-from hyper_parallel.platform.mindspore.shard_parameter import shard_class
+from hyper_parallel.platform.mindspore.guards import shard_class
+from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES
+from hyper_parallel.transport.arrays import Array
 
 _INITIALIZER = "_hyper_parallel_initializer"
 
 
-class MindSporeModules:
+# Cells and primitives share these names.
+_ELEMENTWISE = {
+    *("celu", "elu", "fastgelu", "gelu", "hshrink", "hsigmoid", "hswish", "leakyrelu", "logsigmoid", "mish", "relu"),
+    *("relu6", "selu", "sigmoid", "silu", "softplus", "softshrink", "softsign", "tanh"),
+}
+
+_PORTABLE_KEYS = {
+    "gamma": "weight",
+    "beta": "bias",
+    "embedding_table": "weight",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+class _Drawn(Initializer):
+    def __init__(self, draw: Callable[[], Array]) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def _initialize(self, array: Array) -> None:
+        array[...] = self._draw()
+
+
+class MindSporeModules(ModuleTables[Tensor]):
+    _children, _parameters, _buffers = private.CHILDREN, private.PARAMETERS, private.BUFFERS
     base: type = nn.Cell
     forward_name = "construct"
     call_name = private.RUN_WITH_HOOKS  # a Cell that is differentiated starts recording only inside `__call__`
     stores_gradients = False
 
-    def children(self, module: Module) -> Iterator[tuple[str, Module]]:
-        return ((name, child) for name, child in vars(module)[private.CHILDREN].items() if child is not None)
-
-    def parameter_table(
-        self, module: Module, replacement: dict[str, Tensor | None] | None = None
-    ) -> dict[str, Tensor | None]:
-        if replacement is not None:
-            vars(module)[private.PARAMETERS] = replacement
-        table: dict[str, Tensor | None] = vars(module)[private.PARAMETERS]
-        return table
-
-    def buffer_table(self, module: Module) -> dict[str, Tensor | None]:
-        table: dict[str, Tensor | None] = vars(module)[private.BUFFERS]
-        return table
-
-    def transient_buffers(self, module: Module) -> Collection[str]:
-        names: Collection[str] = getattr(module, private.TRANSIENT_BUFFERS)  # made on first use
-        return names
-
     def statistics(self, module: Module) -> Collection[str]:
         if isinstance(module, private.NORMS_WITH_STATISTICS):
             return "moving_mean", "moving_variance"
         return ("running_mean", "running_var", "num_batches_tracked") if hasattr(module, "track_running_stats") else ()
+
+    def state_tables(self, module: Module) -> Sequence[dict[str, Tensor | None]]:
+        return vars(module)[private.BUFFERS], vars(module)[private.PARAMETERS]  # BatchNorm's are frozen Parameters
+
+    def portable_key(self, module: Module, key: str) -> str:
+        is_layer = any(cls.__module__.startswith("mindspore.nn.layer.") for cls in type(module).__mro__)
+        return _PORTABLE_KEYS.get(key, key) if is_layer else key
+
+    def facts(self, module: Module) -> LayerFacts[Tensor] | None:
+        cell: Any = module
+        if isinstance(module, nn.Dense):
+            mixes = cell.activation is not None and type(cell.activation).__name__.lower() not in _ELEMENTWISE
+            return LayerFacts("linear", nn.Dense, activation=cell.activation, mixes_features=mixes)
+        if isinstance(module, mint.nn.Linear):
+            return LayerFacts("linear", mint.nn.Linear)
+        if isinstance(module, nn.Embedding):  # its padding_idx only sets the initial value
+            return LayerFacts("embedding", nn.Embedding, "embedding_table")
+        if isinstance(module, mint.nn.Embedding):
+            options = [name for name in ("max_norm", "scale_grad_by_freq") if getattr(cell, name)]
+            row = None if cell.padding_idx is None else cell.padding_idx % cell.num_embeddings
+            return LayerFacts("embedding", mint.nn.Embedding, frozen_row=row, obstacle=", ".join(options))
+        if isinstance(module, nn.Dropout):
+            return LayerFacts("dropout", nn.Dropout, rate=1 - cell.keep_prob if cell.p is None else cell.p)
+        if isinstance(module, mint.nn.Dropout):
+            return LayerFacts("dropout", mint.nn.Dropout, rate=cell.p)
+        return None
+
+    def set_training(self, module: Any, is_training: bool) -> None:
+        module.set_train(is_training)
+
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
+        return mindspore.Parameter(initializer(_Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return Parameter(data, requires_grad=requires_grad)

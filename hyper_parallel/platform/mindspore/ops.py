@@ -11,15 +11,13 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
-from hyper_parallel.platform.mindspore.ops_empty import zeros_from
-from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps, batched_matmul, select_rows
-from hyper_parallel.platform.mindspore.ops_optimizer import MindSporeOptimizerOps
+from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps, batched_matmul, select_rows, zeros_from
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 _MEMORY = MindSporeMemory()
 
 
-class MindSporeOps(MindSporeLayerOps, MindSporeOptimizerOps):
+class MindSporeOps(MindSporeLayerOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         native = NATIVE_DTYPES[dtype]
         return tensor if tensor.dtype == native else ops.cast(tensor, native)

@@ -1,37 +1,29 @@
-"""The ops of a transformer's layers on MindSpore: fused on Ascend, composed of simpler ones elsewhere."""
+"""The ops that have fused kernels on Ascend. Elsewhere they are composed of simpler ones."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 
 import mindspore
 import numpy as np
 from mindspore import Tensor, mint, ops
-from mindspore.common.initializer import Initializer, initializer
 
 from hyper_parallel.platform.api import Shape
-from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
-from hyper_parallel.platform.mindspore.ops_empty import zeros_from
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.platform.api.ops import AdamWStep
+from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.autograd import MindSporeAutograd
+from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 
-_MEMORY = MindSporeMemory()
+_MEMORY, _AUTOGRAD = MindSporeMemory(), MindSporeAutograd()
+_BLOCK = 1 << 15  # elements: a dozen passes over this many stay in the cache
 _HALVES = (mindspore.float16, mindspore.bfloat16)
 _HIDDEN = -1e30  # added to a score; -inf would make NaN of a query that sees nothing
 
 
-class _Drawn(Initializer):
-    def __init__(self, draw: Callable[[], Array]) -> None:
-        super().__init__()
-        self._draw = draw
-
-    def _initialize(self, array: Array) -> None:
-        array[...] = self._draw()
-
-
 class MindSporeLayerOps:
-    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
-        return mindspore.Parameter(initializer(_Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
+    slow_on_host = ("adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu")
 
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if tensor.size and weight.size:
@@ -95,6 +87,19 @@ class MindSporeLayerOps:
         picked = mint.gather(ops.log_softmax(rows, -1), 1, labels * _cast(counted, labels))
         return -mint.sum(ops.select(counted, picked, ops.zeros_like(picked)))
 
+    def adamw(
+        self,
+        parameters: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        exp_avgs: Sequence[Tensor],
+        exp_avg_sqs: Sequence[Tensor],
+        step: AdamWStep,
+    ) -> None:
+        update = _on_host if _MEMORY.device_of(parameters[0]) == "cpu" else _with_ops
+        with private.no_grad(), np.errstate(all="ignore"):
+            for parameter, grad, first, second in zip(parameters, grads, exp_avgs, exp_avg_sqs):
+                update(parameter, grad, first, second, step)
+
 
 def select_rows(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     if tensor.size and indices.size:
@@ -152,3 +157,62 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _cast(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.dtype == like.dtype else ops.cast(tensor, like.dtype)
+
+
+def _factors(step: AdamWStep) -> tuple[float, float, float]:
+    """(decay, size, eps) with the bias corrections folded in: p = decay * p - size * m / (sqrt(v) + eps)."""
+    correction = math.sqrt(1 - step.beta2**step.step)
+    return 1 - step.lr * step.weight_decay, step.lr * correction / (1 - step.beta1**step.step), step.eps * correction
+
+
+def _on_host(parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: AdamWStep) -> None:
+    decay, size, eps = _factors(step)
+    grad = _MEMORY.contiguous(grad) if _MEMORY.device_of(grad) == "cpu" else _MEMORY.copy(grad, "cpu")
+    arrays = [_MEMORY.host_array(tensor) for tensor in (parameter, grad, first, second)]
+    for start in range(0, arrays[0].size, _BLOCK):
+        stored, g, m, v = (array[start : start + _BLOCK] for array in arrays)
+        p, g = stored.astype(m.dtype, copy=False), g.astype(m.dtype, copy=False)
+        work = g - m
+        work *= 1 - step.beta1
+        m += work
+        np.multiply(g, g, out=work)
+        work *= 1 - step.beta2
+        v *= step.beta2
+        v += work
+        np.sqrt(v, out=work)
+        work += eps
+        np.divide(m, work, out=work)
+        work *= size
+        p *= decay
+        p -= work
+        if p is not stored:
+            stored[:] = p
+
+
+def _with_ops(parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: AdamWStep) -> None:
+    decay, size, eps = _factors(step)
+    grad = ops.cast(grad, first.dtype)
+    m = first + (grad - first) * (1 - step.beta1)
+    v = second * step.beta2 + mint.square(grad) * (1 - step.beta2)
+    _MEMORY.write(parameter, ops.cast(_MEMORY.alias(parameter), first.dtype) * decay - m / (mint.sqrt(v) + eps) * size)
+    _MEMORY.write(first, m)
+    _MEMORY.write(second, v)
+
+
+class _Zeros:
+    """Stands in for an op on no elements, where MindSpore's kernels fail or leave gradients uninitialised."""
+
+    def __init__(self, shape: Shape, inputs: Sequence[Tensor]) -> None:
+        self._shape, self._device = shape, _MEMORY.device_of(inputs[0])
+        self._inputs = [(tensor.shape, _MEMORY.dtype_name(tensor)) for tensor in inputs]
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [_MEMORY.zeros(self._shape, self._inputs[0][1], self._device)]
+
+    def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        return [_MEMORY.zeros(shape, dtype, self._device) for shape, dtype in self._inputs]
+
+
+def zeros_from(shape: Shape, *inputs: Tensor) -> Tensor:
+    """Zeros in the first input's dtype. Backward reaches every input, since a collective behind one must still run."""
+    return _AUTOGRAD.apply(_Zeros(tuple(shape), inputs), inputs)[0]

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 from typing import Any
 
 import mindspore
 import numpy
 
+from hyper_parallel.platform.common.backend import private_names
+
 if int(numpy.__version__.split(".")[0]) >= 2:
     raise ImportError(f"MindSpore needs numpy 1, but {numpy.__version__} is installed. Run: pip install 'numpy<2'")
 
 
-def find(module: str, path: str) -> Any:
-    try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"hyper_parallel needs {module}.{path}, which MindSpore {mindspore.__version__} lacks. Use MindSpore 2.10."
-        ) from error
+find = private_names("MindSpore", mindspore.__version__, "Use MindSpore 2.10.")
 
 
 Function = find("mindspore.common._grad_function", "_Function")
@@ -38,7 +32,6 @@ PARAMETERS, BUFFERS, CHILDREN = "_params", "_buffers", "_cells"
 SAVE_STATE, LOAD_STATE = "_save_to_state_dict", "_load_from_state_dict"
 RUN_WITH_HOOKS = find("mindspore.nn", "Cell._run_construct").__name__
 JIT_MARK, RECOMPUTER = "__wrapped_by_jit__", "_recompute_cell"
-TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 NORMS_WITH_STATISTICS = tuple(
     find("mindspore.nn.layer.normalization", name) for name in ("_BatchNorm", "_InstanceNorm")
 )

@@ -1,4 +1,4 @@
-"""The state of optimizers, schedulers and random generators on MindSpore.
+"""The state of optimizers and schedulers on MindSpore.
 
 Its optimizers make all their state at once: tuples of Parameters that run parallel to the weights, and a few
 scalars for all weights together, which we report with each.
@@ -10,14 +10,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
-from hyper_parallel.platform.api import Module
-from hyper_parallel.platform.api.training_state import GroupInfo, ParameterState
-from hyper_parallel.platform.common.options import numeric_options
+from hyper_parallel.platform.api.training_state import GroupInfo, ParameterState, numeric_options
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.transport.arrays import DTYPES
@@ -38,13 +35,6 @@ _COUNTERS = ("global_step", "state_step", "step_t")
 _COUNT_FROM_MINUS_ONE = ("mindspore.mint.optim.adamw", "mindspore.mint.optim.fused_adamw")
 _NOT_STATE = ("parameters", "_parameters", "params", "group_params", "learning_rate", "group_lr", "lrs", "momentum")
 _PROGRESS = ("last_epoch", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter", "wait")
-_PORTABLE_KEYS = {
-    "gamma": "weight",
-    "beta": "bias",
-    "embedding_table": "weight",
-    "moving_mean": "running_mean",
-    "moving_variance": "running_var",
-}
 _memory = MindSporeMemory()
 
 
@@ -186,22 +176,6 @@ class MindSporeTrainingState:
                     own[key] = Tensor(state[key], own[key].dtype) if isinstance(own[key], Tensor) else state[key]
         if "base_lrs" in own:
             own["base_lrs"] = [group["initial_lr"] for group in scheduler.optimizer.param_groups]
-
-    def random_state(self, device_type: str) -> bytes:
-        return _memory.to_numpy(mindspore.get_rng_state()).tobytes()
-
-    def set_random_state(self, device_type: str, state: bytes) -> None:
-        mindspore.set_rng_state(Tensor(np.frombuffer(state, np.uint8)))
-
-    def persistent_buffers(self, module: Module) -> list[str]:
-        buffers = vars(module)[private.BUFFERS].items()
-        return [
-            key for key, value in buffers if value is not None and key not in getattr(module, private.TRANSIENT_BUFFERS)
-        ]
-
-    def portable_key(self, module: Module, key: str) -> str:
-        is_layer = any(cls.__module__.startswith("mindspore.nn.layer.") for cls in type(module).__mro__)
-        return _PORTABLE_KEYS.get(key, key) if is_layer else key
 
 
 def _real(parameter: Any) -> Tensor:

@@ -1,5 +1,31 @@
-"""The Torch backend: primitives only, one file per role."""
+"""The torch backend: primitives only, one file per role."""
 
-from hyper_parallel.platform.torch.assembly import create
+from torch import Tensor
 
-__all__ = ["create"]
+from hyper_parallel.platform.api import Platform
+from hyper_parallel.platform.common.assembly import BasePlatform
+from hyper_parallel.platform.common.comm import RoutedComm
+from hyper_parallel.platform.torch.autograd import TorchAutograd
+from hyper_parallel.platform.torch.comm import device_link
+from hyper_parallel.platform.torch.device import TorchDevice
+from hyper_parallel.platform.torch.guards import TorchGuards
+from hyper_parallel.platform.torch.memory import TorchMemory
+from hyper_parallel.platform.torch.modules import TorchModules
+from hyper_parallel.platform.torch.ops import TorchOps
+from hyper_parallel.platform.torch.training_state import TorchTrainingState
+
+__all__ = ["TorchPlatform", "create"]
+
+
+class TorchPlatform(BasePlatform[Tensor]):
+    """What `get_platform("torch")` returns. All instances share their roles."""
+
+    name = "torch"
+    ops, memory, autograd, modules = TorchOps(), TorchMemory(), TorchAutograd(), TorchModules()
+    device, guards, training_state = TorchDevice(), TorchGuards(), TorchTrainingState()
+    comm = RoutedComm[Tensor](memory, ops, device, device_link)
+
+
+def create() -> Platform[Tensor]:
+    """Its annotation makes mypy prove that the backend conforms."""
+    return TorchPlatform()

@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
 
-from hyper_parallel.platform.api import Node
-from hyper_parallel.platform.common.saved import changed_in_place
+from hyper_parallel.platform.api import Module, Node
+from hyper_parallel.platform.api.tensor import P, R
+from hyper_parallel.platform.common.backend import NodeCall, changed_in_place
+from hyper_parallel.platform.common.graph_split import Edge, Fork, find_forks, observing
 from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch.device import devices_in_use
 
 
 class HyperParallel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Node[Tensor], constant: Collection[int], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.node = node
-        ctx.set_materialize_grads(False)
-        outputs = tuple(node.forward(*inputs))
-        if constant:
-            ctx.mark_non_differentiable(*[outputs[i] for i in constant])
-        return outputs
+    def forward(ctx: Any, call: NodeCall[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return call.forward(ctx, inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "create_graph=True cannot pass through a sharded weight or a collective: the second derivative would "
-                "lose their terms. Differentiate with respect to activations only, or use a copy that is not sharded."
+                "create_graph=True cannot pass through a sharded weight, a collective or a custom op: the second "
+                "derivative would lose their terms. Differentiate with respect to activations only, use a copy that is "
+                "not sharded, or call hyper_parallel.custom_ops.unload()."
             )
-        return None, None, *ctx.node.backward(*grads)
+        return ctx.call.backward(ctx, grads)  # type: ignore[no-any-return]
 
 
 class TorchAutograd:
     def apply(self, node: Node[Tensor], inputs: Sequence[Tensor], constant: Collection[int] = ()) -> Sequence[Tensor]:
         refuse_transforms()
-        outputs: Sequence[Tensor] = HyperParallel.apply(node, constant, *inputs)  # type: ignore[no-untyped-call]
+        outputs: Sequence[Tensor] = HyperParallel.apply(NodeCall(node, constant), *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
     def no_grad(self) -> AbstractContextManager[object]:
@@ -84,9 +87,62 @@ class TorchAutograd:
     def is_swapping(self) -> bool:
         return private.top_saved_tensors_hooks(True) is not None
 
-    def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
+    def untraced(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         # Nothing is being compiled unless the compiler is loaded, and loading it takes seconds.
-        return (_uncompiled() if "torch._dynamo" in sys.modules else _outside_modes)(function, *args)
+        run = _uncompiled(_outside_modes) if "torch._dynamo" in sys.modules else _outside_modes
+        return run(function, *args, **kwargs)
+
+    def uncompiled(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (_uncompiled(_call) if "torch._dynamo" in sys.modules else _call)(function, *args, **kwargs)
+
+    def autocast_state(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
+        casts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+            for kind in devices_in_use()
+        ]
+        return functools.partial(_recording, casts)
+
+    def stand_in(self, tensor: Tensor, requires_grad: bool) -> Tensor:
+        return tensor.detach().requires_grad_(requires_grad)
+
+    def before_backward(self, tensor: Tensor, callback: Callable[[], None]) -> None:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(lambda grads: callback())
+
+    def record(self) -> AbstractContextManager[object]:
+        return torch.enable_grad()
+
+    def backward(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor], anchor: Tensor, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        _accumulate(list(zip(outputs, grads)))
+        return []
+
+    def backward_inputs(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor], anchor: Tensor, weights: Sequence[Tensor]
+    ) -> Callable[[], list[Tensor | None]]:
+        forks, leads = find_forks(
+            [output.grad_fn for output in outputs],
+            lambda node: getattr(node, "variable", None) is anchor,
+            id,
+            BackwardCFunction,
+        )
+        now = [pair for pair, lead in zip(zip(outputs, grads), leads) if lead]
+        later: list[tuple[Any, Tensor]] = [pair for pair, lead in zip(zip(outputs, grads), leads) if not lead]
+        if now:
+            with observing(forks):
+                roots, seeds = zip(*now)
+                private.run_engine(roots, seeds, True, False, (anchor,), True, accumulate_grad=False)
+
+        def finish() -> list[Tensor | None]:
+            pairs = [pair for fork in forks for pair in fork.finished]
+            unfinished = deque(fork for fork in forks if fork.incoming)
+            forks.clear()
+            pairs += _weight_sides(unfinished)
+            _accumulate(later + [(GradientEdge(*edge), grad) for edge, grad in pairs])
+            return []
+
+        return finish
 
 
 def refuse_transforms() -> None:
@@ -96,13 +152,59 @@ def refuse_transforms() -> None:
         )
 
 
-def _outside_modes(function: Callable[..., Any], *args: Any) -> Any:
+def _call(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    return function(*args, **kwargs)
+
+
+def _outside_modes(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     if not private.dispatch_mode_count():
-        return function(*args)
+        return function(*args, **kwargs)
     with private.disable_dispatch_modes():
-        return function(*args)
+        return function(*args, **kwargs)
 
 
 @functools.cache
-def _uncompiled() -> Any:
-    return torch.compiler.disable(_outside_modes)  # type: ignore[no-untyped-call]
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call, no-any-return]
+
+
+@contextlib.contextmanager
+def _recording(casts: list[tuple[str, torch.dtype, bool, bool]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(True))
+        for kind, dtype, enabled, cached in casts:
+            if enabled or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cached))
+        yield
+
+
+def _accumulate(pairs: Sequence[tuple[Any, Tensor]]) -> None:
+    if pairs:
+        roots, seeds = zip(*pairs)
+        private.run_engine(roots, seeds, False, False, (), True, accumulate_grad=True)
+
+
+def _weight_sides(forks: deque[Fork]) -> list[tuple[Edge, Tensor]]:
+    """Run each fork for its weight edges alone.
+
+    A node computes only the gradients that the running pass wants. So the forks are called by hand, from inside a
+    pass that asks for just those edges. Rooting a pass at the forks would not do: from a weight's later use, it would
+    walk down the input side to the earlier one.
+    """
+    found: list[tuple[Edge, Tensor]] = []
+
+    def call_forks(_: Tensor) -> None:
+        while forks:
+            fork = forks.popleft()  # the graph above it goes now, with what a recompute has brought back
+            results = fork.node(*fork.incoming)
+            results = results if isinstance(results, tuple) else (results,)
+            found.extend((edge, results[slot]) for slot, edge in fork.weight_edges.items() if results[slot] is not None)
+
+    if forks:
+        trigger = torch.zeros((), device="cpu", requires_grad=True)
+        trigger.register_hook(call_forks)  # type: ignore[no-untyped-call]
+        wanted = [GradientEdge(*edge) for fork in forks for edge in fork.weight_edges.values()]
+        private.run_engine(
+            (trigger,), (trigger.detach(),), True, False, (trigger, *wanted), True, accumulate_grad=False
+        )
+    return found

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.platform.api import DTypeLike, Shape
-from hyper_parallel.platform.common.dtypes import unknown_dtype
+from hyper_parallel.platform.api.tensor import Location
+from hyper_parallel.platform.common.backend import unknown_dtype
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.autograd import refuse_transforms
 from hyper_parallel.transport.arrays import DTYPES, Array
@@ -105,7 +106,7 @@ class TorchMemory:
         except RuntimeError:  # sparse tensors and wrappers have no storage
             return 0
 
-    def locate(self, view: Tensor) -> Any:
+    def locate(self, view: Tensor) -> Location:
         return view.dtype, view.shape, view.stride(), view.storage_offset()
 
     def view_at(self, base: Tensor, location: Any) -> Tensor:
@@ -122,6 +123,21 @@ class TorchMemory:
         except RuntimeError:  # inference tensors have none
             return list(map(self.version, tensors))
 
+    def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
+        if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or private.functorch_is_active():
+            return False
+        native = NATIVE_DTYPES[dtype]
+        return all(type(t) in _PLAIN_TYPES and t.dtype is native and t.is_cpu and _is_dense(t) for t in tensors)
+
+    def address(self, tensor: Tensor) -> int:
+        return tensor.data_ptr()
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        return tensor.stride()
+
+    def mark_changed(self, tensors: Sequence[Tensor]) -> None:
+        torch.autograd.graph.increment_version(list(tensors))
+
 
 def _plain(tensor: Tensor) -> Tensor:
     """Detached, and without the behaviour of a guard's subclass."""
@@ -129,3 +145,8 @@ def _plain(tensor: Tensor) -> Tensor:
         return tensor.detach()
     with private.disable_subclasses():
         return tensor.detach()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds its values: `x.conj().imag` is stored with the other sign."""
+    return tensor.layout is torch.strided and tensor.numel() > 0 and not (tensor.is_neg() or tensor.is_nested)

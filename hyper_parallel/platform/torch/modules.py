@@ -3,43 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api import Module, Shape
+from hyper_parallel.platform.api.modules import LayerFacts
+from hyper_parallel.platform.common.backend import ModuleTables
 from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
+from hyper_parallel.transport.arrays import Array
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-class TorchModules:
+class TorchModules(ModuleTables[Tensor]):
+    _children, _parameters, _buffers = private.CHILDREN, private.PARAMETERS, private.BUFFERS
     base: type = nn.Module
     forward_name = "forward"
     call_name = "__call__"
     stores_gradients = True
 
-    def children(self, module: Module) -> Iterator[tuple[str, Module]]:
-        return ((name, child) for name, child in vars(module)[private.CHILDREN].items() if child is not None)
-
-    def parameter_table(
-        self, module: Module, replacement: dict[str, Tensor | None] | None = None
-    ) -> dict[str, Tensor | None]:
-        if replacement is not None:
-            vars(module)[private.PARAMETERS] = replacement
-        table: dict[str, Tensor | None] = vars(module)[private.PARAMETERS]
-        return table
-
-    def buffer_table(self, module: Module) -> dict[str, Tensor | None]:
-        table: dict[str, Tensor | None] = vars(module)[private.BUFFERS]
-        return table
-
-    def transient_buffers(self, module: Module) -> Collection[str]:
-        names: Collection[str] = vars(module)[private.TRANSIENT_BUFFERS]
-        return names
-
     def statistics(self, module: Module) -> Collection[str]:
         is_tracking = isinstance(module, private.NormWithStatistics) and module.track_running_stats
         return ("running_mean", "running_var") if is_tracking else ()
+
+    def state_tables(self, module: Module) -> Sequence[dict[str, Tensor | None]]:
+        return (vars(module)[private.BUFFERS],)
+
+    def portable_key(self, module: Module, key: str) -> str:
+        return key
+
+    def facts(self, module: Module) -> LayerFacts[Tensor] | None:
+        if isinstance(module, nn.Linear):
+            return LayerFacts("linear", nn.Linear)
+        if isinstance(module, nn.Embedding):
+            options = [name for name in ("max_norm", "scale_grad_by_freq", "sparse") if getattr(module, name)]
+            return LayerFacts("embedding", nn.Embedding, frozen_row=module.padding_idx, obstacle=", ".join(options))
+        if isinstance(module, _DROPOUTS):
+            return LayerFacts("dropout", next(kind for kind in _DROPOUTS if isinstance(module, kind)), rate=module.p)
+        return None
+
+    def set_training(self, module: Any, is_training: bool) -> None:
+        module.train(is_training)
+
+    def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
+        return torch.nn.Parameter(torch.empty(shape, dtype=NATIVE_DTYPES[dtype])), False  # no page is touched
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return nn.Parameter(data, requires_grad)

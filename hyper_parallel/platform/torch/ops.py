@@ -1,4 +1,4 @@
-"""Maths on torch."""
+"""Maths on torch. `torch.ops.npu` holds Ascend's kernels once torch_npu is loaded."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
-from hyper_parallel.platform.torch.ops_layers import TorchLayerOps
-from hyper_parallel.platform.torch.ops_optimizer import TorchOptimizerOps
 
 
-class TorchOps(TorchLayerOps, TorchOptimizerOps):
+class TorchOps:
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(NATIVE_DTYPES[dtype])
 
@@ -100,3 +100,109 @@ class TorchOps(TorchLayerOps, TorchOptimizerOps):
 
     def argsort(self, tensor: Tensor) -> Tensor:
         return tensor.argsort(dim=-1, stable=True)
+
+    def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(tensor, weight, bias)
+
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
+        return functional.embedding(ids, weight)
+
+    def rms_norm(self, tensor: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if _on_npu(tensor):
+            normed: Tensor = torch.ops.npu.npu_rms_norm(tensor, weight, epsilon=eps)[0]
+            return normed
+        return functional.rms_norm(tensor, weight.shape, weight, eps)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if _on_npu(gate):
+            gated: Tensor = torch.ops.npu.npu_swiglu(torch.cat((gate, up), -1), dim=-1)
+            return gated
+        return functional.silu(gate) * up
+
+    def rotary(self, tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if _on_npu(tensor):
+            rotated: Tensor = torch.ops.npu.npu_rotary_mul(tensor, cos, sin)
+            return rotated
+        first, second = tensor.chunk(2, -1)
+        return torch.addcmul(tensor * cos, torch.cat((-second, first), -1), sin)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+    ) -> Tensor:
+        grouped = query.shape[1] != key.shape[1]
+        if mask is None:
+            return functional.scaled_dot_product_attention(
+                query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped
+            )
+        lengths = query.shape[2], key.shape[2]
+        mask = mask & mask.new_ones(lengths).tril() if causal else mask.expand(*mask.shape[:-2], *lengths)
+        # What a query that sees nothing gives differs between kernels, so no kernel meets one.
+        blind = ~mask.any(-1, keepdim=True)
+        output = functional.scaled_dot_product_attention(
+            query, key, value, mask | blind, scale=scale, enable_gqa=grouped
+        )
+        return output.masked_fill(blind, 0)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
+        rows = logits.reshape(-1, logits.shape[-1]).float()
+        return functional.cross_entropy(rows, labels.reshape(-1), ignore_index=ignore_index, reduction="sum")
+
+    def adamw(
+        self,
+        parameters: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        exp_avgs: Sequence[Tensor],
+        exp_avg_sqs: Sequence[Tensor],
+        step: AdamWStep,
+    ) -> None:
+        by_dtype: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
+        with torch.no_grad(), private.disable_subclasses():
+            for parameter, grad, first, second in zip(parameters, grads, exp_avgs, exp_avg_sqs):
+                # The fused kernel walks raw memory, so all four must agree in dtype and order.
+                row = _like(parameter, first), _like(grad, first), first, second, parameter
+                by_dtype.setdefault(first.dtype, []).append(row)
+            for rows in by_dtype.values():
+                values, gradients, firsts, seconds, originals = map(list, zip(*rows))
+                update = _fused if values[0].device.type in ("cpu", "cuda") else _unfused
+                update(values, gradients, firsts, seconds, step)
+                for original, value in zip(originals, values):
+                    if value is not original:
+                        original.copy_(value)
+            torch.autograd.graph.increment_version(list(parameters))  # the fused kernel does not
+
+    @property
+    def slow_on_host(self) -> tuple[str, ...]:
+        # torch composes these of several passes, but spreads each pass over its threads.
+        return ("rms_norm", "rotary", "swiglu") if torch.get_num_threads() == 1 else ()
+
+
+def _on_npu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu" and tensor.numel() > 0
+
+
+def _like(tensor: Tensor, moment: Tensor) -> Tensor:
+    return (tensor.to_dense() if tensor.is_sparse else tensor).to(moment).contiguous()
+
+
+def _fused(
+    values: list[Tensor], grads: list[Tensor], firsts: list[Tensor], seconds: list[Tensor], step: AdamWStep
+) -> None:
+    counts = [torch.full((), step.step, dtype=torch.float32, device=values[0].device)] * len(values)
+    settings = {name: float(value) for name, value in step._asdict().items() if name != "step"}
+    private.fused_adamw_(values, grads, firsts, seconds, [], counts, **settings, amsgrad=False, maximize=False)
+
+
+def _unfused(
+    values: list[Tensor], grads: list[Tensor], firsts: list[Tensor], seconds: list[Tensor], step: AdamWStep
+) -> None:
+    from torch.optim.adamw import adamw
+
+    counts = [torch.tensor(step.step - 1.0) for _ in values]  # it counts this step itself
+    settings = {name: value for name, value in step._asdict().items() if name != "step"}
+    adamw(values, grads, firsts, seconds, [], counts, foreach=True, **settings, amsgrad=False, maximize=False)

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 from typing import Any
 
 import torch
 
+from hyper_parallel.platform.common.backend import private_names
 
-def find(module: str, path: str) -> Any:
-    try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"hyper_parallel needs {module}.{path}, which torch {torch.__version__} lacks. Use torch 2.9 or later; "
-            "if this is a later one, update hyper_parallel."
-        ) from error
+find = private_names(
+    "torch", torch.__version__, "Use torch 2.9 or later; if this is a later one, update hyper_parallel."
+)
 
 
 current_graph_task_id = find("torch", "_C._current_graph_task_id")
@@ -35,7 +29,6 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 version = find("torch", "Tensor._version").__get__
 GRADIENT_HOOKS = "_backward_hooks"
 SAVE_STATE, LOAD_STATE, CONVERT = "_save_to_state_dict", "_load_from_state_dict", "_apply"
-TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 check_and_unscale_ = find("torch", "_amp_foreach_non_finite_check_and_unscale_")
 foreach_types = find("torch.utils._foreach_utils", "_foreach_supported_types")
 optimizer_foreach_types = find("torch.optim.optimizer", "_foreach_supported_types")

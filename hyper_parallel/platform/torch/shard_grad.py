@@ -1,4 +1,7 @@
-"""The class of a shard's `.grad`, which makes `clip_grad_norm_`, `grad.norm()` and `GradScaler` cover all ranks."""
+"""The classes of a shard's `.grad`, and of a parameter that keeps a float32 `main_grad`.
+
+The first makes `clip_grad_norm_`, `grad.norm()` and `GradScaler` cover all ranks.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_parallel.platform.api.guards import Layouts
 from hyper_parallel.platform.torch import private
@@ -18,6 +21,7 @@ _NORMS: dict[Any, str] = {Tensor.norm: "p", torch.norm: "p", torch.linalg.vector
 _STILL_A_SHARD = {"detach", "clone", "contiguous", "float", "double", "to", "cpu", "abs", "flatten", "view", "reshape"}
 # And what they put back, as in `p.grad = p.grad / n`, before they clip.
 _ELEMENTWISE = {"mul", "__rmul__", "div", "true_divide", "add", "__radd__", "sub", "neg", "clamp", "clip", "nan_to_num"}
+_KEPT = "_hyper_parallel_main_grad"
 
 
 class ShardGrad(Tensor):
@@ -89,3 +93,51 @@ def _checked_order(order: Any) -> float:
             "hyper_parallel.full_grad(parameter)."
         )
     return float(order)
+
+
+class MainGradParameter(nn.Parameter):
+    """`.grad` stays the one that counts. So `zero_grad` clears both, any optimizer steps on the accumulated values, and
+    a change to `.grad` that we did not make is taken over."""
+
+    @property
+    def main_grad(self) -> Tensor | None:
+        grad = self.grad
+        with private.disable_subclasses():
+            if grad is None or grad.element_size() >= 4:
+                return grad
+            # It is kept on the gradient, and so is freed with it.
+            main, version = vars(grad).get(_KEPT, (None, None))
+            if version != private.version(grad):
+                main = grad.float()
+                vars(grad)[_KEPT] = main, private.version(grad)
+        result: Tensor = main
+        return result
+
+    @main_grad.setter
+    def main_grad(self, main: Tensor | None) -> None:
+        if main is None or main.dtype == self.dtype:
+            self.grad = main
+        else:
+            with torch.no_grad(), private.disable_subclasses():
+                grad = self.grad = main.to(self.dtype)
+                vars(grad)[_KEPT] = main, private.version(grad)
+        mark([self])
+
+
+def begin_main_grad(parameter: Tensor) -> Callable[[Tensor], None]:
+    if type(parameter) is nn.Parameter:
+        parameter.__class__ = MainGradParameter
+    assert isinstance(parameter, MainGradParameter), "a subclass of Parameter cannot keep a main_grad"
+    earlier, stamp = parameter.main_grad, _stamp(parameter)
+
+    def add(grad: Tensor) -> None:
+        # torch.autograd.grad stores nothing, and a float32 `.grad` is its own original.
+        if parameter.element_size() < 4 and _stamp(parameter) != stamp:
+            parameter.main_grad = grad if earlier is None else earlier + grad
+
+    return add
+
+
+def _stamp(parameter: Tensor) -> tuple[int, int] | None:
+    with private.disable_subclasses():
+        return None if parameter.grad is None else (id(parameter.grad), private.version(parameter.grad))

@@ -1,4 +1,4 @@
-"""The state of optimizers, schedulers and random generators on torch."""
+"""The state of optimizers and schedulers on torch."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from hyper_parallel.platform.api import Module
-from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, ParameterState
-from hyper_parallel.platform.common.options import numeric_options
+from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, ParameterState, numeric_options
 from hyper_parallel.platform.torch import private
 
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")  # by shape alone, a scalar parameter's moments would look the same
@@ -109,22 +107,6 @@ class TorchTrainingState:
             if key in merged and all(option in group for group in groups):
                 merged[key] = [g[option].clone() if torch.is_tensor(g[option]) else g[option] for g in groups]
         scheduler.load_state_dict(merged)
-
-    def random_state(self, device_type: str) -> bytes:
-        owner: Any = torch if device_type == "cpu" else getattr(torch, device_type)
-        return bytes(owner.get_rng_state().numpy())
-
-    def set_random_state(self, device_type: str, state: bytes) -> None:
-        owner: Any = torch if device_type == "cpu" else getattr(torch, device_type)
-        owner.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-    def persistent_buffers(self, module: Module) -> list[str]:
-        assert isinstance(module, torch.nn.Module)
-        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
-        return [key for key, _ in buffers if key not in vars(module)[private.TRANSIENT_BUFFERS]]
-
-    def portable_key(self, module: Module, key: str) -> str:
-        return key
 
 
 def _assigned(old: Any, new: Any) -> Any:
