@@ -10,10 +10,10 @@ import warnings
 from pathlib import Path
 
 from hyper_parallel.checkpoint import disk
-from hyper_parallel.checkpoint.council import Council
 from hyper_parallel.checkpoint.manifest import MANIFEST, has_own_manifest, own_files, read_manifest
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike, as_folder
 from hyper_parallel.checkpoint.save import wait_for_saves
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import DamagedCheckpointError
 
 
@@ -32,14 +32,14 @@ def latest_checkpoint(folder: PathLike, pattern: str = "*") -> Checkpoint | None
 
     Rank 0 warns of each that it passes over. One from a newer version is an error.
     """
-    council = Council("looking for the latest checkpoint")
-    council.together(wait_for_saves)
-    root = council.together(functools.partial(as_folder, folder))
-    for name in reversed(council.on_first(lambda: [path.name for path in list_checkpoints(root, pattern)])):
+    everyone = ObjectCollectives("looking for the latest checkpoint")
+    everyone.together(wait_for_saves)
+    root = everyone.together(functools.partial(as_folder, folder))
+    for name in reversed(everyone.on_first(lambda: [path.name for path in list_checkpoints(root, pattern)])):
         try:
-            return council.together(functools.partial(_verified, root / name, council))
+            return everyone.together(functools.partial(_verified, root / name, everyone))
         except DamagedCheckpointError as error:
-            if council.rank == 0:
+            if everyone.rank == 0:
                 warnings.warn(f"Passing over the damaged checkpoint {name}. {error}", stacklevel=2)
     return None
 
@@ -82,9 +82,9 @@ def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest
     return removed[::-1]
 
 
-def _verified(path: Path, council: Council) -> Checkpoint:
+def _verified(path: Path, everyone: ObjectCollectives) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    checkpoint.verify(part=council.rank, parts=council.size)
+    checkpoint.verify(part=everyone.rank, parts=everyone.size)
     return checkpoint
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from hyper_parallel.checkpoint.boxes import Box, bands
+from hyper_parallel.core.params import write_part
+from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.dtensor.writing import BEFORE_WRITE
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module, Shape, Tensor
-from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 # One module, the parts of one that a pipeline rank runs, or several by the prefix for their names.
@@ -65,48 +64,36 @@ def parts_of(model: Models) -> list[tuple[str, Module]]:
 def holdings(model: Models) -> list[Held]:
     """Parameters and persistent buffers, each once. Two may have one name: the copies of a tie in two parts."""
     found: dict[int, Held] = {}
-    for name, module, key, tensor, is_parameter in _walk(model):
-        held = found.get(id(tensor)) or found.setdefault(id(tensor), describe(tensor, is_parameter))
-        held.names += [name] if name not in held.names else []
-        held.places.append((module, key))
+    for root, part in parts_of(model):
+        for path, module, key, tensor, is_parameter, is_persistent in named_tensors(part, repeats=True):
+            if is_persistent:
+                steps = [root, *path.split("."), get_platform().modules.portable_key(module, key)]
+                name = ".".join(step for step in steps if step and step not in _WRAPPERS)
+                held = found.get(id(tensor)) or found.setdefault(id(tensor), describe(tensor, is_parameter))
+                held.names += [name] if name not in held.names else []
+                held.places.append((module, key))
     return list(found.values())
 
 
 def describe(tensor: Tensor, is_parameter: bool) -> Held:
     layout = layout_of(tensor)
     if layout is None:
-        shape = stored_shape(tensor)
+        shape = get_platform().memory.shape_of(tensor)
         return Held(tensor, is_parameter, shape, Box.whole(shape) if math.prod(shape) else None)
     runs = layout.box if layout.shape else ()  # a scalar is cut as if it had one dim
     box = Box(tuple(int(run.start) for run in runs), tuple(int(run.stop) for run in runs))
     return Held(tensor, is_parameter, tuple(layout.shape), box if layout.local_count else None, layout.is_first_replica)
 
 
-def stored_shape(tensor: Tensor) -> Shape:
-    """With any padding."""
-    memory = get_platform().memory
-    return tuple((tensor if layout_of(tensor) is None else memory.alias(tensor)).shape)
-
-
-def values_of(tensor: Tensor, box: Box, *, copy: bool) -> Array:
-    """The elements without padding, flat. Unless `copy`, they may lie in the tensor's own memory."""
-    memory = get_platform().memory
-    tensor = memory.alias(tensor)
-    if memory.device_of(tensor) == "cpu" and memory.is_contiguous(tensor):
-        values = memory.host_array(tensor)[: box.size]
-        return values.copy() if copy else values
-    return memory.to_numpy(tensor).reshape(-1)[: box.size]
-
-
 def make_writable(held: Held, device: str | None = None) -> None:
     """Give a tensor contiguous memory if it has none. A parameter stays the same object."""
     platform = get_platform()
     memory, tensor = platform.memory, held.tensor
-    for prepare in BEFORE_WRITE if held.is_parameter else ():
-        prepare(tensor)
+    device = [*held.device_types, device or "cpu"][1]
+    if held.is_parameter:
+        write_part(tensor, None, device)
     if memory.device_of(tensor) == "meta":
-        device = [*held.device_types, device or "cpu"][1]
-        data = memory.zeros(stored_shape(tensor), memory.dtype_name(tensor), device)
+        data = memory.zeros(get_platform().memory.shape_of(tensor), memory.dtype_name(tensor), device)
     elif not memory.is_contiguous(tensor):
         data = memory.copy(tensor)
     else:
@@ -131,20 +118,3 @@ def fill(tensor: Tensor, box: Box, read: Callable[[Box, Array], None]) -> None:
         # On the host the values are in place, but the framework must count the tensor as changed.
         memory.write(tensor, memory.host_tensor(values if own is None else values[:1].copy()), start)
         start += band.size
-
-
-def _walk(model: Models) -> Iterator[tuple[str, Module, str, Any, bool]]:
-    parts = parts_of(model)
-    modules = get_platform().modules
-    for root, part in parts:
-        for path, module in named_modules(modules, part, repeats=True):
-            prefix = join_names(root, ".".join(step for step in path.split(".") if step not in _WRAPPERS))
-            buffers = [
-                pair
-                for pair in modules.buffer_table(module).items()
-                if pair[0] not in modules.transient_buffers(module)
-            ]
-            for items, is_parameter in ((modules.parameter_table(module).items(), True), (buffers, False)):
-                for key, tensor in items:
-                    if tensor is not None:
-                        yield join_names(prefix, modules.portable_key(module, key)), module, key, tensor, is_parameter

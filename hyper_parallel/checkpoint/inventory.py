@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box
-from hyper_parallel.checkpoint.holdings import Held, describe, stored_shape
+from hyper_parallel.checkpoint.holdings import Held, describe
 from hyper_parallel.checkpoint.manifest import model_key, state_key
 from hyper_parallel.checkpoint.optimizers import Dormant, dormant_state, seats_of
-from hyper_parallel.checkpoint.samples import are_apart, sample
 from hyper_parallel.checkpoint.tensor_file import CODES
+from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
+
+_SAMPLED = 16  # elements of each weight
 
 
 class Item(NamedTuple):
@@ -63,11 +68,11 @@ class Inventory:
             "scalars": plain.encode(found.state.scalars, "The optimizer's state"),
         }
         for key, tensor in found.state.tensors.items():
-            is_elementwise = tuple(tensor.shape) == stored_shape(one.tensor)
+            is_elementwise = tuple(tensor.shape) == (shape := get_platform().memory.shape_of(one.tensor))
             if not (is_elementwise or one.is_whole):
                 raise ValueError(
                     f"The optimizer's '{key}' for the sharded '{one.name}' has shape {tuple(tensor.shape)}, not that "
-                    f"of the shard, {stored_shape(one.tensor)}. Use an elementwise optimizer, such as AdamW."
+                    f"of the shard, {shape}. Use an elementwise optimizer, such as AdamW."
                 )
             self._add(state_key(one.name, key), tensor, one if is_elementwise else describe(tensor, False), False)
 
@@ -87,3 +92,16 @@ def _are_copies(first: Held, second: Held) -> bool:
     if (first.shape, first.box) != (second.shape, second.box):
         return False
     return not are_apart(sample([(first.tensor, first.box)]), sample([(second.tensor, second.box)]))
+
+
+def sample(parts: Iterable[tuple[Tensor, Box | None]]) -> list[float]:
+    """Enough to tell copies of some weights from other weights that were given the same names."""
+    prints = [fingerprint(tensor, min(box.size if box else 0, _SAMPLED), _SAMPLED) for tensor, box in parts]
+    return list(map(float, np.sum(prints, 0)))
+
+
+def are_apart(first: list[float], second: list[float]) -> bool:
+    """Rounding may make true copies drift a little, and that must not cost a checkpoint."""
+    if first == second:
+        return False
+    return sum(abs(a - b) for a, b in zip(first, second)) > 0.01 * sum(map(abs, first + second)) + 1e-6

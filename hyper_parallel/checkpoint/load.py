@@ -9,14 +9,14 @@ from typing import Any
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box
-from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, stored_shape
+from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable
 from hyper_parallel.checkpoint.manifest import model_key, state_key
 from hyper_parallel.checkpoint.matching import Findings, Match, Matcher, are_equal
 from hyper_parallel.checkpoint.optimizers import Dormant, as_list, seats_of, set_dormant_state
 from hyper_parallel.checkpoint.progress import match_schedulers, restore_random, restore_scheduler
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike
 from hyper_parallel.checkpoint.save import wait_for_saves
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointError, CheckpointMismatchError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
@@ -55,8 +55,8 @@ def load_checkpoint(
         rng: Restore the random generators, if as many ranks saved them.
         rename: Gives the checkpoint's name for a name in the model.
     """
-    council = Council("loading a checkpoint")
-    load = council.together(lambda: _Load(path, model, optimizer, as_list(scheduler), rename, hyperparameters))
+    everyone = ObjectCollectives("loading a checkpoint")
+    load = everyone.together(lambda: _Load(path, model, optimizer, as_list(scheduler), rename, hyperparameters))
 
     def judge(reports: list[Any], ranks: list[tuple[int, Any]]) -> list[Any]:
         for rank, (_, save_id) in enumerate(ranks):
@@ -64,10 +64,12 @@ def load_checkpoint(
                 raise CheckpointError(f"Ranks 0 and {rank} found different checkpoints. Give all the same folder.")
         return [Findings.judge(reports, load.matcher.offered(), load.checkpoint.path, strict)] * len(ranks)
 
-    missing, unexpected = council.consult_distinct(vars(load.matcher.findings), load.checkpoint.manifest.save_id, judge)
-    own_rank = council.rank if load.checkpoint.world_size == council.size else None
-    own = council.together(lambda: load.verify(own_rank))
-    rng_restored = council.together(lambda: load.apply(own.get("random") if rng else None))
+    missing, unexpected = everyone.consult_distinct(
+        vars(load.matcher.findings), load.checkpoint.manifest.save_id, judge
+    )
+    own_rank = everyone.rank if load.checkpoint.world_size == everyone.size else None
+    own = everyone.together(lambda: load.verify(own_rank))
+    rng_restored = everyone.together(lambda: load.apply(own.get("random") if rng else None))
     return LoadResult(load.checkpoint.extra, plain.decode(own.get("extra")), rng_restored, missing, unexpected)
 
 
@@ -155,7 +157,7 @@ class _Load:
         self, held: Held, key: str, live: Tensor | None, optimizer: OptimizerAccess[Tensor] | None
     ) -> Tensor:
         memory, shape, dtype = get_platform().memory, self.checkpoint.shape(key), self.checkpoint.dtype(key)
-        shape = stored_shape(held.tensor) if shape == held.shape else shape
+        shape = get_platform().memory.shape_of(held.tensor) if shape == held.shape else shape
         if live is not None and tuple(live.shape) == shape and memory.is_contiguous(live):
             return live
         if optimizer and dtype in FLOAT_DTYPES:

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from hyper_parallel.checkpoint.inventory import are_apart
 from hyper_parallel.checkpoint.manifest import GroupRecord, Partition, StateRecord, TensorRecord, model_key
-from hyper_parallel.checkpoint.samples import are_apart
 from hyper_parallel.errors import listed
 
 _Members = tuple[tuple[int, int], ...]  # each table that has a tensor, with the tensor's cut in that table

@@ -17,9 +17,8 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from hyper_parallel.checkpoint import disk, plain
-from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.holdings import Models, holdings, values_of
-from hyper_parallel.checkpoint.inventory import Inventory, Item
+from hyper_parallel.checkpoint.holdings import Models, holdings
+from hyper_parallel.checkpoint.inventory import Inventory, Item, sample
 from hyper_parallel.checkpoint.manifest import (
     MANIFEST,
     RANK_STATE,
@@ -35,8 +34,9 @@ from hyper_parallel.checkpoint.optimizers import as_list
 from hyper_parallel.checkpoint.plan import Duty, Plan, turns
 from hyper_parallel.checkpoint.progress import random_record, scheduler_record
 from hyper_parallel.checkpoint.reader import PathLike, as_folder
-from hyper_parallel.checkpoint.samples import sample
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
+from hyper_parallel.core.objects import ObjectCollectives
+from hyper_parallel.core.replicas import leading_values
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.transport.world import World
@@ -142,23 +142,30 @@ def save_checkpoint(
         rank_extra: Plain values of this rank. They come back only to as many ranks.
         background: Return once this rank's part is copied to host memory, and write it from a thread.
     """
-    council = Council("saving a checkpoint")
-    save = council.together(lambda: _Save(council, path, model, optimizer, scheduler, extra, rank_extra))
+    everyone = ObjectCollectives("saving a checkpoint")
+    save = everyone.together(lambda: _Save(everyone, path, model, optimizer, scheduler, extra, rank_extra))
     save.plan()
     if not background:
         save.collect(copy=False)
         save.finish()
         return None
     save.collect(copy=True)
-    return PendingSave(save.folder, save.finish, council.world)
+    return PendingSave(save.folder, save.finish, everyone.world)
 
 
 class _Save:
     def __init__(
-        self, council: Council, path: PathLike, model: Models, optimizer: Any, scheduler: Any, extra: Any, own: Any
+        self,
+        everyone: ObjectCollectives,
+        path: PathLike,
+        model: Models,
+        optimizer: Any,
+        scheduler: Any,
+        extra: Any,
+        own: Any,
     ) -> None:
         wait_for_saves()
-        self.folder, self._council = as_folder(path), council
+        self.folder, self._everyone = as_folder(path), everyone
         held = holdings(model)
         self._inventory = Inventory(held, optimizer)
         self._extra = plain.encode(extra, "extra")
@@ -171,7 +178,7 @@ class _Save:
 
     def plan(self) -> None:
         inventory = self._inventory
-        self._save_id, duties = self._council.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
+        self._save_id, duties = self._everyone.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
         self._duties = [Duty(*duty) for duty in duties]
 
     def collect(self, *, copy: bool) -> None:
@@ -183,9 +190,9 @@ class _Save:
 
     def finish(self) -> None:
         try:
-            self._council.consult(self._write, self._commit)
+            self._everyone.consult(self._write, self._commit)
         except BaseException:
-            if self._council.rank == 0 and not self._is_committed:
+            if self._everyone.rank == 0 and not self._is_committed:
                 with contextlib.suppress(OSError):
                     _delete([path for path in own_files(self.folder) if self._save_id in path.name])
                     if self._is_new:
@@ -226,7 +233,7 @@ class _Save:
     def _write(self) -> list[Any]:
         if self._failure:
             raise self._failure
-        path = self.folder / shard_name(self._save_id, self._council.rank)
+        path = self.folder / shard_name(self._save_id, self._everyone.rank)
         size, crc = write_file(path, self._outgoing, {"save_id": self._save_id}, checksums=True)
         disk.sync_folder(self.folder)
         return [size, crc, self._samples]
@@ -270,9 +277,9 @@ def _outgoing(key: str, item: Item, copy: bool) -> Outgoing:
     box = item.box
     assert box is not None
     if copy:
-        values = values_of(item.tensor, box, copy=True)
+        values = leading_values(item.tensor, box.size, copy=True)
         return Outgoing(key, item.dtype, box.shape, lambda: [values])
-    return Outgoing(key, item.dtype, box.shape, lambda: [values_of(item.tensor, box, copy=False)])
+    return Outgoing(key, item.dtype, box.shape, lambda: [leading_values(item.tensor, box.size, copy=False)])
 
 
 def _delete(paths: list[Path]) -> None:

@@ -12,12 +12,12 @@ from hyper_parallel.context_parallel.collective import Attend, check_heads, gath
 from hyper_parallel.context_parallel.masks import whole_mask
 from hyper_parallel.context_parallel.ring import ring_attention
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.dtensor.intercept import computes_as, forward_name
-from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
+from hyper_parallel.core.style import Change, ParallelStyle, Site
+from hyper_parallel.core.wrap import computes_as, forward_name
 from hyper_parallel.nn import AttentionCore, AttentionMask
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
-from hyper_parallel.platform.common.tree import map_tensors
+from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import named_parameters
 
 MODES = ("ulysses", "gather", "ring")
@@ -97,7 +97,7 @@ class _Core:
             return self._turned(output)
 
         others = [*rest, *named.values()]
-        setting = repr((getattr(module, "training", None), rest, named)) if not _tensors_in(others) else None
+        setting = repr((getattr(module, "training", None), rest, named)) if not tree_leaves(others) else None
         if style.mode == "ulysses":
             check_heads(query.shape[1], group.size, label)
             tried = setting or repr((getattr(module, "training", None), "with a mask"))
@@ -136,7 +136,7 @@ class _Core:
         """An argument after the values, as one process would have passed it."""
         if isinstance(item, AttentionMask):
             return whole_mask(item, self._group, held, self._label)
-        for tensor in _tensors_in(item):
+        for tensor in tree_leaves(item):
             shape, length = tuple(tensor.shape), held.length
             fits = (
                 shape[-1:] == (length,) and (len(shape) < 3 or shape[-2] in (1, length)) and shape[1:-2] in ((), (1,))
@@ -169,17 +169,6 @@ class _Core:
             found = _unrecorded(probe.matching_mask, attend, inputs, length, candidates, scale, self._label)
             self._probed[setting] = length, found
         return self._probed[setting][1]
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(get_platform().memory, note, value)
-    return found
 
 
 def _unrecorded(function: Callable[..., Any], *args: Any) -> Any:

@@ -3,8 +3,8 @@
 from hyper_parallel.dtensor.dtensor import DTensor, distribute_tensor, full_tensor
 from hyper_parallel.dtensor.local_map import local_map
 from hyper_parallel.dtensor.mesh import DeviceMesh, init_device_mesh
-from hyper_parallel.dtensor.picture import visualize_sharding
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard
+from hyper_parallel.dtensor.visualize import visualize_sharding
 
 __all__ = [
     "DTensor",

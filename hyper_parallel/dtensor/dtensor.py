@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_of_axes
+from hyper_parallel.dtensor.parts import broadcast, gather_whole
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
-from hyper_parallel.dtensor.whole import gather_whole
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Shape, Tensor
 from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, ranges_in, resized, shapes_in, zeros_like
@@ -240,17 +240,6 @@ def full_tensor(x: Tensor | DTensor, *, like: Tensor | None = None) -> Tensor:
             raise TypeError(f"full_tensor takes tensors of this process's framework, not {type(value).__name__}.")
     layout = layout_of(x if like is None else like)
     return memory.copy(x) if layout is None else gather_whole(x, layout, "gathering a full tensor")
-
-
-def broadcast(tensor: Tensor, axes: Sequence[DeviceMesh], source: int) -> Tensor:
-    """The values of the rank at index `source` of each of these 1-D meshes, with no history."""
-    for axis in axes:
-        if not 0 <= source < axis.size() and axis.size() > 1:
-            raise ValueError(f"src_data_rank={source} is not an index into {axis!r}.")
-        if axis.size() > 1 and 0 not in tensor.shape:
-            tensor = get_platform().memory.contiguous(tensor)
-            (tensor,) = axis.get_group().broadcast([tensor], source, "broadcasting a tensor")()
-    return tensor
 
 
 def _checked(

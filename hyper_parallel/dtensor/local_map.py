@@ -10,6 +10,7 @@ from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, checked_placements
 from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.tree import tree_leaves
 
 Placements = Sequence[Placement] | None
 
@@ -39,7 +40,7 @@ def local_map(
 
     @functools.wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        if any(map(_holds_dtensor, [*kwargs.values(), *[arg for arg in args if not isinstance(arg, DTensor)]])):
+        if tree_leaves([kwargs, [arg for arg in args if not isinstance(arg, DTensor)]], DTensor):
             raise TypeError(f"local_map({name}) takes each DTensor as a positional argument of its own.")
         meshes = [arg.device_mesh for arg in args if isinstance(arg, DTensor)]
         if not meshes:
@@ -82,11 +83,6 @@ def local_map(
         return arg.to_local(grad_placements=_gradient_placements(name, index, arg.placements, outputs))
 
     return mapped
-
-
-def _holds_dtensor(value: object) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return isinstance(value, DTensor) or any(map(_holds_dtensor, items))
 
 
 def _gradient_placements(

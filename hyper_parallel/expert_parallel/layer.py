@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.dtensor.averaging import AVERAGED_OVER
 from hyper_parallel.expert_parallel import plain
 from hyper_parallel.expert_parallel.dispatch import Dispatch, Shuffle, plan_dispatch
 from hyper_parallel.expert_parallel.fused import overlapped

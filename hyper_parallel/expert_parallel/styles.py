@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hyper_parallel.dtensor import DeviceMesh, Partial, Replicate
-from hyper_parallel.dtensor.averaging import AVERAGED_OVER
-from hyper_parallel.dtensor.guarding import guard_split
-from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
-from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.core.grads import AVERAGED_OVER
+from hyper_parallel.core.guards import guard_split
+from hyper_parallel.core.params import replace_parameter, shard_parameter
+from hyper_parallel.core.style import Change, ParallelStyle, Site, even_cut
+from hyper_parallel.dtensor import Partial, Replicate
+from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
-from hyper_parallel.dtensor.style import Change, ParallelStyle, Site, even_cut
 from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
@@ -95,24 +95,13 @@ def _spread_out(experts: Experts, spread: Spread) -> None:
     for name in MATRICES:
         matrix = table[name]
         assert matrix is not None
-        table[name] = _cut(matrix, spread.mesh, rows)
-        if name in vars(experts):
-            vars(experts)[name] = table[name]
+        shard = shard_parameter(
+            matrix, lambda old: old.split(spread.mesh, 0, rows), "spreading experts over their ranks"
+        )
+        replace_parameter(experts, name, shard)
     experts.spread = spread
     vars(experts)[AVERAGED_OVER] = spread.mesh.size()
     guard_split(experts)
-
-
-def _cut(matrix: Tensor, mesh: DeviceMesh, rows: list[range]) -> Tensor:
-    memory, here = get_platform().memory, Layout(tuple(matrix.shape))
-    layout, own = (layout_of(matrix) or here).split(mesh, 0, rows), here.split(mesh, 0, rows)
-    if (device := memory.device_of(matrix)) == "meta":
-        part = memory.zeros(own.local_shape, memory.dtype_name(matrix), device)
-    else:
-        part = own.cut(from_first_rank(memory.alias(matrix), own, "spreading experts over their ranks"))
-    new = get_platform().modules.reshaped_parameter(matrix, part)
-    set_layout(new, layout)
-    return new
 
 
 def _misplaced(style: ParallelStyle, site: Site, wanted: str) -> TypeError:

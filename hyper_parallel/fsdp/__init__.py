@@ -1,13 +1,12 @@
 """Fully sharded data parallel, written once for both frameworks."""
 
-from hyper_parallel.fsdp import split_honesty  # noqa: F401  (it registers itself)
+from hyper_parallel.core.deferred_init import init_empty_weights, materialize
+from hyper_parallel.core.grads import full_grad
+from hyper_parallel.core.state_dict import full_state_dict, load_full_state_dict
 from hyper_parallel.fsdp.api import fully_shard
-from hyper_parallel.fsdp.deferred_init import init_empty_weights, materialize
-from hyper_parallel.fsdp.gradients import all_finite, clip_grad_norm_, full_grad
-from hyper_parallel.fsdp.loss_scaler import LossScaler
 from hyper_parallel.fsdp.module import FSDPModule, gathered, register_fsdp_forward_method
 from hyper_parallel.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from hyper_parallel.fsdp.state import full_state_dict, load_full_state_dict
+from hyper_parallel.optim.clip import LossScaler, all_finite, clip_grad_norm_
 
 __all__ = [
     "CPUOffloadPolicy",

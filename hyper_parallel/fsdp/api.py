@@ -7,16 +7,15 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from hyper_parallel.core.guards import guard_initializers, guard_module
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import from_first_rank
-from hyper_parallel.fsdp.containers import follow_shards
-from hyper_parallel.fsdp.honesty import guard_initializers, guard_module
+from hyper_parallel.fsdp.lookup import GatheringTable, follow_shards
 from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
-from hyper_parallel.fsdp.parameter import ShardedParameter, sharded_parameter_of
-from hyper_parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
-from hyper_parallel.fsdp.table import GatheringTable
-from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
+from hyper_parallel.fsdp.param_group import FSDPParamGroup, group_of
+from hyper_parallel.fsdp.policies import FSDPOptions, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.platform import platform_for
 from hyper_parallel.platform.api import Group, Module, Platform, Tensor
 from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
@@ -63,18 +62,20 @@ def fully_shard(
 
     # Counted for each mesh: replicas compare labels too, and their shard groups may have served other models.
     number = next(_numbers.setdefault(mesh.get_group(-1), {}).setdefault(mesh.mesh.tobytes(), itertools.count(1)))
-    unit = Unit(roots, f"'{type(roots[0]).__name__}' (unit {number})", mesh, mp_policy, offload_policy)
-    unit.reshards_after_forward = reshard_after_forward is None or bool(reshard_after_forward)
+    unit = FSDPParamGroup(
+        roots, FSDPOptions(f"'{type(roots[0]).__name__}' (unit {number})", mesh, mp_policy, offload_policy)
+    )
+    unit.options.reshards_after_forward = reshard_after_forward is None or bool(reshard_after_forward)
     for path, member in members:
         _take_parameters(unit, path, member, mesh, ignored)
         _share_buffers(unit, path, member, mesh)
         guard_initializers(member)
-    unit.settle()
+    unit.params.settle()
     for _, member in members:
         platform.guards.refresh(member)
         follow_shards(member)
     below = [other for child in inner for other in unit_of(child).family]
-    unit.family = list(dict.fromkeys([unit, *unit.lenders, *below]))
+    unit.family = list(dict.fromkeys([unit, *unit.tied_groups, *below]))
     for root in roots:
         _name_inner_units(platform, root)
         make_sharded(root, unit)
@@ -96,29 +97,33 @@ def _members(platform: Platform, roots: Sequence[Module]) -> tuple[list[tuple[st
     return list(members.values()), inner
 
 
-def _take_parameters(unit: Unit, path: str, module: Module, mesh: DeviceMesh, ignored: set[int]) -> None:
+def _take_parameters(unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: set[int]) -> None:
     modules = unit.platform.modules
     table, statistics = modules.parameter_table(module), modules.statistics(module)
     for name, value in list(table.items()):
         if value is None or id(value) in ignored or name in statistics:
             continue
-        parameter = sharded_parameter_of(value)
+        parameter = fsdp_param_of(value)
         if parameter is None:
             # Kernels want a norm's weights in the dtype of its statistics.
-            parameter = ShardedParameter(value, join_names(path, name), unit, mesh, may_cast=not statistics)
+            parameter = FSDPParam(value, join_names(path, name), unit.options, mesh, may_cast=not statistics)
             unit.add(parameter)
-        elif parameter.unit is not unit and parameter.unit not in unit.lenders:
-            unit.lenders.append(parameter.unit)
+        elif group_of(parameter) is not unit and group_of(parameter) not in unit.tied_groups:
+            unit.tied_groups.append(group_of(parameter))
         if not isinstance(table, GatheringTable):
             table = GatheringTable(table)
             modules.parameter_table(module, table)
-            guard_module(module, table)
         if name not in table.sharded:
             table.add(name, parameter)
-            parameter.unit.sites.append((vars(module), name, parameter.unit.parameters.index(parameter)))
+            group_of(parameter).unsharded.sites.append(
+                (vars(module), name, group_of(parameter).parameters.index(parameter))
+            )
+
+    if isinstance(table, GatheringTable):
+        guard_module(module)
 
 
-def _share_buffers(unit: Unit, path: str, module: Module, mesh: DeviceMesh) -> None:
+def _share_buffers(unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh) -> None:
     """Give buffers the first rank's values and the mesh's device. From then on each rank keeps its own."""
     memory, table = unit.platform.memory, unit.platform.modules.buffer_table(module)
     layout = Layout(())
@@ -128,8 +133,8 @@ def _share_buffers(unit: Unit, path: str, module: Module, mesh: DeviceMesh) -> N
         if buffer is None or memory.device_of(buffer) == "meta":
             continue
         values = from_first_rank(buffer, layout, f"sharing '{join_names(path, name)}'")
-        if memory.device_of(buffer) != unit.device or not memory.is_contiguous(buffer):
-            table[name] = memory.copy(values, unit.device)
+        if memory.device_of(buffer) != unit.options.device or not memory.is_contiguous(buffer):
+            table[name] = memory.copy(values, unit.options.device)
         elif mesh.size() > 1:
             memory.write(buffer, values)
 
@@ -138,7 +143,7 @@ def _name_inner_units(platform: Platform, root: Module) -> None:
     modules = [(path, module) for path, module in named_modules(platform.modules, root) if path]
     for path, module in reversed(modules):
         if isinstance(module, FSDPModule):
-            unit_of(module).rename(f"'{path}'")
+            unit_of(module).options.label = f"'{path}'"
 
 
 def _check_options(reshard: object, mp: object, offload: object) -> None:
@@ -154,7 +159,7 @@ def _check_unsharded(platform: Platform, roots: Sequence[Module], members: list[
     tables = [platform.modules.parameter_table(member) for _, member in members]
     taken = [parameter for table in tables if isinstance(table, GatheringTable) for parameter in table.sharded.values()]
     # A member may also be sharded because another unit shares it. Only a unit that contains the root is an error.
-    owners = [module for unit in {parameter.unit for parameter in taken} for module in unit.modules]
+    owners = [module for unit in {group_of(parameter) for parameter in taken} for module in unit.modules]
     enclosed = {id(module) for owner in owners for _, module in named_modules(platform.modules, owner)}
     for root in roots:
         name = type(root).__name__
@@ -198,7 +203,7 @@ def _check_parameters(
                 "weights for constants. Remove jit, or apply it to a function that gets the weights as arguments."
             )
         for name, value in platform.modules.parameter_table(module).items():
-            if value is None or id(value) in ignored or sharded_parameter_of(value):
+            if value is None or id(value) in ignored or fsdp_param_of(value):
                 continue
             try:
                 platform.memory.dtype_name(value), tuple(value.shape)

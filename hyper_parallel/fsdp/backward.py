@@ -1,19 +1,26 @@
 """The collectives of a backward pass.
 
-Their order must not depend on what a rank happened to use or save, so it is fixed by the forward: the trace, run in
-reverse, gathers where a call closed and reduces where it opened. Autograd runs its nodes in reverse order too. Each
-node that it does run moves a cursor, and the calls that the cursor passes over take part with no gradients.
+The forward leaves a trace, in which each call of a unit stands where it opened and where it closed. Backward runs it
+in reverse: `pre_backward` gathers where a call closed, and `post_backward` starts a reduction where it opened. Autograd
+runs its nodes in reverse order too. Each node that it does run moves a cursor, and the calls that the cursor passes
+over take part with no gradients. `deliver`, from the last node, finishes the reductions.
+
+What must stay true:
+- The order of collectives depends on the trace alone, never on what a rank happened to use or save.
+- A shard that changed since its forward raises, as any saved tensor would.
+- With sync off a pass hands out nothing, and the next one with it on hands out the total, also for a unit that sat out.
+- Over shared pages, no rank leaves the pass, and so writes its shards, while another still reads them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hyper_parallel.fsdp.held import Held
-from hyper_parallel.fsdp.parameter import ShardedParameter
-from hyper_parallel.fsdp.reduction import DEFERRING, Reductions, accumulate, widened
-from hyper_parallel.fsdp.trace import Call, Trace
-from hyper_parallel.fsdp.unit import Gradients, Unit, drop_prefetches
+from hyper_parallel.core.grads import accumulate, backward_stores_gradients, store_gradient, summed, widened
+from hyper_parallel.fsdp.collectives import DEFERRING, Reductions
+from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
+from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace, group_of
+from hyper_parallel.fsdp.unsharded import BackwardHold, UserHold, drop_prefetches
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 
@@ -25,18 +32,20 @@ class Backward:
         self._platform = get_platform()
         self._cursors: dict[int, tuple[Trace, int]] = {}
         self._reductions = Reductions()
-        self._visited: dict[Unit, None] = {}
-        self._delivered: list[ShardedParameter] = []
-        self._main_grads: Gradients = {}
-        self._commits: dict[ShardedParameter, Callable[[Tensor], None]] = {}
+        self._visited: dict[FSDPParamGroup, None] = {}
+        self._delivered: list[FSDPParam] = []
+        self._main_grads: ParamGrads = {}
+        self._commits: dict[FSDPParam, Callable[[Tensor], None]] = {}
         self._ends_a_forward = False
 
-    def weights(self, unit: Unit) -> list[Tensor]:
-        """They stay until the unit's gradients are reduced."""
-        if unit.resident is None:
-            unit.resident = unit.held.wait() if unit.scope and unit.held else unit.gather()
+    def hold(self, unit: FSDPParamGroup) -> BackwardHold:
+        """The full weights stay until the unit's gradients are reduced."""
+        unsharded = unit.unsharded
+        if unsharded.for_backward is None:
+            kept = unit.scope and unsharded.for_user
+            unsharded.for_backward = BackwardHold(kept.wait() if kept else unsharded.wait_for_unshard())
         self._visited[unit] = None
-        return unit.resident
+        return unsharded.for_backward
 
     def advance(self, trace: Trace, target: int) -> bool:
         """Do all that lies at or after `target`. False if the cursor was already beyond it."""
@@ -46,17 +55,19 @@ class Backward:
         self._cursors[id(trace)] = trace, target
         for at in range(position - 1, target - 1, -1):
             if trace[at].closed_at == at:
-                self._enter(trace, trace[at])
+                self._pre_backward(trace, trace[at])
             else:
-                self._leave(trace[at], dict.fromkeys(trace[at].trainable))
+                self._post_backward(trace[at], dict.fromkeys(trace[at].trainable))
         return True
 
-    def reduce(self, trace: Trace, call: Call, grads: Gradients) -> None:
+    def reduce(self, trace: Trace, call: Call, grads: ParamGrads) -> None:
         if self.advance(trace, call.opened_at + 1):
             self._cursors[id(trace)] = trace, call.opened_at
-        self._leave(call, grads)
+        self._post_backward(call, grads)
 
-    def deliver(self, units: Sequence[Unit], parameters: list[ShardedParameter], replayed: bool) -> list[Tensor | None]:
+    def deliver(
+        self, units: Sequence[FSDPParamGroup], parameters: list[FSDPParam], replayed: bool
+    ) -> list[Tensor | None]:
         """Finish the reductions, and hand out the gradients of these shards."""
         self._flush(units)
         fence(units, "ending a backward pass")
@@ -64,18 +75,18 @@ class Backward:
         self._delivered += parameters
         grads = [self._reductions.results.pop(parameter, None) for parameter in parameters]
         for unit in units:
-            if unit.held and unit.syncs_gradients:
-                unit.held.expect_update()
+            if unit.unsharded.for_user and unit.options.syncs_gradients:
+                unit.unsharded.for_user.expect_update()
         for index, (parameter, grad) in enumerate(zip(parameters, grads)):
             if grad is not None:
                 grads[index] = grad = self._fitted(parameter, grad)
                 earlier = parameter.delivered
-                parameter.delivered = grad if earlier is None else widened(earlier) + widened(grad)
+                parameter.delivered = grad if earlier is None else summed(earlier, grad)
                 # MindSpore hands the result of a nested backward to the leaf a second time.
-                parameter.trusts_next_gradient |= replayed and not self._platform.modules.stores_gradients
+                parameter.trusts_next_gradient |= replayed and not backward_stores_gradients()
         return grads
 
-    def reduce_now(self, units: Sequence[Unit], grads: Gradients) -> Gradients:
+    def reduce_now(self, units: Sequence[FSDPParamGroup], grads: ParamGrads) -> ParamGrads:
         """For gradients that were computed outside the graph. They are stored where the framework does that."""
         for unit in units:
             if own := {parameter: grads[parameter] for parameter in unit.parameters if parameter in grads}:
@@ -90,10 +101,10 @@ class Backward:
             self._flush(list(DEFERRING))
         self._reductions.finish()
         flushed = self._reductions.flushed
-        left = {p: grad for p, grad in self._reductions.results.items() if p.unit in flushed}
-        if left and not self._platform.modules.stores_gradients:
+        left = {p: grad for p, grad in self._reductions.results.items() if group_of(p) in flushed}
+        if left and not backward_stores_gradients():
             raise RuntimeError(
-                f"{next(iter(left)).unit.label} holds gradients of earlier micro-batches, but took no part in this "
+                f"{next(iter(left)).options.label} holds gradients of earlier micro-batches, but took no part in this "
                 "last one, so value_and_grad cannot return them. Apply fully_shard to the whole model too."
             )
         self._store(left)
@@ -106,58 +117,54 @@ class Backward:
         self._reductions.abandon()
         self._release()
 
-    def _enter(self, trace: Trace, call: Call) -> None:
+    def _pre_backward(self, trace: Trace, call: Call) -> None:
         unit = call.unit
         if not call.is_needed:
             return
-        if call.stamp != unit.stamp():
+        if call.stamp != unit.params.stamp():
             raise RuntimeError(
-                f"A weight of {unit.label} has been modified by an inplace operation since the forward that this "
-                "backward belongs to. Step the optimizer after backward, or run the forward again."
+                f"A weight of {unit.options.label} has been modified by an inplace operation since the "
+                "forward that this backward belongs to. Step the optimizer after backward, or run the forward again."
             )
         if call.regathers:
-            self.weights(unit)
-            unit.entered = call
+            self.hold(unit).call = call
         for following in unit.backward_prefetch or _next_to_gather(trace, call.closed_at):
-            if following.resident is None:
-                following.prefetch()
+            if following.unsharded.for_backward is None:
+                following.unsharded.unshard()
 
-    def _leave(self, call: Call, grads: Gradients) -> None:
-        unit, weights = call.unit, call.unit.resident
-        unit.drop_resident()
-        if weights and not unit.reshards_after_backward and unit.gathers_a_copy and unit.held is None:
-            unit.held = Held(unit, weights.copy)
+    def _post_backward(self, call: Call, grads: ParamGrads) -> None:
+        unit, unsharded = call.unit, call.unit.unsharded
+        held, unsharded.for_backward = unsharded.for_backward, None
+        if held and not (unit.options.reshards_after_backward or unsharded.for_user) and unsharded.gathers_a_copy:
+            unsharded.for_user = UserHold(unit.params, held.weights.copy)
         if grads:
             self._reductions.add(unit, grads)
 
-    def _flush(self, units: Sequence[Unit]) -> None:
+    def _flush(self, units: Sequence[FSDPParamGroup]) -> None:
         self._reductions.finish()
         if DEFERRING:
             for unit in units:
                 self._reductions.flush(unit)
             self._reductions.finish()
 
-    def _fitted(self, parameter: ShardedParameter, grad: Tensor) -> Tensor:
+    def _fitted(self, parameter: FSDPParam, grad: Tensor) -> Tensor:
         """On the shard's device and in its dtype."""
-        unit, platform = parameter.unit, self._platform
-        if unit.shard_device != unit.device:
-            grad = platform.memory.copy(grad, unit.shard_device)
-        if unit.keeps_main_grad:
+        options, platform = parameter.options, self._platform
+        if options.shard_device != options.device:
+            grad = platform.memory.copy(grad, options.shard_device)
+        if options.keeps_main_grad:
             if parameter not in self._commits:
                 self._commits[parameter] = platform.guards.begin_main_grad(parameter.shard)
             accumulate(self._main_grads, {parameter: parameter.hooked(widened(grad))})
         return grad if platform.memory.dtype_name(grad) == parameter.dtype else platform.ops.cast(grad, parameter.dtype)
 
-    def _store(self, grads: Gradients) -> Gradients:
+    def _store(self, grads: ParamGrads) -> ParamGrads:
         """Do what autograd does with the gradient of a leaf."""
-        modules, memory = self._platform.modules, self._platform.memory
-        stored: Gradients = {}
+        stored: ParamGrads = {}
         for parameter, grad in grads.items():
             if grad is not None:
                 stored[parameter] = grad = parameter.hooked(self._fitted(parameter, grad))
-                if modules.stores_gradients:
-                    earlier = modules.grad(parameter.shard)
-                    modules.set_grad(parameter.shard, memory.copy(grad) if earlier is None else earlier + grad)
+                store_gradient(parameter.shard, grad)
                 self._delivered.append(parameter)
         return stored
 
@@ -169,7 +176,7 @@ class Backward:
 
     def _release(self) -> None:
         for unit in self._visited:
-            unit.drop_resident()
+            unit.unsharded.for_backward = None
         for parameter in self._delivered:
             parameter.delivered = None
 
@@ -192,13 +199,13 @@ def forget_failed_work() -> None:
     drop_prefetches()
 
 
-def fence(units: Sequence[Unit], doing: str) -> None:
+def fence(units: Sequence[FSDPParamGroup], doing: str) -> None:
     """Return when no rank reads the shared weights of these units any more, so that each may write its shards."""
-    for group in dict.fromkeys([unit.group for unit in units if unit.reads_shared_pages]):
+    for group in dict.fromkeys([unit.options.shard_group for unit in units if unit.unsharded.reads_shared_pages]):
         group.barrier(doing)
 
 
-def _next_to_gather(trace: Trace, position: int) -> list[Unit]:
+def _next_to_gather(trace: Trace, position: int) -> list[FSDPParamGroup]:
     for at in range(position - 1, max(-1, position - 64), -1):  # bounded, for a model in which none regathers
         call = trace[at]
         if call.closed_at == at and call.regathers and call.is_needed:

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-import types
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hyper_parallel.dtensor.averaging import AVERAGED_OVER
-from hyper_parallel.dtensor.holding import HeldWeights
-from hyper_parallel.fsdp.frames import Entry
-from hyper_parallel.fsdp.holding import Leaves, gathering, hold, let_go
-from hyper_parallel.fsdp.reduction import DEFERRING
-from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.core.grads import AVERAGED_OVER
+from hyper_parallel.core.params import HeldWeights
+from hyper_parallel.core.wrap import WrapSlot, wrap_forward, wrap_method
+from hyper_parallel.fsdp.collectives import DEFERRING
+from hyper_parallel.fsdp.gathered import HeldLeaves, gathering
+from hyper_parallel.fsdp.param_group import FSDPParamGroup
+from hyper_parallel.fsdp.state import FSDPState
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.walk import named_modules
-
-_ENTRY = "_hyper_parallel_entry"
 
 
 class UnshardHandle:
@@ -34,22 +32,22 @@ class FSDPModule:
     """A sharded module is an instance of this and of its own class. With `recurse`, a setting also reaches the
     sharded modules below it. All ranks must make the same calls."""
 
-    _hyper_parallel_entry: Entry
+    _hyper_parallel_state: FSDPState
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """While it is off, backward reduces nothing. The next backward with it on gives the total."""
         for unit in _units(self, recurse):
-            unit.syncs_gradients = unit.all_reduces = bool(requires_gradient_sync)
+            unit.options.syncs_gradients = unit.options.all_reduces = bool(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """The same, for the sum over the replicas of a 2-D mesh alone."""
         for unit in _units(self, recurse):
-            unit.all_reduces = bool(requires_all_reduce)
+            unit.options.all_reduces = bool(requires_all_reduce)
 
     def discard_deferred_gradients(self, *, recurse: bool = True) -> None:
         """Forget the gradients held back by the two settings above. An optimizer's `zero_grad` cannot reach them."""
         for unit in _units(self, recurse):
-            unit.deferred, unit.unreplicated = {}, {}
+            unit.params.unsharded_accumulated_grads, unit.params.partial_reduce_outputs = {}, {}
             DEFERRING.pop(unit, None)
 
     def set_gradient_divide_factor(self, factor: float, *, recurse: bool = True) -> None:
@@ -57,8 +55,8 @@ class FSDPModule:
         if not 0 < factor < math.inf:
             raise ValueError(f"The gradient divide factor must be a positive number, not {factor!r}.")
         for unit in _units(self, recurse):
-            unit.divide_factor = float(factor)
-            for state, _, _ in unit.sites:
+            unit.options.divide_factor = float(factor)
+            for state, _, _ in unit.unsharded.sites:
                 state.pop(AVERAGED_OVER, None)
         for _, module in named_modules(get_platform().modules, self) if recurse else ():
             if AVERAGED_OVER in vars(module):  # experts that were left unsharded
@@ -66,17 +64,17 @@ class FSDPModule:
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         for unit in _units(self, recurse):
-            unit.reshards_after_forward = bool(reshard_after_forward)
+            unit.options.reshards_after_forward = bool(reshard_after_forward)
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         """While it is off, the next forward reuses the weights of backward, unless the shards have changed."""
         for unit in _units(self, recurse):
-            unit.reshards_after_backward = bool(reshard_after_backward)
+            unit.options.reshards_after_backward = bool(reshard_after_backward)
 
     def set_allow_shard_gradients(self, allow: bool, *, recurse: bool = True) -> None:
         """Let a loss use the shards themselves, as an elementwise penalty over `parameters()` does."""
         for unit in _units(self, recurse):
-            unit.allows_shard_gradients = bool(allow)
+            unit.options.allows_shard_gradients = bool(allow)
 
     def set_modules_to_forward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
         """What to start gathering when this module's forward begins (default: what came next last time)."""
@@ -92,7 +90,7 @@ class FSDPModule:
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather this module's own weights now. They stay until its next forward, or `reshard`."""
         unit = unit_of(self)
-        handle = UnshardHandle(hold(unit).wait if unit.shards else list)
+        handle = UnshardHandle(unit.unsharded.hold_for_user().wait if unit.parameters else list)
         if async_op:
             return handle
         handle.wait()
@@ -100,31 +98,27 @@ class FSDPModule:
 
     def reshard(self) -> None:
         """Free this module's own gathered weights."""
-        let_go(unit_of(self))
+        unit_of(self).reshard()
 
     def hold_weights(self) -> HeldWeights:
         """For pipeline stages, which gather once and reduce once a step."""
-        return Leaves(unit_of(self).family)
+        return HeldLeaves(unit_of(self).family)
 
 
-def make_sharded(module: Module, unit: Unit) -> None:
-    state, name = vars(module), get_platform().modules.forward_name
-    state[_ENTRY] = entry = Entry(unit)
-    if isinstance(own := state.get(name), types.MethodType):  # as auto_mixed_precision sets; it hides the class's
-        run = functools.wraps(own.__func__)(lambda self, /, *args, **kwargs: entry.run(own, args, kwargs))
-        get_platform().guards.guard_entry(run)
-        state[name] = types.MethodType(run, module)
+def make_sharded(module: Module, unit: FSDPParamGroup) -> None:
+    vars(module)["_hyper_parallel_state"] = state = FSDPState(unit)
     original: type = type(module)
     object.__setattr__(module, "__class__", _sharded_class(original))
+    wrap_forward(module, state, WrapSlot.FSDP)
 
 
-def unit_of(module: object) -> Unit:
+def unit_of(module: object) -> FSDPParamGroup:
     if not isinstance(module, FSDPModule):
         raise TypeError(f"This {type(module).__name__} is not sharded. Apply fully_shard to it first.")
-    return module._hyper_parallel_entry.unit
+    return module._hyper_parallel_state.unit
 
 
-def units_in(model: Module) -> list[Unit]:
+def units_in(model: Module) -> list[FSDPParamGroup]:
     modules = named_modules(platform_for(model).modules, model)
     families = [unit_of(module).family for _, module in modules if isinstance(module, FSDPModule)]
     return list(dict.fromkeys(unit for family in families for unit in family))
@@ -141,29 +135,18 @@ def gathered(model: Module) -> AbstractContextManager[None]:
 
 def register_fsdp_forward_method(module: Module, method_name: str) -> None:
     """Gather around another method, such as `generate`, as around forward. It ignores a module that is not sharded."""
-    if not callable(method := getattr(module, method_name, None)):
+    if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method named {method_name!r}.")
     if isinstance(module, FSDPModule):
-        entry = module._hyper_parallel_entry
-        vars(module)[method_name] = functools.wraps(method)(lambda *args, **kwargs: entry.run(method, args, kwargs))
+        wrap_method(module, method_name, module._hyper_parallel_state, WrapSlot.FSDP)
 
 
-def _units(module: FSDPModule, recurse: bool) -> list[Unit]:
+def _units(module: FSDPModule, recurse: bool) -> list[FSDPParamGroup]:
     return units_in(module) if recurse else [unit_of(module)]
 
 
 @functools.cache
 def _sharded_class(original: type) -> type:
-    modules = get_platform().modules
-
-    def entering(name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(original, name, None) or modules.base.__call__)
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self._hyper_parallel_entry.run(getattr(super(sharded, self), name), args, kwargs)
-
-        get_platform().guards.guard_entry(method)
-        return method
-
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> None:
         self.discard_deferred_gradients()
         super(sharded, self).zero_grad(*args, **kwargs)
@@ -174,9 +157,7 @@ def _sharded_class(original: type) -> type:
         object.__setattr__(self, "__class__", original)
         self.__init__(*args, **kwargs)
 
-    # The call as well as forward, so that the module's own hooks see whole weights.
-    members: dict[str, Any] = {name: entering(name) for name in (modules.call_name, modules.forward_name)}
-    members["__init__"] = build_plain
+    members: dict[str, object] = {"__init__": build_plain}
     if hasattr(original, "zero_grad"):
         members["zero_grad"] = zero_grad
     members["__module__"] = original.__module__  # Hugging Face looks its source up by this

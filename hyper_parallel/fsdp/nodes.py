@@ -7,21 +7,20 @@ backward, and the gradients still reach the shards through the framework's own a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from hyper_parallel.fsdp.backward import Backward, current_backward
-from hyper_parallel.fsdp.parameter import ShardedParameter
-from hyper_parallel.fsdp.trace import Call, Trace
-from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.fsdp.param import FSDPParam
+from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.api.tensor import Location
 
 
 class Wait:
-    def __init__(self, trace: Trace, units: list[Unit], parameters: list[ShardedParameter], replayed: bool) -> None:
+    def __init__(self, trace: Trace, units: list[FSDPParamGroup], parameters: list[FSDPParam], replayed: bool) -> None:
         self._trace, self._position = trace, len(trace)
         self._units, self._parameters, self._replayed = units, parameters, replayed
-        self._zero = get_platform().memory.zeros((1,), "float32", units[0].device)
+        self._zero = get_platform().memory.zeros((1,), "float32", units[0].options.device)
         self._is_called = False
         self.on_backward: Callable[[], None] | None = None
 
@@ -67,22 +66,21 @@ class SwappedWeight:
 
     __slots__ = ("_call", "_index", "_location", "_trace")
 
-    def __init__(self, trace: Trace, call: Call, index: int, location: Any) -> None:
+    def __init__(self, trace: Trace, call: Call, index: int, location: Location) -> None:
         self._trace, self._call, self._index, self._location = trace, call, index, location
 
     def __call__(self) -> Tensor:
         unit = self._call.unit
-        if unit.entered is self._call and unit.resident:
-            return unit.platform.memory.view_at(unit.resident[self._index], self._location)
-        view: Tensor = unit.platform.autograd.untraced(self._restore)
-        return view
+        if (held := unit.unsharded.for_backward) and held.call is self._call:
+            return unit.platform.memory.view_at(held.weights[self._index], self._location)
+        return unit.platform.autograd.untraced(self._restore)
 
     def _restore(self) -> Tensor:
         call, weights = self._call, self._call.weights
         if not weights:
             if backward := current_backward():
                 backward.advance(self._trace, call.closed_at)
-            weights = backward.weights(call.unit) if backward else call.unit.gather()
+            weights = backward.hold(call.unit).weights if backward else call.unit.unsharded.wait_for_unshard()
         return call.unit.platform.memory.view_at(weights[self._index], self._location)
 
 

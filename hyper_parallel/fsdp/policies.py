@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
@@ -40,7 +41,30 @@ class CPUOffloadPolicy(OffloadPolicy):
     pin_memory: bool = True
 
 
-def float_dtype(policy: MixedPrecisionPolicy, field: str) -> str | None:
+class FSDPOptions:
+    """What `fully_shard` was told about one unit, and what the module's setters have changed since."""
+
+    def __init__(self, label: str, mesh: DeviceMesh, mp: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
+        self.label, self.shard_group = label, mesh.get_group(-1)
+        self.replicate_group = mesh.get_group(0) if mesh.ndim == 2 and mesh.shape[0] > 1 else None
+        self.device = mesh.device_type
+        self.shard_device = "cpu" if isinstance(offload, CPUOffloadPolicy) else self.device
+        self.pins_shards = self.shard_device != self.device and getattr(offload, "pin_memory", False)
+        self.param_dtype, self.reduce_dtype = _float_dtype(mp, "param_dtype"), _float_dtype(mp, "reduce_dtype")
+        self.output_dtype = _float_dtype(mp, "output_dtype")
+        self.input_dtype = self.param_dtype if mp.cast_forward_inputs else None
+        self.keeps_main_grad = mp.apply_grad_on_fp32_main_grad
+        self.reshards_after_forward = self.reshards_after_backward = True
+        self.syncs_gradients = self.all_reduces = True
+        self.allows_shard_gradients = False
+        self.divide_factor = float(mesh.size())
+
+    @property
+    def gathering(self) -> str:
+        return f"gathering {self.label}"
+
+
+def _float_dtype(policy: MixedPrecisionPolicy, field: str) -> str | None:
     """The name of one of a policy's dtypes."""
     dtype = getattr(policy, field)
     name = None if dtype is None else get_platform().memory.dtype_name(dtype)

@@ -1,69 +1,175 @@
-"""A model's whole state, out of and into its shards."""
+"""What happens around each call of a sharded module, and when one of its weights is looked up."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import inspect
+import threading
+from contextlib import AbstractContextManager
+from typing import TypeVar, cast
 
-import numpy as np
-
-from hyper_parallel.dtensor import DTensor
-from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.dtensor.whole import gather_whole
-from hyper_parallel.fsdp.honesty import load_value
-from hyper_parallel.platform import get_platform, platform_for
+from hyper_parallel.core.wrap import Args, Kwargs, Method
+from hyper_parallel.fsdp.backward import current_backward
+from hyper_parallel.fsdp.forward import Forward
+from hyper_parallel.fsdp.param import FSDPParam
+from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, group_of
 from hyper_parallel.platform.api import Module, Tensor
-from hyper_parallel.platform.common.walk import join_names, named_modules
+from hyper_parallel.platform.common.tree import tree_leaves, tree_map
+from hyper_parallel.transport.arrays import FLOAT_DTYPES
+
+V = TypeVar("V")
+_CALLERS = 14  # how far up the stack a forward may be from its lookup of a weight
 
 
-def full_state_dict(model: Module) -> dict[str, Any]:
-    """Whole copies of the parameters and persistent buffers, in host memory, on every rank. All ranks call it."""
-    memory, wholes = platform_for(model).memory, {}
-    tensors = _tensors(model)
-    for name, tensor in tensors.items():
-        if memory.device_of(tensor) == "meta":
-            raise RuntimeError(f"'{name}' is still on meta. Call hyper_parallel.materialize(model) first.")
-        if id(tensor) not in wholes:
-            layout = layout_of(tensor)
-            whole = tensor if layout is None else gather_whole(tensor, layout, f"gathering '{name}'")
-            wholes[id(tensor)] = whole if layout and memory.device_of(whole) == "cpu" else memory.copy(whole, "cpu")
-    return {name: wholes[id(tensor)] for name, tensor in tensors.items()}
+class FSDPState:
+    """The wrapper through which a sharded module enters its unit."""
+
+    def __init__(self, unit: FSDPParamGroup) -> None:
+        self.unit = unit
+        self.is_running = False
+
+    def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+        if self.is_running:  # the call has led to forward
+            return call(*args, **kwargs)
+        untraced = self.unit.platform.autograd.untraced
+        frame = untraced(_Frame, self, args, kwargs)
+        try:
+            output = call(*frame.args, **frame.kwargs)
+        except BaseException:
+            untraced(frame.close, True)
+            raise
+        return untraced(frame.finish, output)
 
 
-def load_full_state_dict(model: Module, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
-    """Fill a model, sharded or not, from whole tensors or arrays that every rank has.
-
-    What is missing, extra or of another shape is listed before anything changes. Without `strict`, only the last
-    is an error. One name of a tied weight is enough.
-    """
-    memory = platform_for(model).memory
-    tensors = _tensors(model)
-    given = {id(tensor): name for name, tensor in tensors.items() if name in state_dict}
-    problems = []
-    if strict:
-        problems += [f"'{name}' is missing" for name, tensor in tensors.items() if id(tensor) not in given]
-        problems += [f"'{name}' is not in the model" for name in state_dict if name not in tensors]
-    for name in given.values():
-        value, layout = state_dict[name], layout_of(tensors[name])
-        shape = layout.shape if layout else tuple(tensors[name].shape)
-        if not (memory.is_tensor(value) or isinstance(value, (np.ndarray, DTensor))):
-            problems.append(f"'{name}' is a {type(value).__name__}, not a tensor or an array")
-        elif tuple(value.shape) != shape:
-            problems.append(f"'{name}' has shape {tuple(value.shape)}, not {shape}")
-    if problems:
-        more = f"; and {len(problems) - 20} more" if len(problems) > 20 else ""
-        raise ValueError(f"The state does not fit the model, which is unchanged: {'; '.join(problems[:20])}{more}.")
-    for name in given.values():
-        value = state_dict[name]
-        load_value(tensors[name], memory.from_numpy(value, "cpu") if isinstance(value, np.ndarray) else value)
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+        self.lingering: dict[FSDPParamGroup, Call] = {}  # units of several modules, not all of which have run
 
 
-def _tensors(model: Module) -> dict[str, Tensor]:
-    modules = get_platform().modules
-    return {
-        join_names(path, name): tensor
-        for path, module in named_modules(modules, model, repeats=True)
-        for table in (modules.parameter_table(module), modules.buffer_table(module))
-        for name, tensor in table.items()
-        if tensor is not None and name not in modules.transient_buffers(module)
-    }
+_stack = _Stack()
+
+
+class _Frame:
+    """One running call of a sharded module. It closes the units that were opened on its behalf."""
+
+    def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
+        unit, frames = state.unit, _stack.frames
+        self.args, self.kwargs = _cast(unit, (args, kwargs), unit.options.input_dtype)
+        self.forward: Forward = frames[-1].forward if frames else Forward(unit.family, unit)
+        self._state = state
+        self._calls: list[Call] = []
+        self._hook: AbstractContextManager[object] | None = None
+        frames.append(self)
+        state.is_running = True
+        try:
+            if unit in _stack.lingering:
+                self._calls.append(_stack.lingering.pop(unit))
+            for needed in (*unit.tied_groups, unit):
+                self.open(needed)
+            autograd = unit.platform.autograd
+            # Our hook would hide one that is already active: an outer frame's, or that of a recompute.
+            if any(call.regathers for call in self._calls) and not autograd.is_swapping():
+                self._hook = autograd.swap_saved(self.forward.swap)
+                self._hook.__enter__()
+        except BaseException:
+            self.close(True)
+            raise
+
+    def open(self, unit: FSDPParamGroup) -> None:
+        if unit.scope:
+            unit.scope.link()
+        if unit.parameters and not unit.unsharded.is_open:
+            self._calls.append(self.forward.pre_forward(unit, self._inputs_need_gradients))
+
+    def finish(self, output: object) -> object:
+        self.close(False)
+        return _cast(self._state.unit, output, self._state.unit.options.output_dtype)
+
+    def close(self, failed: bool) -> None:
+        unit, calls, frames = self._state.unit, self._calls, _stack.frames
+        self._state.is_running = False
+        frames.pop()
+        if self._hook:
+            self._hook.__exit__(None, None, None)
+        if len(unit.modules) > 1 and not failed:
+            for call in [call for call in calls if call.unit is unit]:
+                call.modules_to_run -= 1
+                if call.modules_to_run:
+                    _stack.lingering[unit] = call
+                    calls.remove(call)
+        while _stack.lingering and not frames:
+            calls.append(_stack.lingering.popitem()[1])
+        try:
+            while calls:
+                self.forward.post_forward(calls.pop(), failed=failed)
+        finally:
+            while calls:
+                self.forward.post_forward(calls.pop(), failed=True)
+        if failed and unit.scope:
+            unit.scope.unlink()
+        if not (failed or frames):
+            self.forward.end()
+
+    def _inputs_need_gradients(self) -> bool:
+        return any(map(self._state.unit.platform.autograd.requires_grad, tree_leaves((self.args, self.kwargs))))
+
+
+def look_up(parameter: FSDPParam) -> Tensor:
+    """What `module.weight` gives while its unit is closed: the whole weight if we can gather it, else the shard."""
+    unit = group_of(parameter)
+    autograd = unit.platform.autograd
+    if not (_stack.frames or unit.unsharded.for_user or unit.unsharded.is_open or autograd.backward_id() is not None):
+        autograd.untraced(_refuse_lone_call, parameter)
+        return parameter.shard
+    weight: Tensor = autograd.untraced(_whole_weight, parameter)
+    return weight
+
+
+def _refuse_lone_call(parameter: FSDPParam) -> None:
+    """A part of a unit, called alone, would compute with shards. A hook on each part would slow every forward."""
+    unit, frame = group_of(parameter), inspect.currentframe()
+    names = ("forward", unit.platform.modules.forward_name)
+    for _ in range(_CALLERS):
+        if frame is None:
+            return
+        if frame.f_code.co_name in names:
+            module = frame.f_locals.get("self")
+            if any(attributes is getattr(module, "__dict__", None) for attributes, _, _ in unit.unsharded.sites):
+                raise RuntimeError(
+                    f"This {type(module).__name__} was called outside every sharded forward, where '{parameter.name}' "
+                    f"of {unit.options.label} is only this rank's shard. Apply fully_shard to it too, call it "
+                    "inside `with gathered(model):`, or name the method that calls it to register_fsdp_forward_method."
+                )
+        frame = frame.f_back
+
+
+def _whole_weight(parameter: FSDPParam) -> Tensor:
+    unit = group_of(parameter)
+    if _stack.frames:
+        _stack.frames[-1].open(unit)
+    elif unit.scope:
+        unit.scope.link()
+    index = unit.parameters.index(parameter)
+    if unit.unsharded.is_open:
+        return next(cast(Tensor, attributes[name]) for attributes, name, at in unit.unsharded.sites if at == index)
+    backward = current_backward()
+    if not unit.platform.autograd.is_recording():
+        if held := unit.unsharded.for_user:
+            return held.weights()[index]
+        return (backward.hold(unit).weights if backward else unit.params.shards)[index]
+    # A recompute inside a unit, or a use after `unshard`: no frame will close this call.
+    if not (weights := (kept := unit.unsharded.for_backward) and kept.recorded):
+        forward = Forward([unit])
+        call = forward.pre_forward(unit)
+        weights = call.weights
+        forward.post_forward(call)
+        if backward:
+            backward.hold(unit).recorded = weights
+    return weights[index]
+
+
+def _cast(unit: FSDPParamGroup, value: V, dtype: str | None) -> V:
+    if dtype is None:
+        return value
+    memory, ops = unit.platform.memory, unit.platform.ops
+    return tree_map(lambda t: ops.cast(t, dtype) if memory.dtype_name(t) in FLOAT_DTYPES else t, value)

@@ -1,4 +1,4 @@
-"""Optimizers that do the same maths on both frameworks."""
+"""Optimizers, clipping and loss scaling that do the same maths on both frameworks."""
 
 from hyper_parallel.optim.adamw import AdamW
 

@@ -6,12 +6,21 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from hyper_parallel.core.grads import clear_gradient, stored_gradients
+from hyper_parallel.core.optimizer import Optimizer
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.api.ops import AdamWStep
+from hyper_parallel.platform.api.training_state import (
+    ADAM_KEYS,
+    GroupInfo,
+    OptimizerAccess,
+    ParameterState,
+    numeric_options,
+)
 
 
-class AdamW:
+class AdamW(Optimizer):
     """Adam with decoupled weight decay, for plain and sharded parameters of either framework.
 
     It takes parameters, or groups of them as in torch: `{"params": [...], "weight_decay": 0.0}`. Moments are float32
@@ -71,23 +80,17 @@ class AdamW:
                     state["step"] = number
 
     def zero_grad(self) -> None:
-        modules = get_platform().modules
         for parameter in self.parameters:
-            modules.set_grad(parameter, None)
-            if getattr(parameter, "main_grad", None) is not None:
-                setattr(parameter, "main_grad", None)  # noqa: B010
+            clear_gradient(parameter)
+
+    def _access(self) -> OptimizerAccess[Tensor]:
+        return _Access(self)
 
     def _gradients(self, grads: Sequence[Tensor | None] | None) -> list[Tensor | None]:
         """Checked before anything changes: the kernels trust the shapes."""
         platform, parameters = get_platform(), self.parameters
         if grads is None:
-            main = [getattr(parameter, "main_grad", None) for parameter in parameters]
-            if not platform.modules.stores_gradients and all(grad is None for grad in main):
-                raise ValueError(
-                    f"{platform.name} keeps no gradients on parameters. Pass those that value_and_grad returned: "
-                    "optimizer.step(grads)."
-                )
-            grads = [platform.modules.grad(p) if grad is None else grad for p, grad in zip(parameters, main)]
+            grads = stored_gradients(parameters, "Pass those that value_and_grad returned: optimizer.step(grads).")
         if len(grads) != len(parameters):
             raise ValueError(
                 f"AdamW has {len(parameters)} parameters but got {len(grads)} gradients. Pass one for each of "
@@ -125,3 +128,33 @@ def _settings(group: Mapping[str, Any], number: int) -> AdamWStep:
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"AdamW's betas must be two numbers, each at least 0 and under 1, not {betas!r}.")
     return AdamWStep(number, group["lr"], betas[0], betas[1], group["eps"], group["weight_decay"])
+
+
+class _Access:
+    kind = "adam"
+
+    def __init__(self, optimizer: AdamW) -> None:
+        self._optimizer, self._memory = optimizer, get_platform().memory
+
+    def groups(self) -> list[tuple[list[Tensor], GroupInfo]]:
+        return [
+            (list(group["params"]), GroupInfo(numeric_options(group, self._memory.is_tensor), ADAM_KEYS))
+            for group in self._optimizer.param_groups
+        ]
+
+    def set_options(self, group: int, options: Mapping[str, Any]) -> None:
+        self._optimizer.param_groups[group].update(options)
+
+    def state(self, parameter: Tensor) -> ParameterState[Tensor]:
+        state = dict(self._optimizer.state.get(id(parameter), {}))
+        scalars = {"step": float(state.pop("step"))} if state else {}
+        return ParameterState(state, scalars)
+
+    def state_dtype(self, parameter: Tensor) -> str | None:
+        return "float64" if self._memory.dtype_name(parameter) == "float64" else "float32"
+
+    def restore(self, states: list[tuple[Tensor, ParameterState[Tensor]]]) -> None:
+        for parameter, state in states:
+            self._optimizer.state.pop(id(parameter), None)
+            if state.tensors:
+                self._optimizer.state[id(parameter)] = {"step": int(state.scalars.get("step", 0)), **state.tensors}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from hyper_parallel.dtensor.holding import HeldWeights, HoldsWeights
+from hyper_parallel.core.grads import accumulate, hold_gradient
+from hyper_parallel.core.params import HeldWeights, HoldsWeights
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform.api import Module, Platform, Tensor
 from hyper_parallel.transport.arrays import HALF_DTYPES
@@ -34,23 +36,20 @@ class GradientSums:
     """Gradients of 16-bit weights are summed in float32, except where the framework adds them to `.grad` itself."""
 
     def __init__(self, stages: Sequence[PipelineStage], parameters: list[list[Tensor]], held: list[HeldWeights]):
-        self._platform, self._stages, self._held = stages[0].platform, stages, held
-        self._parameters = parameters
+        self._platform, self._held, self._parameters = stages[0].platform, held, parameters
         stand_ins = {id(shard): weight for group in held for shard, weight in zip(group.shards, group.weights)}
         self.leaves = {
             stage.stage_index: [stand_ins.get(id(parameter), parameter) for parameter in own]
             for stage, own in zip(stages, parameters)
         }
-        self._sums: dict[int, Tensor] = {}
-        self._borrowed: set[int] = set()  # sums that are still the tensor which backward gave, perhaps to others too
+        self._sums: dict[int, Tensor | None] = {}
         dtype_name = self._platform.memory.dtype_name
         halves = {id(weight) for weight in stand_ins.values() if dtype_name(weight) in HALF_DTYPES}
         self._to_widen = {stage: [w for w in leaves if id(w) in halves] for stage, leaves in self.leaves.items()}
 
     def add(self, stage_index: int, grads: Sequence[Tensor | None]) -> None:
         """After each backward pass, with what it returned."""
-        for leaf, grad in zip(self.leaves[stage_index], grads):
-            self._add(leaf, grad)
+        accumulate(self._sums, dict(zip(map(id, self.leaves[stage_index]), grads)))
         self._collect(self._to_widen[stage_index])
 
     def deliver(self) -> None:
@@ -60,32 +59,13 @@ class GradientSums:
             self._collect(group.weights)
             reduced = group.reduce([totals.pop(id(weight), None) for weight in group.weights])
             totals.update({id(shard): grad for shard, grad in zip(group.shards, reduced) if grad is not None})
-        if self._platform.modules.stores_gradients:
-            return
-        memory, cast = self._platform.memory, self._platform.ops.cast
-        for stage, parameters in zip(self._stages, self._parameters):
-            for parameter in parameters:
-                if (grad := totals.pop(id(parameter), None)) is not None:
-                    if (earlier := stage.gradients.get(id(parameter))) is not None:
-                        grad = self._widened(grad) + self._widened(earlier)
-                    elif id(parameter) in self._borrowed:
-                        grad = memory.copy(grad)  # clipping scales in place
-                    stage.gradients[id(parameter)] = memory.contiguous(cast(grad, memory.dtype_name(parameter)))
+        for parameter in itertools.chain(*self._parameters):
+            if (grad := totals.pop(id(parameter), None)) is not None:
+                hold_gradient(parameter, grad)
 
     def _collect(self, leaves: Sequence[Tensor]) -> None:
         modules = self._platform.modules
         for leaf in leaves:
             if (grad := modules.grad(leaf)) is not None:
-                self._add(leaf, grad)
+                accumulate(self._sums, {id(leaf): grad})
                 modules.set_grad(leaf, None)
-
-    def _add(self, leaf: Tensor, grad: Tensor | None) -> None:
-        if grad is None:
-            return
-        grad, total = self._widened(grad), self._sums.get(id(leaf))
-        self._sums[id(leaf)] = grad if total is None else total + grad
-        (self._borrowed.add if total is None else self._borrowed.discard)(id(leaf))
-
-    def _widened(self, grad: Tensor) -> Tensor:
-        is_half = self._platform.memory.dtype_name(grad) in HALF_DTYPES
-        return self._platform.ops.cast(grad, "float32") if is_half else grad

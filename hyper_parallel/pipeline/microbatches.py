@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.platform.api import Platform, Tensor
-from hyper_parallel.platform.common.tree import map_tensors
+from hyper_parallel.platform.common.tree import tree_map
 
 
 class Microbatches(list[Any]):
@@ -34,7 +34,7 @@ def split(platform: Platform, value: Any, dim: int | None, count: int, name: str
         run = even_run(tensor.shape[dim], count, index)
         return platform.ops.narrow(tensor, dim, run.start, len(run))
 
-    return [map_tensors(platform.memory, functools.partial(piece, index), value) for index in range(count)]
+    return [tree_map(functools.partial(piece, index), value) for index in range(count)]
 
 
 def even_run(length: int, parts: int, index: int) -> range:
@@ -49,17 +49,6 @@ def chunk_dim(spec: object) -> int | None:
     if dim is None or type(dim) is int:
         return dim
     raise TypeError(f"A chunk spec is the dim to cut along, or None to pass the value whole, not {spec!r}.")
-
-
-def tensors_in(platform: Platform, value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(platform.memory, collect, value)
-    return found
 
 
 def merge(platform: Platform, values: Sequence[Any]) -> Any:

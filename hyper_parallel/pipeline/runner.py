@@ -13,12 +13,11 @@ import numpy as np
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, PASSES, WEIGHT_GRAD, Action, Message
 from hyper_parallel.pipeline.gradients import GradientSums
-from hyper_parallel.pipeline.microbatches import tensors_in
 from hyper_parallel.pipeline.program import Instruction, Receive, Send
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.pipeline.wire import Parcel, Spec, Wire
 from hyper_parallel.platform.api import Memory, Tensor
-from hyper_parallel.platform.common.tree import map_tensors
+from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES
 
@@ -162,7 +161,7 @@ class Runner:
 
     def _finish(self, output: Any, auxiliary: Tensor | None, microbatch: int) -> list[Tensor | None]:
         if self._keep_outputs:
-            self.outputs[microbatch] = map_tensors(self._platform.memory, self._platform.memory.alias, output)
+            self.outputs[microbatch] = tree_map(self._platform.memory.alias, output)
         if self._loss_fn is None:
             return []
         loss = self._scalar(self._loss_fn(output, self._batch.targets[microbatch]), "loss_fn")
@@ -170,7 +169,7 @@ class Runner:
         self.losses[microbatch] = self._platform.memory.alias(loss)
         # The mean over no tokens is NaN, and so is zero times its gradient. Such a backward starts behind the loss.
         # It is not left out: other ranks may wait for it in a collective.
-        return [loss] if self._batch.weights[microbatch] else [*tensors_in(self._platform, output), auxiliary]
+        return [loss] if self._batch.weights[microbatch] else [*tree_leaves(output), auxiliary]
 
     def _backward(self, stage: PipelineStage, microbatch: int, whole: bool) -> None:
         assert self._sums

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
-from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split, tensors_in
+from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split
 from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.program import lower
 from hyper_parallel.pipeline.runner import Batch, PipelineError, Runner, stopping_all_ranks
@@ -19,6 +20,7 @@ from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.pipeline.ties import Ties
 from hyper_parallel.pipeline.wire import Wire
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.tree import tree_leaves
 
 Stages = PipelineStage | Sequence[PipelineStage]
 
@@ -118,11 +120,11 @@ class PipelineSchedule:
 
     def parameters(self) -> list[Tensor]:
         """The trainable parameters of this rank's stages, in order, and each once."""
-        return [parameter for _, parameter in self._owners()]
+        return list({id(parameter): parameter for stage in self.stages for parameter in stage.parameters()}.values())
 
     def take_gradients(self) -> tuple[Tensor | None, ...]:
         """Like `PipelineStage.take_gradients`, for `parameters()`."""
-        return tuple(stage.take_gradient(parameter) for stage, parameter in self._owners())
+        return tuple(map(take_gradient, self.parameters()))
 
     def _run(
         self,
@@ -167,7 +169,7 @@ class PipelineSchedule:
         whole = {
             key: 0
             for key, value in kwargs.items()
-            if key not in self._kwarg_dims and not isinstance(value, Microbatches) and tensors_in(self._platform, value)
+            if key not in self._kwarg_dims and not isinstance(value, Microbatches) and tree_leaves(value)
         }
         hint = f"\nKeyword arguments reach each micro-batch whole. To cut them, pass kwargs_chunk_spec={whole}."
         return hint if whole and self.n_microbatches > 1 else ""
@@ -199,18 +201,10 @@ class PipelineSchedule:
         if not self.scale_grads:
             return [1.0] * count
         rows = [
-            next((tensor.shape[0] for tensor in tensors_in(self._platform, target) if tensor.ndim), 1)
-            for target in cut_targets
+            next((tensor.shape[0] for tensor in tree_leaves(target) if tensor.ndim), 1) for target in cut_targets
         ] or [1] * count
         total = sum(rows)
         return [row / total for row in rows]
-
-    def _owners(self) -> list[tuple[PipelineStage, Tensor]]:
-        found: dict[int, tuple[PipelineStage, Tensor]] = {}
-        for stage in self.stages:
-            for parameter in stage.parameters():
-                found.setdefault(id(parameter), (stage, parameter))
-        return list(found.values())
 
     def _check_fit(self) -> None:
         plan, group, num_stages = self.plan, self._group, self.stages[0].num_stages

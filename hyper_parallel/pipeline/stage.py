@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import platform_for
 from hyper_parallel.platform.api import Group, Module, Tensor
@@ -51,8 +52,6 @@ class PipelineStage:
         self.tied_weights, self.auxiliary_loss = dict(tied_weights or {}), auxiliary_loss
         self.group = self._find_group(group, device)
         self.tied_parameters()
-        # Where the framework keeps no gradient on a parameter, it waits here, by the parameter's id.
-        self.gradients: dict[int, Tensor] = {}
 
     @property
     def is_first(self) -> bool:
@@ -75,14 +74,7 @@ class PipelineStage:
         return tuple(map(self.take_gradient, self.parameters()))
 
     def take_gradient(self, parameter: Tensor) -> Tensor | None:
-        modules, memory = self.platform.modules, self.platform.memory
-        grad = self.gradients.pop(id(parameter), None)
-        if modules.stores_gradients:
-            grad = modules.grad(parameter)
-            modules.set_grad(parameter, None)
-        elif grad is None:
-            grad = memory.zeros(parameter.shape, memory.dtype_name(parameter), memory.device_of(parameter))
-        return grad
+        return take_gradient(parameter)
 
     def tied_parameters(self) -> dict[str, Tensor]:
         """By label. They are looked up anew, since sharding may replace a parameter."""

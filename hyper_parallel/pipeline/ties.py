@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
+from hyper_parallel.core.grads import changing_gradients, gradient_places, hold_gradient, store_gradient
+from hyper_parallel.core.params import write_part
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.writing import BEFORE_WRITE
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.collectives import zeros_like
 
 MOST_TIES = 255  # on one rank
 
@@ -61,9 +63,7 @@ class Ties:
         for label, _, parameter, mesh in () if self._are_equal else self._ties:
             own = memory.copy(parameter, mesh.device_type)
             (values,) = mesh.get_group().broadcast([own], 0, f"copying the tied weight {label!r}")()
-            for prepare in BEFORE_WRITE:
-                prepare(parameter)
-            memory.write(parameter, values)
+            write_part(parameter, values)
         self._are_equal = True
 
     def before_step(self) -> None:
@@ -71,43 +71,28 @@ class Ties:
         for tie in self._ties:
             if tie.stage.tied_parameters()[tie.label] is not tie.parameter:
                 raise RuntimeError(f"The tied weight {tie.label!r} was replaced. Make the schedule after sharding.")
-            if tie.mesh.get_local_rank() and (grads := self._gradients(tie)):
-                self._overwrite(tie, grads, self._zeros_like(grads[0]))
+            if tie.mesh.get_local_rank() and (grads := gradient_places(tie.parameter)):
+                self._overwrite(tie, grads, zeros_like(grads[0]))
 
     def sum_gradients(self) -> None:
         """After sharded gradients were reduced, so that the copies get the same bits."""
-        memory, modules = self._platform.memory, self._platform.modules
+        memory = self._platform.memory
         for tie in self._ties:
-            label, stage, parameter, mesh = tie
+            label, _, parameter, mesh = tie
             if not self._platform.autograd.requires_grad(parameter):
                 continue
-            if not (grads := self._gradients(tie)):
-                grads = [self._zeros_like(parameter)]
-                modules.set_grad(parameter, grads[0])
-                if not modules.stores_gradients:
-                    stage.gradients[id(parameter)] = grads[0]
+            if not gradient_places(parameter):
+                store_gradient(parameter, zeros := zeros_like(parameter))
+                hold_gradient(parameter, zeros)
+            grads = gradient_places(parameter)
             is_there = memory.device_of(grads[0]) == mesh.device_type
             own = memory.alias(grads[0]) if is_there else memory.copy(grads[0], mesh.device_type)
             self._overwrite(tie, grads, mesh.get_group().all_reduce([own], f"summing the gradient of {label!r}")()[0])
 
-    def _gradients(self, tie: _Tie) -> list[Tensor]:
-        """The contiguous tensors in which the user will find it, the most exact first."""
-        memory, modules = self._platform.memory, self._platform.modules
-        if (grad := modules.grad(tie.parameter)) is not None and not memory.is_contiguous(grad):
-            modules.set_grad(tie.parameter, grad := memory.contiguous(grad))
-        places = getattr(tie.parameter, "main_grad", None), grad, tie.stage.gradients.get(id(tie.parameter))
-        return list({id(tensor): tensor for tensor in places if tensor is not None}.values())
-
     def _overwrite(self, tie: _Tie, grads: Sequence[Tensor], values: Tensor) -> None:
-        main_grad = getattr(tie.parameter, "main_grad", None)
-        for grad in grads:
-            self._platform.memory.write(grad, values)
-        if main_grad is not None:  # a write to `.grad` would otherwise count as newer
-            cast(Any, tie.parameter).main_grad = main_grad
-
-    def _zeros_like(self, tensor: Tensor) -> Tensor:
-        memory = self._platform.memory
-        return memory.zeros(tuple(tensor.shape), memory.dtype_name(tensor), memory.device_of(tensor))
+        with changing_gradients([tie.parameter]):
+            for grad in grads:
+                self._platform.memory.write(grad, values)
 
     def _description(self, parameter: Tensor) -> str:
         layout, platform = _layout(parameter), self._platform

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from hyper_parallel.platform.api import Module, Platform, Tensor
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.backend import changed_in_place
-from hyper_parallel.recompute.nests import tensors_in
+from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.recompute.selective import KeptLayer
 from hyper_parallel.recompute.state import Inputs, State
 
@@ -77,7 +77,7 @@ class Frame:
         self.state.after_forward()
         if not first.replaying:
             trigger = _Trigger(self)
-            for tensor in tensors_in(platform, output):
+            for tensor in tree_leaves(output, into_objects=2):
                 if not self.inputs.includes(tensor):
                     platform.autograd.before_backward(tensor, trigger)
         return output

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+from hyper_parallel.core.wrap import Method, Wrapper
 from hyper_parallel.platform.api import Module
 
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
@@ -37,14 +37,14 @@ def is_on(module: Module) -> bool:
     return bool(vars(module).get(_FLAG))
 
 
-def route(module: Module, run: Callable[..., Any] | None) -> None:
-    """Have a layer call `run(function, args, kwargs)` in place of torch's checkpoint, or neither."""
+def route(module: Module, run: Wrapper | None) -> None:
+    """Have a layer call this wrapper in place of torch's checkpoint, or neither."""
     vars(module)[_FLAG] = run is not None
     if run is not None:
-        vars(module)[_FUNCTION] = functools.partial(_call, run)
+        vars(module)[_FUNCTION] = functools.partial(_call, run, module)
 
 
-def _call(run: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(run: Wrapper, module: Module, function: Method, /, *args: object, **kwargs: object) -> object:
     if isinstance(function, functools.partial):  # a layer binds its keyword arguments, which are inputs too
         function, kwargs = functools.partial(function.func, *function.args), {**function.keywords, **kwargs}
-    return run(function, args, kwargs)
+    return run(module, function, *args, **kwargs)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
-from hyper_parallel.recompute.nests import tensors_in
 
 
 def costly_layers(platform: Platform, block: Module) -> Iterator[Module]:
@@ -81,4 +81,4 @@ class KeptLayer:
     def _operands(self, module: Module, arguments: Any) -> list[Tensor]:
         # By attribute: that gives the whole weight of a sharded module.
         weights = [getattr(module, key) for key in list(self._platform.modules.parameter_table(module))]
-        return list(tensors_in(self._platform, (arguments, weights)))
+        return tree_leaves((arguments, weights), into_objects=2)

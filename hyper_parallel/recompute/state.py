@@ -12,8 +12,8 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform.api import Module, Platform, Tensor
 from hyper_parallel.platform.api.device import OffloadedTensor
 from hyper_parallel.platform.common import replay
+from hyper_parallel.platform.common.tree import tree_map
 from hyper_parallel.platform.common.walk import join_names, named_modules
-from hyper_parallel.recompute.nests import rebuild
 
 # Kernels such as BatchNorm's write without telling the version counter, so state up to this size is always copied.
 ALWAYS_COPIED = 1 << 16
@@ -59,15 +59,13 @@ class Inputs:
         self._tensors: dict[int, _Input] = {}
         self._earlier = Inputs._last_swapped if swap else lambda: None
 
-        def keep(value: Any) -> Any:
-            if not platform.memory.is_tensor(value):
-                return value
+        def keep(value: Tensor) -> _Input:
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = _Input(platform, value, swap, self._earlier())
             return self._tensors[id(value)]
 
         # The containers are copies, so a replay that appends to a list does not reach the caller's.
-        self._arguments = rebuild(arguments, keep)
+        self._arguments = tree_map(keep, arguments, copies=True)
         if any(kept.offloaded for kept in self._tensors.values()):
             Inputs._last_swapped = weakref.ref(self)
 
@@ -87,7 +85,7 @@ class Inputs:
             for kept in earlier._tensors.values():
                 if kept.offloaded:
                     kept.offloaded.prefetch()
-        return rebuild(self._arguments, lambda value: tensors[id(value)] if isinstance(value, _Input) else value)
+        return tree_map(lambda kept: tensors[id(kept)], self._arguments, _Input, copies=True)
 
 
 class State:

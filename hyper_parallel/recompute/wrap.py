@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
+from hyper_parallel.core.wrap import (
+    Args,
+    Kwargs,
+    Method,
+    WrapSlot,
+    forward_name,
+    wrap_forward,
+    wrap_method,
+    wrappers_of,
+)
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module, Platform
 from hyper_parallel.platform.common import replay
@@ -17,7 +26,6 @@ from hyper_parallel.recompute.selective import costly_layers
 M = TypeVar("M")
 
 MODES = ("off", "full", "selective")
-_KEY = "_hyper_parallel_recompute"
 _LISTS = frozenset({"ModuleList", "ModuleDict", "CellList", "CellDict"})
 _CHAINS = frozenset({"Sequential", "SequentialCell"})
 
@@ -39,7 +47,7 @@ def checkpoint_wrapper(module: M, *, swap_inputs: bool = False, selective: bool 
     if hugging_face.is_layer(module):
         hugging_face.route(module, block)
     else:
-        _forward_of(platform, module).block = block
+        wrap_forward(module, block, WrapSlot.RECOMPUTE)
     return module
 
 
@@ -66,64 +74,36 @@ def apply_activation_checkpointing(model: M, mode: str = "full", *, swap_inputs:
 
 
 class _Block:
-    """Calls a function of a module under recompute."""
+    """The wrapper that calls a function of a module under recompute."""
 
-    def __init__(self, module: Module, swap_inputs: bool, selective: bool) -> None:
-        self.module, self.swap_inputs, self.selective = module, swap_inputs, selective
+    def __init__(self, swap_inputs: bool, selective: bool) -> None:
+        self.swap_inputs, self.selective = swap_inputs, selective
         self.steady: dict[str, bool] = {}
 
-    def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        platform = get_platform()
-        if not platform.autograd.is_recording():
-            return function(*args, **kwargs)
-        return platform.autograd.uncompiled(self._run, platform, function, args, kwargs)
+    def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+        autograd = get_platform().autograd
+        return (
+            autograd.uncompiled(self._run, module, call, args, kwargs)
+            if autograd.is_recording()
+            else call(*args, **kwargs)
+        )
 
-    def _run(self, platform: Platform, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return Frame(platform, self.module, function, self.selective).run(args, kwargs, self.swap_inputs, self.steady)
-
-
-class _Forward:
-    """A module's forward, set on the instance. It finds the class's late, since `fully_shard` changes the class."""
-
-    def __init__(self, module: Module, name: str) -> None:
-        self.module, self.name, self.own = module, name, vars(module).get(name)
-        self.block: _Block | None = None
-        self.costly = False
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or functools.partial(getattr(type(self.module), self.name), self.module)
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """MindSpore's `auto_mixed_precision` takes a forward apart as if it were a method."""
-
-        def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            return vars(module)[_KEY](*args, **kwargs)
-
-        return forward
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.block:
-            return self.block(self.__wrapped__, args, kwargs)
-        if self.costly and isinstance(run := replay.current_pass(), (FirstRun, Replay)):
-            return get_platform().autograd.uncompiled(run.layer, self.module, self.__wrapped__, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    def _run(self, module: Module, call: Method, args: Args, kwargs: Kwargs) -> object:
+        return Frame(get_platform(), module, call, self.selective).run(args, kwargs, self.swap_inputs, self.steady)
 
 
-def _forward_of(platform: Platform, module: Module) -> _Forward:
-    attributes, name = vars(module), platform.modules.forward_name
-    if _KEY not in attributes:
-        attributes[_KEY] = attributes[name] = _Forward(module, name)
-    forward: _Forward = attributes[_KEY]
-    return forward
+def _kept_layer(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+    if isinstance(run := replay.current_pass(), (FirstRun, Replay)):
+        return get_platform().autograd.uncompiled(run.layer, module, call, args, kwargs)
+    return call(*args, **kwargs)
 
 
 def _block(platform: Platform, module: Module, swap_inputs: bool, selective: bool) -> _Block:
     if selective:
         for layer in costly_layers(platform, module):
-            _forward_of(platform, layer).costly = True
-    return _Block(module, swap_inputs, selective)
+            if not wrappers_of(layer, WrapSlot.RECOMPUTE):
+                wrap_forward(layer, _kept_layer, WrapSlot.RECOMPUTE)
+    return _Block(swap_inputs, selective)
 
 
 def _use_switch(platform: Platform, model: Module, swap_inputs: bool, selective: bool) -> None:
@@ -142,14 +122,7 @@ def _turn_off(platform: Platform, model: Module) -> None:
             hugging_face.switch(module, False)
         elif hugging_face.is_layer(module):
             hugging_face.route(module, None)
-        attributes = vars(module)
-        if _KEY in attributes:
-            forward: _Forward = attributes[_KEY]
-            forward.block, forward.costly = None, False
-            if attributes.get(forward.name) is forward:  # otherwise a later wrapper calls it
-                del attributes[_KEY], attributes[forward.name]
-                if forward.own:
-                    attributes[forward.name] = forward.own
+        wrap_method(module, forward_name(module), None, WrapSlot.RECOMPUTE)
 
 
 def _blocks(platform: Platform, module: Module) -> Iterator[Module]:

@@ -1,6 +1,6 @@
 """Tensor parallelism: the ranks of a mesh share each layer's weights and work."""
 
-from hyper_parallel.dtensor.style import ParallelStyle
+from hyper_parallel.core.style import ParallelStyle
 from hyper_parallel.tensor_parallel.dropout import ParallelDropout
 from hyper_parallel.tensor_parallel.linear import ColwiseParallel, RowwiseParallel
 from hyper_parallel.tensor_parallel.parallelize import parallelize_module

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.errors import RankDivergenceError
@@ -16,7 +17,6 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.platform.common.replay import is_replaying
 from hyper_parallel.platform.common.walk import named_parameters
-from hyper_parallel.transport.arrays import Array
 
 SAMPLE = 1024  # elements of each parameter
 TOLERANCE = 1e-5  # of their mean size. Only kernels that sum in no fixed order need any
@@ -44,7 +44,11 @@ class DriftWatch:
 
     def _compare(self, root: Module) -> None:
         platform, ranks = get_platform(), self._mesh.get_group().ranks
-        samples = {name: _sample(p) for name, p in named_parameters(platform.modules, root) if self._is_replica(p)}
+        samples = {
+            name: fingerprint(p, count := min(SAMPLE, math.prod(platform.memory.shape_of(p))), count).astype(np.float32)
+            for name, p in named_parameters(platform.modules, root)
+            if self._is_replica(p)
+        }
         if not samples:
             return
         own = np.concatenate(list(samples.values()))
@@ -64,9 +68,3 @@ class DriftWatch:
         if layout is None or not layout.local_count or get_platform().memory.device_of(parameter) == "meta":
             return False
         return any(split.dim is None and split.mesh == self._mesh for split in layout.splits)
-
-
-def _sample(parameter: Tensor) -> Array:
-    memory = get_platform().memory
-    count = min(SAMPLE, math.prod(memory.shape_of(parameter)))
-    return memory.to_numpy(memory.alias(memory.contiguous(parameter), (count,))).astype(np.float32)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hyper_parallel.dtensor.dtensor import DTensor, broadcast
-from hyper_parallel.dtensor.intercept import arounds_of, intercept
+from hyper_parallel.core.style import Change, ParallelStyle, Site
+from hyper_parallel.core.wrap import wrap_forward, wrappers_of
+from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.parts import broadcast
 from hyper_parallel.dtensor.placements import Placement, Shard
-from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common import collectives
@@ -78,5 +79,5 @@ class _Guard:
 def guard_dropouts(root: Module, mesh: DeviceMesh) -> None:
     """They raise when they first drop something, because a later plan may still cover them."""
     for name, module in named_modules(get_platform().modules, root) if mesh.size() > 1 else ():
-        if is_dropout(module) and not any(isinstance(around, _Guard) for around in arounds_of(module)):
-            intercept(module, _Guard(name))
+        if is_dropout(module) and not any(isinstance(around, _Guard) for around in wrappers_of(module)):
+            wrap_forward(module, _Guard(name))

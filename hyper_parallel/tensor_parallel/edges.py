@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from hyper_parallel.core.wrap import wrap_forward, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
-from hyper_parallel.dtensor.intercept import arounds_of, intercept
 from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placement
@@ -137,8 +137,8 @@ def _whole(value: Placed, group: Group, label: str) -> Tensor:
 
 
 def share_inputs(parent: Module) -> None:
-    if _sharing not in arounds_of(parent):
-        intercept(parent, _sharing)
+    if _sharing not in wrappers_of(parent):
+        wrap_forward(parent, _sharing)
 
 
 def _sharing(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hyper_parallel import nn
-from hyper_parallel.dtensor.intercept import computes_as
-from hyper_parallel.dtensor.style import Site, whole_shape
+from hyper_parallel.core.style import Site, whole_shape
+from hyper_parallel.core.wrap import computes_as
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.modules import LayerFacts

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_parallel.dtensor.intercept import Around
+from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
+from hyper_parallel.core.wrap import Wrapper
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard
-from hyper_parallel.dtensor.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
 from hyper_parallel.platform.api.modules import LayerFacts
@@ -107,7 +107,7 @@ class ColwiseParallel(ParallelStyle):
 
         return Change(_with_bias(site, cut), around, finish)
 
-    def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Around:
+    def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
         size, finish = (
             whole_shape(site, facts.weight)[0],
             _finisher(site, facts, self.output_layout, self.use_local_output),
@@ -138,7 +138,7 @@ class RowwiseParallel(ParallelStyle):
         build = self._embedding if facts.kind == "embedding" else self._linear
         return Change({facts.weight: cut}, build(site, facts, cut))
 
-    def _linear(self, site: Site, facts: LayerFacts, cut: Cut) -> Around:
+    def _linear(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
         mesh, group, ops = site.mesh, site.mesh.get_group(), get_platform().ops
         source, target, name = self.input_layout or Shard(-1), self.output_layout, site.label
         label, result_label, own = f"the input of {name}", f"the output of {name}", cut.ranges[group.index]
@@ -168,7 +168,7 @@ class RowwiseParallel(ParallelStyle):
 
         return around
 
-    def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Around:
+    def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
         run, size = cut.ranges[site.mesh.get_local_rank()], cut.ranges[-1].stop
         look_up = _lookup(site, facts, self.input_layout or REPLICATE, run, size)
         finish = _finisher(site, facts, self.output_layout, self.use_local_output)
@@ -181,7 +181,7 @@ def _only(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else next(iter(kwargs.values()))
 
 
-def _lookup(site: Site, facts: LayerFacts, source: Placement, run: range, size: int) -> Around:
+def _lookup(site: Site, facts: LayerFacts, source: Placement, run: range, size: int) -> Wrapper:
     mesh, name, label = site.mesh, site.label, f"the input of {site.label}"
 
     def look_up(module: Module, value: object) -> Tensor:
@@ -191,7 +191,7 @@ def _lookup(site: Site, facts: LayerFacts, source: Placement, run: range, size: 
     return look_up
 
 
-def _finisher(site: Site, facts: LayerFacts, target: Placement, use_local: bool) -> Around:
+def _finisher(site: Site, facts: LayerFacts, target: Placement, use_local: bool) -> Wrapper:
     """What takes a layer's result to its output: the plan's layout, then the layer's own activation."""
     mesh, group, label = site.mesh, site.mesh.get_group(), f"the output of {site.label}"
 

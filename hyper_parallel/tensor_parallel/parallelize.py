@@ -7,10 +7,10 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from hyper_parallel.dtensor.guarding import guard_split
-from hyper_parallel.dtensor.intercept import intercept
+from hyper_parallel.core.guards import guard_split
+from hyper_parallel.core.style import Change, ParallelStyle, Site
+from hyper_parallel.core.wrap import wrap_forward
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.walk import named_modules
@@ -50,11 +50,11 @@ def parallelize_module(
     # A layer that is computed from its parts never calls what it replaces, so those go innermost.
     for site, change in sorted(changes, key=lambda pair: not pair[1].cuts):
         if change.around is not None:
-            intercept(site.module, change.around)
+            wrap_forward(site.module, change.around)
     keep_layers_called(module, [site.name for site, _ in changes])
     watched = next((site.module for site, change in changes if change.around is not None), None)
     if replicate and watched is not None and device_mesh.size() > 1:
-        intercept(watched, DriftWatch(module, device_mesh))
+        wrap_forward(watched, DriftWatch(module, device_mesh))
     if places:
         guard_split(module)
     for _, change in changes:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from hyper_parallel.dtensor.dtensor import broadcast
-from hyper_parallel.dtensor.layout import Layout, Split, layout_of, set_layout
+from hyper_parallel.core.params import replace_parameter, shard_parameter
+from hyper_parallel.core.state_dict import named_tensors
+from hyper_parallel.core.style import Change, Cut, Site
+from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.style import Change, Cut, Site
+from hyper_parallel.dtensor.parts import broadcast
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
-from hyper_parallel.platform.common.walk import join_names, named_modules
 
 # Where cutting makes a new parameter, the old one points to it: a tie may lie outside the module being planned.
 _SUCCESSOR = "_hyper_parallel_successor"
@@ -49,25 +50,18 @@ def check_cuts(root: Module, mesh: DeviceMesh, changes: Sequence[tuple[Site, Cha
 
 
 def place_parameters(root: Module, mesh: DeviceMesh, cuts: dict[int, Cut], replicate: bool, source: int | None) -> None:
-    modules = get_platform().modules
-    for _, module, key, parameter in list(_slots(root)):
+    for _, module, key, parameter in _slots(root):
         cut, current = cuts.get(id(parameter)), _current(parameter)
         layout = layout_of(current)
         if cut is not None and _cut_of(layout) is None:
             current = _cut(current, mesh, cut, source if layout is None else None)
         elif layout is None and replicate:
             _replicate(current, mesh, source)
-        modules.parameter_table(module)[key] = current
-        if key in vars(module):
-            vars(module)[key] = current
+        replace_parameter(module, key, current)
 
 
-def _slots(root: Module) -> Iterator[tuple[str, Module, str, Tensor]]:
-    modules = get_platform().modules
-    for prefix, module in named_modules(modules, root):
-        for key, parameter in modules.parameter_table(module).items():
-            if parameter is not None:
-                yield join_names(prefix, key), module, key, _current(parameter)
+def _slots(root: Module) -> list[tuple[str, Module, str, Tensor]]:
+    return [(one.name, one.module, one.key, _current(one.tensor)) for one in named_tensors(root) if one.is_parameter]
 
 
 def _current(parameter: Tensor) -> Tensor:
@@ -81,31 +75,17 @@ def _cut_of(layout: Layout | None) -> Cut | None:
 
 
 def _cut(parameter: Tensor, mesh: DeviceMesh, cut: Cut, source: int | None) -> Tensor:
-    platform = get_platform()
-    memory = platform.memory
-    layout = Layout(tuple(parameter.shape), (Split(mesh, *cut),))
-    if memory.device_of(parameter) == "meta":
-        part = memory.zeros(layout.local_shape, memory.dtype_name(parameter), "meta")
-    else:
-        part = layout.cut(_from_source(parameter, mesh, source))
-    new = platform.modules.reshaped_parameter(parameter, part)
-    set_layout(new, layout)
+    device, doing = get_platform().memory.device_of(parameter), "splitting a parameter"
+    new = shard_parameter(
+        parameter, lambda old: Layout(old.shape).split(mesh, *cut), doing, source=source, device=device
+    )
     if new is not parameter:
         vars(parameter)[_SUCCESSOR] = new
     return new
 
 
 def _replicate(parameter: Tensor, mesh: DeviceMesh, source: int | None) -> None:
-    platform = get_platform()
-    if source is not None and mesh.size() > 1 and platform.memory.device_of(parameter) != "meta":
-        platform.modules.set_data(parameter, platform.memory.copy(_from_source(parameter, mesh, source)))
-    set_layout(parameter, Layout(tuple(parameter.shape)).replicated(mesh))
-
-
-def _from_source(parameter: Tensor, mesh: DeviceMesh, source: int | None) -> Tensor:
-    memory = get_platform().memory
-    if source is None:
-        return parameter
-    if (device := memory.device_of(parameter)) == mesh.device_type:
-        return broadcast(parameter, [mesh], source)
-    return memory.copy(broadcast(memory.copy(parameter, mesh.device_type), [mesh], source), device)
+    platform, layout = get_platform(), Layout(tuple(parameter.shape)).replicated(mesh)
+    if source is not None and mesh.size() > 1 and (device := platform.memory.device_of(parameter)) != "meta":
+        platform.modules.set_data(parameter, platform.memory.copy(broadcast(parameter, [mesh], source), device))
+    set_layout(parameter, layout)

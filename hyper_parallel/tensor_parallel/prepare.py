@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Placement, Shard, checked_placement
-from hyper_parallel.dtensor.style import Change, ParallelStyle, Site
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.collectives import with_summed_gradients

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hyper_parallel.checkpoint.council import Council
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
@@ -33,7 +33,7 @@ class Record(contextlib.ExitStack):
         self._files: RunFiles | None = None
         self._viewers: list[Callable[[Row], None]] = []
         try:
-            Council("opening the run's files").on_first(lambda: self._open(steps_done, has_steps))
+            ObjectCollectives("opening the run's files").on_first(lambda: self._open(steps_done, has_steps))
         except ValueError as error:
             self.close()
             raise UsageError(str(error)) from None

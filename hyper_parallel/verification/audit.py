@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.checkpoint.council import Council
-from hyper_parallel.checkpoint.holdings import Held, Models, holdings, parts_of, values_of
-from hyper_parallel.checkpoint.optimizers import _access, as_list
+from hyper_parallel.checkpoint.holdings import Held, Models, holdings, parts_of
+from hyper_parallel.checkpoint.optimizers import as_list
+from hyper_parallel.core.objects import ObjectCollectives
+from hyper_parallel.core.optimizer import optimizer_access
+from hyper_parallel.core.replicas import fingerprint
+from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform import get_platform
@@ -69,7 +72,7 @@ class FirstStepAudit:
 
     def __init__(self, model: Models, optimizer: object, *, pp_mesh: DeviceMesh | None = None) -> None:
         self._model, self._held, self._pp_mesh = model, holdings(model), pp_mesh
-        self._optimizers = [_access(each) for each in as_list(optimizer)]
+        self._optimizers = [optimizer_access(each) for each in as_list(optimizer)]
         self._owners = {
             id(parameter): (number, parameter)
             for number, each in enumerate(self._optimizers)
@@ -80,14 +83,14 @@ class FirstStepAudit:
         self._before = list(map(_sketch, self._weights))
         self._may_idle, self._has_waited, self.done = self._rate_may_be_zero(), False, False
         faults = {
-            _META: list(_on_meta(model)),
+            _META: _on_meta(model),
             _NOT_FINITE_BEFORE: self._not_finite(self._before),
             _UNOWNED: [held.name for held in self._trainable() if id(held.tensor) not in self._owners],
             _STRAY: self._strays(),
             _UNTIED: list(_untied_heads(model)),
         }
-        council = Council("auditing the model")
-        _raise(council.consult(lambda: faults, lambda reports: [_describe(reports)] * len(reports)))
+        everyone = ObjectCollectives("auditing the model")
+        _raise(everyone.consult(lambda: faults, lambda reports: [_describe(reports)] * len(reports)))
 
     def check(self) -> None:
         """Raises `AuditError`. Once `done`, it returns at once. Do not call it after a step that was skipped."""
@@ -111,11 +114,11 @@ class FirstStepAudit:
                 if held.box
             ],
         }
-        council = Council("auditing the first step")
-        error, warning, waits = council.consult(lambda: report, lambda reports: [_judge(reports)] * len(reports))
+        everyone = ObjectCollectives("auditing the first step")
+        error, warning, waits = everyone.consult(lambda: report, lambda reports: [_judge(reports)] * len(reports))
         self._has_waited, self.done = True, not waits
         _raise(error)
-        if warning and council.rank == 0:
+        if warning and everyone.rank == 0:
             warnings.warn(warning, stacklevel=2)
 
     def _trainable(self) -> list[Held]:
@@ -218,16 +221,11 @@ def _is_weight(held: Held) -> bool:
 
 def _sketch(held: Held) -> list[float]:
     """A few random projections of the local values. Distances between sketches are about those between weights."""
-    if held.box is None or get_platform().memory.device_of(held.tensor) == "meta":
-        return [0.0] * _PROJECTIONS
-    values = values_of(held.tensor, held.box, copy=False)
-    values = values.view(values.real.dtype) if values.dtype.kind == "c" else values
-    whole_rows = values.size - values.size % _FOLD
+    has_values = get_platform().memory.device_of(held.tensor) != "meta"
+    folded = fingerprint(held.tensor, held.box.size if held.box and has_values else 0, _FOLD)
+    if not get_platform().autograd.requires_grad(held.tensor):
+        folded[np.isinf(folded)] = 0  # a frozen mask may hold infinities
     with np.errstate(invalid="ignore", over="ignore"):
-        folded = values[:whole_rows].reshape(-1, _FOLD).sum(0, dtype=np.float64)
-        folded[: values.size - whole_rows] += values[whole_rows:].astype(np.float64)
-        if not get_platform().autograd.requires_grad(held.tensor):
-            folded[np.isinf(folded)] = 0  # a frozen mask may hold infinities
         return list(map(float, (_directions() * folded).sum(1)))
 
 
@@ -236,13 +234,11 @@ def _directions() -> Array:
     return np.random.default_rng(0).standard_normal((_PROJECTIONS, _FOLD))
 
 
-def _on_meta(model: Models) -> Iterator[str]:
-    modules, memory = get_platform().modules, get_platform().memory
-    for root, part in parts_of(model):
-        for path, module in named_modules(modules, part):
-            for key, tensor in (*modules.parameter_table(module).items(), *modules.buffer_table(module).items()):
-                if tensor is not None and memory.device_of(tensor) == "meta":
-                    yield join_names(join_names(root, path), key)
+def _on_meta(model: Models) -> list[str]:
+    tensors = [(root, one) for root, part in parts_of(model) for one in named_tensors(part)]
+    return [
+        join_names(root, one.name) for root, one in tensors if get_platform().memory.device_of(one.tensor) == "meta"
+    ]
 
 
 def _untied_heads(model: Models) -> Iterator[str]:

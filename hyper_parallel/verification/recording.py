@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh, DTensor, Partial, full_tensor
-from hyper_parallel.pipeline.microbatches import tensors_in
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES, Array
 
@@ -111,7 +111,7 @@ class Recorder:
         platform = get_platform()
         if isinstance(output, DTensor):
             output = None if any(isinstance(each, Partial) for each in output.placements) else output.to_local()
-        for position, tensor in enumerate(tensors_in(platform, output)):
+        for position, tensor in enumerate(tree_leaves(output)):
             dtype = platform.memory.dtype_name(tensor)
             # What has fewer dims is usually a statistic of this rank's samples.
             if dtype in FLOAT_DTYPES and tensor.ndim > 1 and all(tensor.shape):

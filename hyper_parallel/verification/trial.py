@@ -7,23 +7,23 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from hyper_parallel.context_parallel import shard_sequence
+from hyper_parallel.core.objects import from_first, to_first
+from hyper_parallel.core.optimizer import step_optimizer
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.fsdp import full_state_dict, load_full_state_dict
 from hyper_parallel.optim import AdamW
 from hyper_parallel.pipeline import PipelineSchedule
-from hyper_parallel.pipeline.microbatches import tensors_in
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module, Tensor
-from hyper_parallel.platform.common.tree import map_tensors
+from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
 from hyper_parallel.verification.compare import CALM_EPS, compare
-from hyper_parallel.verification.messages import from_first, to_first
 from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationReport
 
@@ -128,7 +128,7 @@ class Trial:
             recorder.recording.numbers.append({"loss": whole_loss(loss)})
             recorder.note_gradients(parameters, grads)
             if optimizer is not None:
-                _update(optimizer, parameters, grads)
+                step_optimizer(optimizer, parameters, grads)
             if step in (1, len(batches)):
                 recorder.note_weights()
         return recorder.recording
@@ -168,18 +168,6 @@ def _pipelined(schedule: PipelineSchedule) -> Passes:
     return run
 
 
-def _update(optimizer: Any, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    modules = get_platform().modules
-    if not modules.stores_gradients:
-        (optimizer.step if isinstance(optimizer, AdamW) else optimizer)(tuple(grads))
-        return
-    for parameter, grad in zip(parameters, grads):
-        modules.set_grad(parameter, grad)
-    optimizer.step()
-    for parameter in parameters:
-        modules.set_grad(parameter, None)
-
-
 def _cuts_batch(axis: str) -> bool:
     return axis.startswith("dp") or axis in ("fsdp", "ep")
 
@@ -189,7 +177,7 @@ def _own_part(batch: Batch, mesh: DeviceMesh) -> Batch:
     index, count = 0, 1
     for name in filter(_cuts_batch, names):
         index, count = index * mesh.size(name) + mesh.get_local_rank(name), count * mesh.size(name)
-    for tensor in tensors_in(platform, batch):
+    for tensor in tree_leaves(batch):
         if tensor.ndim and tensor.shape[0] % count:
             raise ValueError(
                 f"A tensor of shape {tuple(tensor.shape)} in the batch does not divide among {count} data-parallel "
@@ -202,4 +190,4 @@ def _own_part(batch: Batch, mesh: DeviceMesh) -> Batch:
             tensor = platform.memory.copy(platform.ops.narrow(tensor, 0, index * rows, rows))
         return shard_sequence(tensor, mesh["cp"]) if "cp" in names and tensor.ndim > 1 else tensor
 
-    return cast(Batch, map_tensors(platform.memory, cut, batch))
+    return tree_map(cut, batch)

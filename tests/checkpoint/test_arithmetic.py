@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.checkpoint import council, tensor_file
+from hyper_parallel.checkpoint import tensor_file
 from hyper_parallel.checkpoint.boxes import Box, bands, tile_exactly
 from hyper_parallel.checkpoint.plan import Plan
 from hyper_parallel.checkpoint.tensor_file import Outgoing, TensorFile, write_file
@@ -111,7 +111,7 @@ def test_planning_grows_with_ranks_plus_tensors():
 @pytest.mark.ranks(4)
 def test_reports_climb_a_deep_tree(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(council, "_FAN_IN", 1)
+        patch.setattr("hyper_parallel.core.objects._FAN_IN", 1)
         hp.save_checkpoint(tmp_path, build("grid", 1))
         hp.load_checkpoint(tmp_path, model := build("rows", 2))
     assert_holds(model, 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.dtensor.intercept import intercept
+from hyper_parallel.core.wrap import wrap_forward
 from hyper_parallel.models import Llama
 from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
 from hyper_parallel.pipeline.microbatches import even_run
@@ -111,7 +111,7 @@ class Backward:
 
 
 def after(module, change):
-    intercept(module, lambda _, call, *args, **kwargs: change(call(*args, **kwargs)))
+    wrap_forward(module, lambda _, call, *args, **kwargs: change(call(*args, **kwargs)))
 
 
 def reduce_replicas_again(model, mesh):

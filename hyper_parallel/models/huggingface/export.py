@@ -16,12 +16,13 @@ import numpy as np
 
 from hyper_parallel.checkpoint import Checkpoint, disk, save_checkpoint
 from hyper_parallel.checkpoint.boxes import Box, bands
-from hyper_parallel.checkpoint.council import Council
 from hyper_parallel.checkpoint.holdings import Models, parts_of
 from hyper_parallel.checkpoint.manifest import model_key
 from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import listed
+from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.models.huggingface.config import to_hf_config
 from hyper_parallel.models.huggingface.load import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.mixtral import as_theirs
@@ -53,29 +54,29 @@ def save_pretrained(
         tokenizer: A folder or hub name to copy one from (default: where the weights were loaded from).
         dtype: Of the weights in the files (default: as they are).
     """
-    council = Council("exporting a model")
+    everyone = ObjectCollectives("exporting a model")
 
     def prepare() -> tuple[Path, dict[str, Any], dict[str, bytes], str | None]:
         first = parts_of(model)[0][1]
         name = _checked_dtype(None if dtype is None else get_platform().memory.dtype_name(dtype))
         origin = (tokenizer, None) if tokenizer is not None else vars(first).get(SOURCE_ATTRIBUTE)
-        source = Source(*origin) if origin and council.rank == 0 else None
+        source = Source(*origin) if origin and everyone.rank == 0 else None
         files = tokenizer_files(source) if source else {}
         if source and tokenizer is not None and not files:
             raise FileNotFoundError(f"{tokenizer} has no tokenizer.")
         return as_folder(path), config_of(first, source), files, name
 
-    folder, config, files, dtype_name = council.together(prepare)
+    folder, config, files, dtype_name = everyone.together(prepare)
     with contextlib.ExitStack() as stack:
         # Going through a checkpoint serves every layout, and no rank ever holds a whole tensor.
-        staging = Path(council.on_first(lambda: str(stack.enter_context(_staging(folder)))))
+        staging = Path(everyone.on_first(lambda: str(stack.enter_context(_staging(folder)))))
         save_checkpoint(staging / "checkpoint", model)
 
         def convert() -> None:
             with stack:  # published or cleared away before any other rank goes on
                 _write(Checkpoint(staging / "checkpoint"), staging, config, files, dtype_name, max_file_bytes)
 
-        council.on_first(convert)
+        everyone.on_first(convert)
 
 
 def export_checkpoint(
@@ -104,7 +105,11 @@ def config_of(model: Any, source: Source | None) -> dict[str, Any]:
 
 
 def transformers_config(model: Any) -> dict[str, Any]:
-    name = next(cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    name = next(
+        cls.__name__
+        for cls in type(model).__mro__
+        if cls.__module__.startswith("transformers.") and not issubclass(cls, FSDPModule)
+    )
     return {**json.loads(model.config.to_json_string()), "architectures": [name]}
 
 

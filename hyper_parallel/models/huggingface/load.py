@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.checkpoint.council import Council
 from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
@@ -69,17 +69,17 @@ def load_pretrained(
     Returns:
         The missing and the extra names. Missing weights keep their values; deferred ones are initialised.
     """
-    council = Council("loading pretrained weights")
+    everyone = ObjectCollectives("loading pretrained weights")
     # One rank of each host asks the hub. The others then find the files in the cache.
-    council.together(
-        lambda: None if council.world.local_rank else _fetch(model, Source(name_or_path, revision), strict)
+    everyone.together(
+        lambda: None if everyone.world.local_rank else _fetch(model, Source(name_or_path, revision), strict)
     )
-    load = council.together(lambda: _Load(model, Source(name_or_path, revision, cached=True), strict))
-    missing, extra = council.consult_distinct(
+    load = everyone.together(lambda: _Load(model, Source(name_or_path, revision, cached=True), strict))
+    missing, extra = everyone.consult_distinct(
         vars(load.findings), None, lambda reports, ranks: [load.judge(reports)] * len(ranks)
     )
-    council.together(load.check_ties)
-    device = council.together(lambda: load.apply(device))
+    everyone.together(load.check_ties)
+    device = everyone.together(lambda: load.apply(device))
     for _, part in parts_of(model):
         materialize(part, device=device, init=_adapter_start)
     return missing, extra

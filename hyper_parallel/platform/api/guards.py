@@ -35,7 +35,7 @@ class Layouts(Protocol[T]):
         """Raises if an optimizer must not step now."""
 
 
-class Keeper(Protocol[T]):
+class StateDictHooks(Protocol[T]):
     """Looks after the sharded parameters of one module, by their names in it."""
 
     def parameters(self) -> dict[str, T]: ...
@@ -56,8 +56,8 @@ class Guards(Protocol[T]):
     def install(self, layouts: Layouts[T]) -> None:
         """Called once, before the others. From then on, optimizers that are not elementwise refuse shards."""
 
-    def guard_module(self, module: Module, keeper: Keeper[T]) -> None:
-        """Send the module's `state_dict`, `load_state_dict` and conversions through the keeper."""
+    def guard_module(self, module: Module, hooks: StateDictHooks[T]) -> None:
+        """Send the module's `state_dict`, `load_state_dict` and conversions through these hooks."""
 
     def is_compiled_whole(self, module: Module) -> bool:
         """Whether its forward runs as a graph that would take gathered weights for constants."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic
 
 from hyper_parallel.platform.api import Module, Node, SavingNode, Shape, T
-from hyper_parallel.platform.api.guards import Keeper
+from hyper_parallel.platform.api.guards import StateDictHooks
 from hyper_parallel.transport.arrays import DTYPES
 
 _NOT_ELEMENTWISE = ("adafactor", "muon", "lbfgs", "lamb", "lars", "shampoo", "soap", "novograd", "adamp", "galore")
@@ -105,21 +105,21 @@ def refuse_unless_elementwise(optimizer: object) -> None:
             )
 
 
-def guard_state(module: Module, keeper: Keeper[T], save_method: str, load_method: str) -> None:
-    """Send a module's state dict through `keeper`. Both frameworks build theirs with the same two methods."""
+def guard_state(module: Module, hooks: StateDictHooks[T], save_method: str, load_method: str) -> None:
+    """Send a module's state dict through `hooks`. Both frameworks build theirs with the same two methods."""
     native_save, native_load = getattr(module, save_method), getattr(module, load_method)
 
     def save(destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: keeper.state(name) for name in keeper.parameters()})
-        with keeper.hidden():
+        destination.update({prefix + name: hooks.state(name) for name in hooks.parameters()})
+        with hooks.hidden():
             native_save(destination, prefix, keep_vars)
 
     def load(state: dict[str, object], prefix: str, metadata: object, strict: bool, *reports: list[str]) -> None:
         missing, unexpected, errors = reports
         # The framework goes first, because its hooks may rename keys. It takes ours for unexpected.
-        with keeper.hidden():
+        with hooks.hidden():
             native_load(state, prefix, metadata, strict, *reports)
-        for name in keeper.parameters():
+        for name in hooks.parameters():
             key = prefix + name
             if key in unexpected:
                 unexpected.remove(key)
@@ -127,7 +127,7 @@ def guard_state(module: Module, keeper: Keeper[T], save_method: str, load_method
                 missing += [key] if strict else []
                 continue
             try:
-                keeper.load(name, state[key])
+                hooks.load(name, state[key])
             except ValueError as error:
                 errors.append(f"Cannot load '{key}': {error}.")
 

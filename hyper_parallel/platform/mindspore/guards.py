@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from mindspore import Parameter, Tensor, nn
 
 from hyper_parallel.platform.api import Module, Shape
-from hyper_parallel.platform.api.guards import Keeper, Layouts
+from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
 from hyper_parallel.platform.common.backend import guard_state, refuse_unless_elementwise
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
@@ -98,8 +98,8 @@ class MindSporeGuards:
     def install(self, layouts: Layouts[Tensor]) -> None:
         Shard.layouts = layouts
 
-    def guard_module(self, module: Module, keeper: Keeper[Tensor]) -> None:
-        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
+    def guard_module(self, module: Module, hooks: StateDictHooks[Tensor]) -> None:
+        guard_state(module, hooks, private.SAVE_STATE, private.LOAD_STATE)
 
     def is_compiled_whole(self, module: Module) -> bool:
         return hasattr(getattr(module, "construct", None), private.JIT_MARK)

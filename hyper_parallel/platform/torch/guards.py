@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from hyper_parallel.platform.api import Module
-from hyper_parallel.platform.api.guards import Keeper, Layouts
+from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
 from hyper_parallel.platform.common.backend import guard_state, refuse_unless_elementwise
 from hyper_parallel.platform.torch import private, shard_grad, whole_parameter
 from hyper_parallel.platform.torch.shard_grad import ShardGrad
@@ -29,15 +29,15 @@ class TorchGuards:
         private.optimizer_foreach_types.append(shard_grad.MainGradParameter)
         StepGuard(layouts).register()
 
-    def guard_module(self, module: Module, keeper: Keeper[Tensor]) -> None:
-        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
+    def guard_module(self, module: Module, hooks: StateDictHooks[Tensor]) -> None:
+        guard_state(module, hooks, private.SAVE_STATE, private.LOAD_STATE)
         native = getattr(module, private.CONVERT)
 
         def convert(function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
             # torch would make new parameters of those that leave meta, and so split ties and lose optimizers.
-            with keeper.hidden():
+            with hooks.hidden():
                 result = native(function, *args, **kwargs)
-            for name, parameter in keeper.parameters().items():
+            for name, parameter in hooks.parameters().items():
                 with torch.no_grad(), private.disable_subclasses():
                     old, grad = parameter.detach(), parameter.grad
                     new = function(old)
@@ -45,7 +45,7 @@ class TorchGuards:
                     grad = None if grad is None or is_empty else function(grad)
                 if new is not old:
                     parameter.grad = None
-                    keeper.replace(name, new, is_empty)
+                    hooks.replace(name, new, is_empty)
                     parameter.grad = grad
                     self.mark_gradients([parameter])
             return result

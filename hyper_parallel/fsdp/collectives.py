@@ -8,44 +8,48 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hyper_parallel.fsdp.parameter import ShardedParameter
-from hyper_parallel.fsdp.unit import Gradients, Unit
+from hyper_parallel.core.grads import accumulate
+from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
+from hyper_parallel.fsdp.param_group import FSDPParamGroup
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
 # Units that hold gradients back. A dict, because ranks must go through them in the same order.
-DEFERRING: dict[Unit, None] = {}
+DEFERRING: dict[FSDPParamGroup, None] = {}
 
 
 class Reductions:
     """The reductions of one backward pass. Each overlaps with the computation up to the next one."""
 
     def __init__(self) -> None:
-        self.results: Gradients = {}  # in the dtype they were reduced or summed in
-        self.flushed: dict[Unit, None] = {}  # the units whose held-back gradients went into `results`
-        self._scattering: tuple[Unit, Callable[[], Gradients]] | None = None
-        self._replicating: Callable[[], Gradients] | None = None
+        self.results: ParamGrads = {}  # in the dtype they were reduced or summed in
+        self.flushed: dict[FSDPParamGroup, None] = {}  # the units whose held-back gradients went into `results`
+        self._scattering: tuple[FSDPParamGroup, Callable[[], ParamGrads]] | None = None
+        self._replicating: Callable[[], ParamGrads] | None = None
 
-    def add(self, unit: Unit, grads: Gradients) -> None:
+    def add(self, unit: FSDPParamGroup, grads: ParamGrads) -> None:
         """`grads` has the same keys on all ranks, with None for a weight that this rank did not use."""
-        if not unit.syncs_gradients:
-            accumulate(unit.deferred, grads)
+        if not unit.options.syncs_gradients:
+            accumulate(unit.params.unsharded_accumulated_grads, grads)
             DEFERRING[unit] = None
             return
-        widen = bool(unit.deferred)
+        widen = bool(unit.params.unsharded_accumulated_grads)
         if widen:
-            grads, unit.deferred = accumulate(unit.deferred, grads), {}
+            grads, unit.params.unsharded_accumulated_grads = (
+                accumulate(unit.params.unsharded_accumulated_grads, grads),
+                {},
+            )
             self.flushed[unit] = None
         previous, self._scattering = self._scattering, (unit, _scatter(unit, grads, widen))
         if previous:
             self._replicate(previous[0], previous[1]())
 
-    def flush(self, unit: Unit) -> None:
+    def flush(self, unit: FSDPParamGroup) -> None:
         """Reduce what a unit holds back, if it may: it has sat out the last micro-batch."""
-        if unit.deferred and unit.syncs_gradients:
+        if unit.params.unsharded_accumulated_grads and unit.options.syncs_gradients:
             self.add(unit, {})
-        elif unit.unreplicated and unit.all_reduces and unit.syncs_gradients:
+        elif unit.params.partial_reduce_outputs and unit.options.all_reduces and unit.options.syncs_gradients:
             self._replicate(unit, {})
 
     def finish(self) -> None:
@@ -53,7 +57,7 @@ class Reductions:
         if scattering:
             self._replicate(scattering[0], scattering[1]())
         self._collect(None)
-        for unit in [unit for unit in DEFERRING if not (unit.deferred or unit.unreplicated)]:
+        for unit in [unit for unit in DEFERRING if not unit.params.holds_gradients]:
             del DEFERRING[unit]
 
     def abandon(self) -> None:
@@ -61,98 +65,91 @@ class Reductions:
             if wait:
                 wait()
 
-    def _replicate(self, unit: Unit, grads: Gradients) -> None:
-        if unit.replicas is None:
+    def _replicate(self, unit: FSDPParamGroup, grads: ParamGrads) -> None:
+        if unit.options.replicate_group is None:
             self._keep(grads)
-        elif not unit.all_reduces:
-            accumulate(unit.unreplicated, grads)
+        elif not unit.options.all_reduces:
+            accumulate(unit.params.partial_reduce_outputs, grads)
             DEFERRING[unit] = None
         else:
-            widen = bool(unit.unreplicated)
+            widen = bool(unit.params.partial_reduce_outputs)
             if widen:
-                grads, unit.unreplicated = accumulate(unit.unreplicated, grads), {}
+                grads, unit.params.partial_reduce_outputs = accumulate(unit.params.partial_reduce_outputs, grads), {}
                 self.flushed[unit] = None
             self._collect(_all_reduce(unit, grads, widen))
 
-    def _collect(self, following: Callable[[], Gradients] | None) -> None:
+    def _collect(self, following: Callable[[], ParamGrads] | None) -> None:
         previous, self._replicating = self._replicating, following
         if previous:
             self._keep(previous())
 
-    def _keep(self, grads: Gradients) -> None:
+    def _keep(self, grads: ParamGrads) -> None:
         if self.results.keys().isdisjoint(grads):
             self.results.update(grads)
         else:
             accumulate(self.results, grads)
 
 
-def accumulate(totals: Gradients, grads: Gradients) -> Gradients:
-    """Add to `totals`, in float32 at least, without writing to any tensor."""
-    for parameter, grad in grads.items():
-        total = totals.setdefault(parameter, None)
-        if grad is not None:
-            totals[parameter] = widened(grad) if total is None else widened(total) + widened(grad)
-    return totals
-
-
-def widened(grad: Tensor) -> Tensor:
-    platform = get_platform()
-    grad = platform.memory.contiguous(grad)
-    return platform.ops.cast(grad, "float32") if platform.memory.dtype_name(grad) in HALF_DTYPES else grad
-
-
-def _scatter(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradients]:
+def _scatter(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callable[[], ParamGrads]:
     wholes, unused = _filled(unit, grads, widen, whole=True)
     shapes = [parameter.shard_shape for parameter in grads]
-    if unit.group.size > 1:
-        wholes.append(_usage(unit, wholes, unused, unit.group.size))
+    if unit.options.shard_group.size > 1:
+        wholes.append(_usage(unit, wholes, unused, unit.options.shard_group.size))
         shapes.append((len(grads),))
     doing = f"reducing the gradients of {_naming(unit, grads)}"
-    return _unless_unused(unit.group.reduce_scatter(wholes, shapes, doing, scale=1 / unit.divide_factor), grads, unused)
+    return _unless_unused(
+        unit.options.shard_group.reduce_scatter(wholes, shapes, doing, scale=1 / unit.options.divide_factor),
+        grads,
+        unused,
+    )
 
 
-def _all_reduce(unit: Unit, grads: Gradients, widen: bool) -> Callable[[], Gradients]:
-    assert unit.replicas
+def _all_reduce(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callable[[], ParamGrads]:
+    assert unit.options.replicate_group
     pieces, unused = _filled(unit, grads, widen, whole=False)
     pieces.append(_usage(unit, pieces, unused, 1))
     doing = f"summing the gradients of {_naming(unit, grads)} over its replicas"
-    return _unless_unused(unit.replicas.all_reduce(pieces, doing), grads, unused)
+    return _unless_unused(unit.options.replicate_group.all_reduce(pieces, doing), grads, unused)
 
 
-def _naming(unit: Unit, grads: Gradients) -> str:
+def _naming(unit: FSDPParamGroup, grads: ParamGrads) -> str:
     """Ranks that have frozen different weights of one size must not agree on it."""
     if len(grads) == len(unit.parameters):
-        return unit.label
+        return unit.options.label
     names = [parameter.name for parameter in grads]
     more = f" and {len(names) - 3} more, checksum {zlib.crc32(str(names).encode()):x}" if names[3:] else ""
-    return f"{unit.label} (training {', '.join(names[:3])}{more})"
+    return f"{unit.options.label} (training {', '.join(names[:3])}{more})"
 
 
-def _filled(unit: Unit, grads: Gradients, widen: bool, *, whole: bool) -> tuple[list[Tensor], tuple[int, ...]]:
+def _filled(
+    unit: FSDPParamGroup, grads: ParamGrads, widen: bool, *, whole: bool
+) -> tuple[list[Tensor], tuple[int, ...]]:
     """Contiguous gradients in the dtypes to reduce in, with zeros at the unused positions, and those positions."""
     memory, cast = unit.platform.memory, unit.platform.ops.cast
     used = [memory.contiguous(grad) for grad in grads.values() if grad is not None]
-    if len(used) == len(grads) and not (unit.reduce_dtype or widen):
+    if len(used) == len(grads) and not (unit.options.reduce_dtype or widen):
         return used, ()
     tensors, following = [], iter(used)
     for parameter, grad in grads.items():
         dtype = _reduce_dtype(unit, parameter, widen)
         shape = parameter.shape if whole else parameter.shard_shape
-        tensors.append(memory.zeros(shape, dtype, unit.device) if grad is None else cast(next(following), dtype))
+        tensors.append(
+            memory.zeros(shape, dtype, unit.options.device) if grad is None else cast(next(following), dtype)
+        )
     return tensors, tuple(i for i, grad in enumerate(grads.values()) if grad is None)
 
 
-def _reduce_dtype(unit: Unit, parameter: ShardedParameter, widen: bool) -> str:
-    dtype = unit.compute_dtypes[unit.parameters.index(parameter)]
+def _reduce_dtype(unit: FSDPParamGroup, parameter: FSDPParam, widen: bool) -> str:
+    dtype = unit.params.compute_dtypes[unit.parameters.index(parameter)]
     if dtype.startswith("complex"):
         return dtype
-    return unit.reduce_dtype or ("float32" if widen and dtype in HALF_DTYPES else dtype)
+    return unit.options.reduce_dtype or ("float32" if widen and dtype in HALF_DTYPES else dtype)
 
 
-def _usage(unit: Unit, tensors: list[Tensor], unused: tuple[int, ...], copies: int) -> Tensor:
+def _usage(unit: FSDPParamGroup, tensors: list[Tensor], unused: tuple[int, ...], copies: int) -> Tensor:
     """A flag for each weight, which rides along with the gradients. Its sum says whether any rank used it."""
     dtype = unit.platform.memory.dtype_name(tensors[0])
-    return _flags(len(tensors), unused, copies, dtype, unit.device, unit.divide_factor)
+    return _flags(len(tensors), unused, copies, dtype, unit.options.device, unit.options.divide_factor)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -164,13 +161,13 @@ def _flags(count: int, unused: tuple[int, ...], copies: int, dtype: str, device:
 
 
 def _unless_unused(
-    wait: Callable[[], list[Tensor]], grads: Gradients, unused: tuple[int, ...]
-) -> Callable[[], Gradients]:
+    wait: Callable[[], list[Tensor]], grads: ParamGrads, unused: tuple[int, ...]
+) -> Callable[[], ParamGrads]:
     parameters = list(grads)
 
-    def finish() -> Gradients:
+    def finish() -> ParamGrads:
         tensors = wait()
-        results: Gradients = dict(zip(parameters, tensors))
+        results: ParamGrads = dict(zip(parameters, tensors))
         if unused:  # reading the flags stalls a device, so only then
             has_flags = len(tensors) > len(parameters)
             usage = get_platform().memory.to_numpy(tensors[-1]) if has_flags else np.zeros(len(parameters))

@@ -1,7 +1,9 @@
-"""Lets all ranks take a step together, so that an error on one is raised on all.
+"""Python values between ranks.
 
-Values go through the job's coordinator and no collective is used. So a background thread may do this while training
-goes on, and a job on accelerators needs no host transport. Each rank sends one small value and receives one.
+`ObjectCollectives` lets all ranks take a step together, so that an error on one is raised on all. Its values are small
+JSON, and go through the job's coordinator with no collective: so a background thread may use it while training goes
+on, and a job on accelerators needs no host transport. `from_first` and `to_first` carry arrays too, by an all-to-all,
+between ranks that run the same code.
 """
 
 from __future__ import annotations
@@ -9,11 +11,17 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import pickle
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from hyper_parallel.errors import CheckpointError, CheckpointMismatchError, CommunicationError, DamagedCheckpointError
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.collectives import ranges_of
+from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.wire import name_ranks
 from hyper_parallel.transport.world import World
@@ -34,7 +42,7 @@ _KEPT_ERRORS = (
 _sittings: weakref.WeakKeyDictionary[World, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-class Council:
+class ObjectCollectives:
     def __init__(self, doing: str) -> None:
         """Every rank must make it, on its main thread. `doing` completes "rank 3 is ..."."""
         self.world, self.doing = current_world(), doing
@@ -126,3 +134,39 @@ def _failure(error: Exception) -> dict[str, Any]:
         if isinstance(error, kind):
             return {"error": index, "text": str(error)}
     return {"error": _KEPT_ERRORS.index(CheckpointError), "text": f"{type(error).__name__}: {error}"}
+
+
+def from_first(work: Callable[[], R]) -> R:
+    """The result of work that only rank 0 does. If it raises, all ranks do."""
+    size = get_world_size()
+    if get_rank():
+        error, result = _deal([b""] * size)[0]
+        if error:
+            raise error
+        return cast(R, result)
+    try:
+        result = work()
+        message = pickle.dumps((None, result))
+    except Exception as error:
+        kind = type(error) if type(error) in (TypeError, ValueError) else RuntimeError
+        _deal([pickle.dumps((kind(f"On rank 0: {type(error).__name__}: {error}"), None))] * size)
+        raise
+    _deal([b"", *[message] * (size - 1)])
+    return result
+
+
+def to_first(value: R) -> list[R]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    return _deal([pickle.dumps(value), *[b""] * (get_world_size() - 1)])
+
+
+def _deal(messages: Sequence[bytes]) -> list[Any]:
+    """Send each rank its message, and return what those that are not empty hold."""
+    memory, group = get_platform().memory, get_platform().comm.group(None, "cpu", "verify")
+    doing, ones, sent = "handing round what verify has seen", [1] * group.size, list(map(len, messages))
+    received = memory.to_numpy(group.all_to_all(memory.from_numpy(np.array(sent), "cpu"), ones, ones, doing)()[0])
+    # One byte more for each, so that no tensor is empty.
+    joined = memory.from_numpy(np.frombuffer(b"".join(message + b"." for message in messages), np.uint8), "cpu")
+    lengths = (received + 1).tolist()
+    data = memory.to_numpy(group.all_to_all(joined, [n + 1 for n in sent], lengths, doing)()[0])
+    return [pickle.loads(data[run.start : run.stop - 1].data) for run in ranges_of(lengths) if len(run) > 1]

@@ -6,36 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from hyper_parallel.fsdp.backward import Backward, forget_failed_work
-from hyper_parallel.fsdp.forward import Forward, refuse_written, stop_acting_whole
-from hyper_parallel.fsdp.held import Held
-from hyper_parallel.fsdp.trace import Call
-from hyper_parallel.fsdp.unit import Unit
+from hyper_parallel.fsdp.forward import Forward, refuse_written
+from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 
 
-def hold(unit: Unit) -> Held:
-    """Start gathering a copy of the weights, unless the unit has one."""
-    if unit.held is None:
-        stop_acting_whole(unit)
-        unit.inspect()
-        unit.note_entry()
-        unit.held = Held(unit, unit.start_gather())
-    return unit.held
-
-
-def let_go(unit: Unit) -> None:
-    if unit.held and not unit.scope:
-        unit.held.wait()
-        unit.held = None
-    unit.drop_resident()
-
-
-class Scope:
+class _Scope:
     """The units inside one `gathered`. All forwards until the next backward share one Gather for each of them, so
     the reductions do not depend on how many forwards a rank has run."""
 
-    def __init__(self, units: list[Unit]) -> None:
+    def __init__(self, units: list[FSDPParamGroup]) -> None:
         self._units = units
         self._linked: tuple[Forward, list[Call]] | None = None
 
@@ -44,54 +25,54 @@ class Scope:
         if self._linked is None and autograd.is_recording() and autograd.backward_id() is None:
             forward = Forward(self._units)
             forward.on_backward = self.unlink
-            self._linked = forward, [forward.open(unit) for unit in self._units if not unit.is_open]
+            self._linked = forward, [forward.pre_forward(unit) for unit in self._units if not unit.unsharded.is_open]
 
     def unlink(self) -> None:
         linked, self._linked = self._linked, None
         if linked:
             for call in reversed(linked[1]):
-                linked[0].close(call, failed=True)
+                linked[0].post_forward(call, failed=True)
 
 
 @contextlib.contextmanager
-def gathering(units: Sequence[Unit]) -> Iterator[None]:
-    units = [unit for unit in units if unit.shards and not (unit.scope or unit.is_open)]
-    scope, memory = Scope(units), get_platform().memory
+def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
+    units = [unit for unit in units if unit.parameters and not (unit.scope or unit.unsharded.is_open)]
+    scope, memory = _Scope(units), get_platform().memory
     try:
-        weights = [hold(unit).weights() for unit in units]
-        versions = [(memory.versions(own), unit.stamp()) for unit, own in zip(units, weights)]
+        weights = [unit.unsharded.hold_for_user().weights() for unit in units]
+        versions = [(memory.versions(own), unit.params.stamp()) for unit, own in zip(units, weights)]
         for unit in units:
-            unit.scope, unit.reads_shared_pages = scope, False
+            unit.scope, unit.unsharded.reads_shared_pages = scope, False
         yield
     finally:
         scope.unlink()
         for unit in units:
             unit.scope = None
-            let_go(unit)
+            unit.reshard()
     for unit, own, (before, stamp) in zip(units, weights, versions):
-        if stamp == unit.stamp():  # in a group of one, an update of the shards shows in the weights too
+        if stamp == unit.params.stamp():  # in a group of one, an update of the shards shows in the weights too
             refuse_written(unit, before, own)
 
 
-class Leaves:
+class HeldLeaves:
     """Whole weights as leaves of their own, for a caller that runs backward itself."""
 
-    def __init__(self, units: Sequence[Unit]) -> None:
+    def __init__(self, units: Sequence[FSDPParamGroup]) -> None:
         platform = get_platform()
         requires_grad = platform.autograd.requires_grad
         forget_failed_work()
-        self._units = [unit for unit in units if unit.shards and not unit.is_open]
+        self._units = [unit for unit in units if unit.parameters and not unit.unsharded.is_open]
         self._parameters = [p for unit in self._units for p in unit.parameters if requires_grad(p.shard)]
         self.shards = [parameter.shard for parameter in self._parameters]
         self.weights: list[Tensor] = []
         for unit in self._units:
             leaves = [
                 platform.modules.new_parameter(weight) if requires_grad(shard) else weight
-                for weight, shard in zip(hold(unit).weights(), unit.shards)
+                for weight, shard in zip(unit.unsharded.hold_for_user().weights(), unit.params.shards)
             ]
-            let_go(unit)
-            unit.show(leaves)
-            self.weights += [leaf for leaf, shard in zip(leaves, unit.shards) if requires_grad(shard)]
+            unit.reshard()
+            unit.unsharded.to_unsharded(leaves)
+            self.weights += [leaf for leaf, shard in zip(leaves, unit.params.shards) if requires_grad(shard)]
 
     def reduce(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         reduced = Backward().reduce_now(self._units, dict(zip(self._parameters, grads)))
@@ -99,4 +80,4 @@ class Leaves:
 
     def release(self) -> None:
         for unit in self._units:
-            unit.hide()
+            unit.unsharded.to_sharded()

@@ -1,20 +1,59 @@
-"""Keeps a module's own tuples, lists and dicts of parameters in step with its table.
+"""A module's table of parameters, and its own tuples, lists and dicts of them: a lookup may gather.
 
-Where a shard is a new object, they would go on holding the original: MindSpore's LSTM computes from a ParameterTuple.
+Where a shard is a new object, such a container would go on holding the original: MindSpore's LSTM computes from a
+ParameterTuple.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from hyper_parallel.fsdp.frames import look_up
-from hyper_parallel.fsdp.parameter import ShardedParameter, sharded_parameter_of
+from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
+from hyper_parallel.fsdp.param_group import group_of
+from hyper_parallel.fsdp.state import look_up
 from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.api import Module, Tensor
 
 _DEEPEST = 3
+
+
+class GatheringTable(dict[str, "Tensor | None"]):
+    """An open unit shadows these names in the module's `__dict__`. This covers the rest: a recompute inside a unit,
+    or a parent that reads `self.embed.weight`."""
+
+    def __init__(self, table: dict[str, Tensor | None]) -> None:
+        super().__init__(table)
+        self.sharded: dict[str, FSDPParam] = {}
+
+    def add(self, name: str, parameter: FSDPParam) -> None:
+        super().__setitem__(name, parameter.shard)
+        self.sharded[name] = parameter
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        parameter = self.sharded.get(name)
+        return super().__getitem__(name) if parameter is None else look_up(parameter)
+
+    def __setitem__(self, name: str, value: Tensor | None) -> None:
+        if name in self.sharded and value is not self.sharded[name].shard:
+            self._refuse(name)
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.sharded:
+            self._refuse(name)
+        super().__delitem__(name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        group_of(next(iter(self.sharded.values()))).__reduce__()
+
+    def _refuse(self, name: str) -> NoReturn:
+        parameter = self.sharded[name]
+        raise RuntimeError(
+            f"'{parameter.name}' of {parameter.options.label} is sharded, so it cannot be replaced or removed. Tie, "
+            "reparametrise or swap parameters before fully_shard, and set their values with load_state_dict."
+        )
 
 
 def follow_shards(module: Module) -> None:
@@ -25,8 +64,8 @@ def follow_shards(module: Module) -> None:
             state[name] = _following(value, _DEEPEST)
 
 
-def _sharded(value: Any) -> ShardedParameter | None:
-    return sharded_parameter_of(value) if get_platform().memory.is_tensor(value) else None
+def _sharded(value: Any) -> FSDPParam | None:
+    return fsdp_param_of(value) if get_platform().memory.is_tensor(value) else None
 
 
 def _stored(container: Any) -> list[Any]:

@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from hyper_parallel.core.guards import as_full_tensors
+from hyper_parallel.core.params import owner_of, write_part
+from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import from_first_rank
-from hyper_parallel.fsdp.honesty import acting_whole, write_part
-from hyper_parallel.fsdp.module import units_in
 from hyper_parallel.platform import get_platform, platform_for
 from hyper_parallel.platform.api import Module, Shape, Tensor
-from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
+from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
 M = TypeVar("M")
@@ -42,7 +43,9 @@ def materialize(model: M, *, device: str | None = None, init: Init | Literal[Fal
     memory, modules = platform.memory, platform.modules
     if not (init is None or init is False or callable(init)):
         raise TypeError(f"init must be a function of (name, shape), None or False, not {init!r}.")
-    device = device or next((unit.device for unit in units_in(model)), None) or platform.device.available()[0]
+    owned = (layout_of(p) for _, p in named_parameters(modules, model) if owner_of(p))
+    meshes = (layout.splits[-1].mesh.device_type for layout in owned if layout)
+    device = device or next(meshes, None) or platform.device.available()[0]
     blank: dict[str, Tensor] = {}  # what only a module's own method can fill
     for name, parameter in named_parameters(modules, model):
         if memory.device_of(parameter) == "meta":
@@ -50,14 +53,12 @@ def materialize(model: M, *, device: str | None = None, init: Init | Literal[Fal
             write_part(parameter, part, device)
             if part is None and init is not False:
                 blank[name] = parameter
-    for path, module in named_modules(modules, model):
-        table = modules.buffer_table(module)
-        for name, buffer in table.items():
-            if buffer is not None and memory.device_of(buffer) == "meta":
-                made = memory.zeros(tuple(buffer.shape), memory.dtype_name(buffer), device)
-                table[name] = blank[join_names(path, name)] = made
-            elif buffer is not None and memory.device_of(buffer) != device:
-                table[name] = memory.copy(buffer, device)
+    for one in named_tensors(model):
+        if not one.is_parameter and memory.device_of(buffer := one.tensor) == "meta":
+            made = memory.zeros(tuple(buffer.shape), memory.dtype_name(buffer), device)
+            modules.buffer_table(one.module)[one.key] = blank[one.name] = made
+        elif not one.is_parameter and memory.device_of(buffer) != device:
+            modules.buffer_table(one.module)[one.key] = memory.copy(buffer, device)
     if blank:
         _run_initializers(model, blank)
     return model
@@ -89,14 +90,10 @@ def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
         held = [p for _, p in named_parameters(modules, module)] + list(modules.buffer_table(module).values())
         if methods and any(id(tensor) in wanted for tensor in held if tensor is not None):
             # All that is below it: GPT-2's initializer for a block also writes the weights of its children.
-            with _keeping([t for t in held if t is not None and id(t) not in wanted]), acting_whole(module):
+            with _keeping([t for t in held if t is not None and id(t) not in wanted]), as_full_tensors(module):
                 for method in methods:
                     method()
-    buffers = {
-        join_names(path, name): buffer
-        for path, module in named_modules(modules, model)
-        for name, buffer in modules.buffer_table(module).items()
-    }
+    buffers = {one.name: one.tensor for one in named_tensors(model) if not one.is_parameter}
     for name, tensor in floats.items():
         current = buffers.get(name)  # an initializer may have assigned a new one
         if math.isnan(float(platform.ops.norm([tensor if current is None else current], math.inf))):

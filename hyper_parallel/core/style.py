@@ -1,4 +1,4 @@
-"""What `parallelize_module` asks of a style. It lies here so that the packages of styles need not import each other."""
+"""What `parallelize_module` asks of a style."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hyper_parallel.dtensor.intercept import Around
+from hyper_parallel.core.wrap import Wrapper
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import get_platform
@@ -40,7 +40,7 @@ class Change:
     """What a style will do to a module, once the whole plan has been found sound."""
 
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # by the names of the module's own parameters
-    around: Around | None = None
+    around: Wrapper | None = None
     finish: Callable[[], object] | None = None  # runs last
 
 

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+"""Clips, checks and unscales the gradients of a model that is split over ranks in any way."""
 
 from __future__ import annotations
 
@@ -6,12 +6,43 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
+from hyper_parallel.core.grads import Gradients, Grads, Parameters
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.fsdp.gradients import Gradients, Grads, Parameters
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 
 L = TypeVar("L", bound=Tensor)
+
+
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    grads: Grads = None,
+    pp_mesh: DeviceMesh | None = None,
+) -> Tensor:
+    """Scale gradients in place so that their norm over all ranks is at most `max_norm`, and return it as it was.
+
+    All ranks call it. Replicated values count once, and padding never. `grads` holds one gradient per parameter;
+    MindSpore needs it. With `pp_mesh`, the norm is over all pipeline stages. `foreach` is ignored.
+    """
+    if not (float(max_norm) >= 0 and float(norm_type) > 0):
+        raise ValueError(f"max_norm must not be negative and norm_type must be positive: {max_norm}, {norm_type}.")
+    gradients = Gradients(parameters, grads, "clip_grad_norm_")
+    norm = gradients.norm(float(norm_type), pp_mesh)
+    if error_if_nonfinite and not math.isfinite(float(norm)):
+        raise RuntimeError(f"The norm of the gradients is {float(norm)}, so they cannot be clipped.")
+    if max_norm != math.inf:
+        gradients.scale(get_platform().ops.clamp_max((norm + 1e-6) ** -1.0 * float(max_norm), 1.0))
+    return norm
+
+
+def all_finite(parameters: Parameters, *, grads: Grads = None, pp_mesh: DeviceMesh | None = None) -> bool:
+    """Whether no gradient on any rank holds an infinity or NaN. All ranks call it, and get the same answer."""
+    return math.isfinite(float(Gradients(parameters, grads, "all_finite").norm(math.inf, pp_mesh)))
 
 
 class LossScaler:

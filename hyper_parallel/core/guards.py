@@ -1,0 +1,211 @@
+"""Keeps a plain shard from passing for the whole in the framework's own tools.
+
+What to gather, cut and refuse is decided here. A backend's `guards` role only finds the moments at which to ask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from hyper_parallel.core.grads import backward_stores_gradients
+from hyper_parallel.core.norms import any_rank, whole_norms
+from hyper_parallel.core.params import load_value, owner_of, write_part
+from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
+from hyper_parallel.dtensor.dtensor import DTensor
+from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
+from hyper_parallel.dtensor.parts import from_first_rank, gather_whole, padded_part
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
+
+# The names under which modules initialise their weights, Hugging Face's included.
+_INITIALIZERS = (
+    "apply",
+    "reset_parameters",
+    "_reset_parameters",
+    "init_weights",
+    "_init_weights",
+    "initialize_weights",
+)
+
+_UNSETTLED = "_hyper_parallel_unsettled"  # on a module: the parameters that its next forward must start watching
+
+
+class Layouts:
+    """Answers a backend's questions about split parameters."""
+
+    def of(self, parameter: Tensor) -> Layout | None:
+        return layout_of(parameter)
+
+    def shape(self, layout: Layout) -> Shape:
+        return layout.shape
+
+    def place(self, layout: Layout) -> str:
+        return str(layout.box)
+
+    def gather(self, stored: Tensor, layout: Layout) -> Tensor:
+        return gather_whole(stored, layout, "gathering a parameter to initialise it")
+
+    def cut(self, whole: Tensor, layout: Layout, like: Tensor) -> Tensor:
+        return padded_part(whole, layout, like)
+
+    def load(self, parameter: Tensor, whole: Tensor, layout: Layout) -> None:
+        write_part(parameter, layout.cut(from_first_rank(whole, layout, "initialising a parameter")))
+
+    def norms(self, local: Sequence[Tensor], layouts: Sequence[Layout], order: float) -> list[Tensor]:
+        return whole_norms(local, layouts, order)
+
+    def any(self, flag: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        return any_rank(flag, layouts)
+
+    def before_step(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
+        for owner in filter(None, dict.fromkeys(map(owner_of, parameters()))):
+            owner.before_step()
+
+
+@functools.cache
+def install_guards() -> None:
+    get_platform().guards.install(Layouts())
+
+
+class _StateDictHooks:
+    """Does for the split parameters of one module what the framework does for the others."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def parameters(self) -> dict[str, Tensor]:
+        table = get_platform().modules.parameter_table(self._module)
+        return {name: p for name, p in table.items() if p is not None and _is_cut(p)}
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        table, parameters = get_platform().modules.parameter_table(self._module), self.parameters()
+        table.update(dict.fromkeys(parameters))
+        try:
+            yield
+        finally:
+            table.update(parameters)
+
+    def state(self, name: str) -> DTensor:
+        parameter = self.parameters()[name]
+        layout = layout_of(parameter)
+        assert layout is not None
+        return DTensor(layout.trim(parameter), layout)
+
+    def load(self, name: str, value: object) -> None:
+        load_value(self.parameters()[name], value)
+
+    def replace(self, name: str, data: Tensor, is_empty: bool) -> None:
+        platform, parameter = get_platform(), self.parameters()[name]
+        owner, device = owner_of(parameter), platform.memory.device_of(data)
+        if is_empty and device != "meta":
+            write_part(parameter, None, device)
+            platform.guards.act_whole(parameter, True)
+            if owner:
+                owner.acts_full = True
+        else:
+            platform.modules.set_data(parameter, platform.memory.contiguous(data))
+            if owner:
+                owner.replaced(parameter, was_deferred=False)
+        vars(self._module)[_UNSETTLED].add(name)
+
+
+def guard_split(root: Module) -> None:
+    """After a style has laid out parameters in `root` or below it."""
+    modules = get_platform().modules
+    for _, module in named_modules(modules, root):
+        if module is root or any(p is not None and layout_of(p) for _, p in modules.parameter_table(module).items()):
+            guard_module(module)
+
+
+def guard_module(module: Module) -> None:
+    install_guards()
+    state, hooks = vars(module), _StateDictHooks(module)
+    state[_UNSETTLED] = set(_unowned(module))
+    # Not sooner than the first forward: fully_shard would take a hook for the user's, and gather its gradient.
+    if state[_UNSETTLED] and backward_stores_gradients() and _settling not in wrappers_of(module):
+        wrap_forward(module, _settling)
+    guard_initializers(module)
+    if "__deepcopy__" not in state:
+        before = set(state)
+        get_platform().guards.guard_module(module, hooks)
+        state["__deepcopy__"] = partial(_deep_copy, module, [*state.keys() - before, "__deepcopy__"])
+
+
+def guard_initializers(module: Module) -> None:
+    for name in _INITIALIZERS:
+        if callable(getattr(type(module), name, None)) and name not in vars(module):
+            wrap_method(module, name, _initializing)
+
+
+def _initializing(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+    with as_full_tensors(module):
+        return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def as_full_tensors(module: Module) -> Iterator[None]:
+    """Inside, a split parameter has its whole shape, and what is written to it lands on the right ranks."""
+    install_guards()
+    platform = get_platform()
+    split = [p for _, p in named_parameters(platform.modules, module) if layout_of(p) is not None]
+    switched = [parameter for parameter in split if not platform.guards.act_whole(parameter, True)]
+    try:
+        yield
+    finally:
+        for parameter in switched:
+            owner = owner_of(parameter)
+            platform.guards.act_whole(parameter, owner is not None and owner.acts_full)
+
+
+def _is_cut(parameter: Tensor) -> bool:
+    layout = layout_of(parameter)
+    return layout is not None and any(split.dim is not None for split in layout.splits)
+
+
+def _unowned(module: Module) -> dict[str, Tensor]:
+    return {name: p for name, p in _StateDictHooks(module).parameters().items() if owner_of(p) is None}
+
+
+def _deep_copy(module: Module, guards: list[str], memo: dict[int, Any]) -> Module:
+    """A plain copy would lose its parameters' layouts, and its guards would look after the original."""
+    state, table_of = vars(module), get_platform().modules.parameter_table
+    set_aside = {key: state.pop(key) for key in guards}
+    try:
+        twin = copy.deepcopy(module, memo)
+    finally:
+        state.update(set_aside)
+    for parameter, copied in zip(table_of(module).values(), table_of(twin).values()):
+        if parameter is not None and copied is not None and (layout := layout_of(parameter)):
+            set_layout(copied, layout)
+    guard_module(twin)
+    return twin
+
+
+def _settling(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if unsettled := vars(module)[_UNSETTLED]:
+        get_platform().autograd.untraced(_settle, module, unsettled)
+    return call(*args, **kwargs)
+
+
+def _settle(module: Module, unsettled: set[str]) -> None:
+    platform, parameters = get_platform(), _unowned(module)
+    unsettled.intersection_update(parameters)
+    for name in sorted(unsettled):
+        platform.guards.act_whole(parameters[name], False)
+        if platform.autograd.requires_grad(parameters[name]):  # a frozen one takes no hook, so it waits
+            platform.guards.watch_gradient(parameters[name], partial(_mark_later, weakref.ref(parameters[name])))
+            unsettled.remove(name)
+
+
+def _mark_later(parameter: weakref.ref[Tensor], grad: Tensor | None) -> None:
+    platform = get_platform()
+    if (alive := parameter()) is not None:
+        platform.autograd.after_backward(partial(platform.guards.mark_gradients, [alive]))

@@ -1,0 +1,56 @@
+"""One way to read, restore and step any optimizer: the framework's own, and ours."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from hyper_parallel.core.grads import backward_stores_gradients
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.api.training_state import OptimizerAccess
+from hyper_parallel.platform.common.collectives import zeros_like
+
+
+class Optimizer(ABC):
+    """The base of our optimizers. Checkpoints, the audit and the trainer know them by it, and not by name."""
+
+    @abstractmethod
+    def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
+        """`grads` has one entry for each parameter of each group, in order."""
+
+    @abstractmethod
+    def _access(self) -> OptimizerAccess[Tensor]: ...
+
+
+def optimizer_access(optimizer: object) -> OptimizerAccess[Tensor]:
+    platform = get_platform()
+    if (
+        access := optimizer._access()
+        if isinstance(optimizer, Optimizer)
+        else platform.training_state.optimizer(optimizer)
+    ):
+        return access
+    raise TypeError(
+        f"Expected a {platform.name} optimizer, hyper_parallel.AdamW or a list of them, not "
+        f"{type(optimizer).__module__}.{type(optimizer).__name__}."
+    )
+
+
+def step_optimizer(optimizer: Any, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    """Update from these gradients, whatever the order of the optimizer's parameters."""
+    by_id, platform = dict(zip(map(id, parameters), grads)), get_platform()
+    if isinstance(optimizer, Optimizer):
+        optimizer.step([by_id.get(id(p)) for own, _ in optimizer._access().groups() for p in own])
+    elif backward_stores_gradients():
+        for parameter, grad in zip(parameters, grads):
+            platform.modules.set_grad(parameter, grad)
+        optimizer.step()
+        for parameter in parameters:
+            platform.modules.set_grad(parameter, None)
+    else:
+        with platform.autograd.no_grad():  # some of them do nothing while ops are recorded
+            optimizer(
+                tuple(zeros_like(p) if (grad := by_id.get(id(p))) is None else grad for p in optimizer.parameters)
+            )

@@ -1,0 +1,219 @@
+"""The parameters that `fully_shard` has cut along their first dimension: one, and those of a unit together."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TypeAlias
+
+from hyper_parallel.core.params import set_owner, shard_parameter
+from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.parts import gather_whole, padded_part
+from hyper_parallel.fsdp.policies import FSDPOptions
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.transport.arrays import FLOAT_DTYPES
+
+_ATTRIBUTE = "_hyper_parallel_sharded"
+
+
+class FSDPParam:
+    """`shard` is the native leaf. `shape` is what the module computes with: all that tensor parallel left here."""
+
+    def __init__(self, original: Tensor, name: str, options: FSDPOptions, mesh: DeviceMesh, may_cast: bool) -> None:
+        platform = get_platform()
+        memory = platform.memory
+        self.name, self.options, self.may_cast = name, options, may_cast
+        self.shape, self.dtype = tuple(original.shape), memory.dtype_name(original)
+        rows = (self.shape or (1,))[0]
+        # Equal on all ranks and never empty: collectives need the one, and MindSpore's optimizers the other.
+        self.shard_shape = (max(1, -(-rows // mesh.shape[-1])), *self.shape[1:])
+        self._hooks = platform.guards.take_gradient_hooks(original)
+        doing = f"sharding '{name}' of shape {self.shape}"
+        self.layout = _cut_by(mesh, layout_of(original) or Layout(self.shape))
+        self.shard = shard_parameter(
+            original, partial(_cut_by, mesh), doing, stored_shape=self.shard_shape, device=options.shard_device
+        )
+        vars(original)[_ATTRIBUTE] = vars(self.shard)[_ATTRIBUTE] = self
+
+        self.delivered: Tensor | None = None  # what the engine has handed to autograd, until the leaf gets it
+        self.trusts_next_gradient = False
+        self.is_watched = False
+        if platform.autograd.requires_grad(self.shard):
+            self.watch()
+
+    def __deepcopy__(self, memo: object) -> FSDPParam:
+        return self
+
+    def watch(self) -> None:
+        """Check the gradients that reach the shard. A frozen one takes no hook, so this waits until it is trained."""
+        if not self.is_watched:
+            get_platform().guards.watch_gradient(self.shard, self._check_gradient)
+            self.is_watched = True
+
+    def hooked(self, grad: Tensor) -> Tensor:
+        """Run the hooks from before sharding on what they were written for: the whole, reduced gradient."""
+        if not self._hooks:
+            return grad
+        whole = gather_whole(grad, self.layout, f"gathering the gradient of '{self.name}' for its hooks")
+        for hook in list(self._hooks):
+            changed = hook(whole)
+            whole = whole if changed is None else changed
+        return padded_part(whole, self.layout, grad)
+
+    def _check_gradient(self, grad: Tensor | None) -> Tensor | None:
+        delivered, self.delivered = self.delivered, None
+        if grad is None:
+            return None
+        if grad is not delivered and not self._is_explained(grad, delivered):
+            raise RuntimeError(
+                f"'{self.name}' of {self.options.label} was used outside every sharded forward, so only this rank's "
+                "shard took part. Use it inside the forward of a sharded parent, or inside `with gathered(model):`. "
+                "Even there, parameters() and references kept from earlier give shards: read it as module.weight. "
+                "For an elementwise penalty on the shards, call model.set_allow_shard_gradients(True)."
+            )
+        return self.hooked(grad) if self._hooks else None
+
+    def _is_explained(self, grad: Tensor, delivered: Tensor | None) -> bool:
+        if self.options.allows_shard_gradients or self.trusts_next_gradient:
+            return True
+        platform = get_platform()
+        memory, ops = platform.memory, platform.ops
+        if delivered is None:
+            return not float(ops.norm([grad], 1))
+        if memory.storage_key(grad) == memory.storage_key(delivered):
+            return True
+        # Autograd has summed several deliveries, as we did. An overflow is for the loss scaler to find.
+        difference = ops.cast(memory.alias(grad), "float32") - ops.cast(delivered, "float32")
+        rounding = 1e-6 if self.dtype in ("float32", "float64") else 2e-2
+        return not float(ops.norm([difference], 1)) > rounding * float(ops.norm([delivered], 1))
+
+
+ParamGrads: TypeAlias = dict[FSDPParam, "Tensor | None"]
+
+
+class FSDPParams:
+    """The shards of one unit, and the gradients that it holds back from them. It is their `ParamOwner`."""
+
+    def __init__(self, options: FSDPOptions) -> None:
+        self.platform, self.options, self.device = get_platform(), options, options.shard_device
+        self.parameters: list[FSDPParam] = []
+        self.shards: list[Tensor] = []
+        self.compute_dtypes: list[str] = []
+        self.converts = False  # whether weights differ from shards in dtype or device
+        self.shared_wholes: list[Tensor] | None = None  # the full weights, if the shards lie in pages that ranks share
+        self.acts_full = False
+        self.unsharded_accumulated_grads: ParamGrads = {}  # with sync off
+        self.partial_reduce_outputs: ParamGrads = {}  # gradients of shards, with the all-reduce off
+        self._writes = 0  # MindSpore's version counters miss ours
+        self._shared_keys: list[int] = []
+        self._keys: list[int] = []
+        self._replaced: set[int] = set()
+
+    @property
+    def holds_gradients(self) -> bool:
+        return bool(self.unsharded_accumulated_grads or self.partial_reduce_outputs)
+
+    def __deepcopy__(self, memo: object) -> FSDPParams:
+        return self
+
+    def written(self) -> None:
+        self._writes += 1
+
+    def before_step(self) -> None:
+        if self.holds_gradients:
+            raise RuntimeError(
+                f"The optimizer stepped while {self.options.label} still holds gradients back. Call "
+                "set_requires_gradient_sync(True) before the last backward, or discard_deferred_gradients()."
+            )
+
+    def stop_acting_full(self) -> None:
+        self.acts_full = False
+        for shard in self.shards:
+            self.platform.guards.act_whole(shard, False)
+
+    def trainable(self) -> list[FSDPParam]:
+        requires_grad = self.platform.autograd.requires_grad
+        return [parameter for parameter in self.parameters if requires_grad(parameter.shard)]
+
+    def add(self, parameter: FSDPParam) -> None:
+        self.parameters.append(parameter)
+        self.shards.append(parameter.shard)
+        set_owner(parameter.shard, self)
+
+    def settle(self) -> None:
+        """Move fresh shards to where they will stay. All ranks call it together."""
+        memory, modules = self.platform.memory, self.platform.modules
+        if not self.shards or any(memory.device_of(shard) == "meta" for shard in self.shards):
+            return
+        self._describe()
+        self._replaced.clear()
+        if self.options.pins_shards:
+            for shard in self.shards:
+                modules.set_data(shard, memory.pinned(shard))
+        shapes = [p.shape for p in self.parameters], [p.shard_shape for p in self.parameters]
+        shared = (
+            None
+            if self.converts
+            else self.options.shard_group.share(*shapes, self.compute_dtypes, f"sharding {self.options.label}")
+        )
+        self.shared_wholes = shared and shared[0]
+        if shared:
+            for shard, piece in zip(self.shards, shared[1]):
+                memory.write(piece, shard)
+                modules.set_data(shard, piece)
+            self._shared_keys = list(map(memory.storage_key, self.shards))
+
+    def replaced(self, shard: Tensor, was_deferred: bool) -> None:
+        """When the last shard has new memory, they can be shared again."""
+        self._replaced.add(id(shard))
+        if was_deferred or len(self._replaced) == len(self.parameters):
+            self.settle()
+
+    def inspect(self) -> bool:
+        """Notice what the user has done to the shards. True if they all still lie in the pages that ranks share."""
+        keys = list(map(self.platform.memory.storage_key, self.shards))
+        if keys != self._keys or not all(keys):
+            for parameter in self.parameters:
+                self._check(parameter)
+            self._describe()
+            self._keys = keys
+        return keys == self._shared_keys
+
+    def stamp(self) -> list[int]:
+        """Changes when the framework sees a shard change."""
+        return [*self.platform.memory.versions(self.shards), self._writes]
+
+    def _describe(self) -> None:
+        for parameter in self.parameters:
+            parameter.dtype = self.platform.memory.dtype_name(parameter.shard)
+        self.compute_dtypes = [
+            self.options.param_dtype if self.options.param_dtype and p.may_cast and p.dtype in FLOAT_DTYPES else p.dtype
+            for p in self.parameters
+        ]
+        casts = self.compute_dtypes != [parameter.dtype for parameter in self.parameters]
+        self.converts = casts or self.options.shard_device != self.options.device
+
+    def _check(self, parameter: FSDPParam) -> None:
+        memory = self.platform.memory
+        name, device = f"'{parameter.name}' of {self.options.label}", memory.device_of(parameter.shard)
+        if device == "meta":
+            raise RuntimeError(f"{name} is still on meta. Call hyper_parallel.materialize(model) after fully_shard.")
+        if device != self.options.shard_device:
+            raise RuntimeError(f"{name} was moved to '{device}'. Move it back to '{self.options.shard_device}'.")
+        if (shape := memory.shape_of(parameter.shard)) != parameter.shard_shape:
+            raise RuntimeError(
+                f"{name} was given data of shape {shape}, but its shard has shape {parameter.shard_shape}. Set whole "
+                "values with load_state_dict or hyper_parallel.load_full_state_dict."
+            )
+
+
+def fsdp_param_of(parameter: Tensor) -> FSDPParam | None:
+    """Also for a parameter that its shard has replaced."""
+    found: FSDPParam | None = vars(parameter).get(_ATTRIBUTE)
+    return found
+
+
+def _cut_by(mesh: DeviceMesh, layout: Layout) -> Layout:
+    *replicate, shard = mesh.axes
+    return (layout.replicated(replicate[0]) if replicate else layout).split(shard, 0)

@@ -1,0 +1,159 @@
+"""Who holds a unit's full weights right now.
+
+| Holder | Where | From | Until |
+|---|---|---|---|
+| forward | the modules, as `UNSHARDED` | `pre_forward` | `post_forward` |
+| the next user | `prefetched` | the unit before it starts | it takes them, or the pass ends |
+| backward | `for_backward` | `pre_backward`, or a forward that does not reshard | its gradients are reduced |
+| the user | `for_user` | `unshard()`, `gathered`, a backward that does not reshard | the next forward, `reshard` |
+| a pipeline | the modules, as `UNSHARDED` leaves | a step begins | it ends |
+
+Weights are freed when the last reference goes, and never by resizing a storage: a tensor that the user has kept would
+read freed memory. Every rank must start the same gathers in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import TypeAlias
+
+from hyper_parallel.fsdp.param import FSDPParams
+from hyper_parallel.platform.api import Tensor
+
+Arrival: TypeAlias = Callable[[], list[Tensor]]
+
+# Those with a prefetch under way. A dict, because ranks must go through them in the same order.
+_IN_FLIGHT: dict[Unsharded, None] = {}
+
+
+class ShardedState(Enum):
+    """What a unit's modules compute with."""
+
+    SHARDED = auto()  # nothing: a lookup of a weight has to gather
+    UNSHARDED = auto()  # full weights, which shadow the shards in each module's `__dict__`
+
+
+@dataclass
+class BackwardHold:
+    weights: list[Tensor]
+    call: object = None  # that backward has gathered them for
+    recorded: Sequence[Tensor] | None = None  # the same with history, for a recompute inside the unit
+
+
+class UserHold:
+    """Full weights that outlive a forward, and so may go stale."""
+
+    def __init__(self, params: FSDPParams, arrival: Arrival) -> None:
+        self._params, self._stamp = params, params.stamp()
+        self._arrival: Arrival | None = arrival
+        self._weights: list[Tensor] = []
+        self._snapshots: list[Tensor] = []
+
+    def wait(self) -> list[Tensor]:
+        if self._arrival is not None:
+            arrival, self._arrival = self._arrival, None
+            self._weights = arrival()
+        return self._weights
+
+    def expect_update(self) -> None:
+        """Gradients have been handed out, and many updates leave no trace in a version counter."""
+        self._snapshots = self._snapshots or list(map(self._params.platform.memory.copy, self._params.shards))
+
+    def weights(self) -> list[Tensor]:
+        """Gathers again if the shards have changed."""
+        weights, params = self.wait(), self._params
+        if self._differs_from_snapshots() if self._snapshots else self._stamp != params.stamp():
+            params.inspect()
+            self._weights = weights = all_gather_shards(params)()
+        self._stamp, self._snapshots = params.stamp(), []
+        return weights
+
+    def _differs_from_snapshots(self) -> bool:
+        params = self._params
+        memory, ops = params.platform.memory, params.platform.ops
+        changes = [
+            ops.cast(memory.alias(shard), "float32") - ops.cast(snapshot, "float32")
+            for shard, snapshot in zip(params.shards, self._snapshots)
+        ]
+        largest = memory.copy(ops.norm(changes, math.inf), params.options.device)
+        return (
+            float(params.options.shard_group.all_reduce([largest], f"checking {params.options.label} for updates")()[0])
+            != 0
+        )
+
+
+class Unsharded:
+    def __init__(self, params: FSDPParams) -> None:
+        self._params, self.state = params, ShardedState.SHARDED
+        self.sites: list[tuple[dict[str, object], str, int]] = []  # a module's __dict__, a name in it, a parameter
+        self.reads_shared_pages = False  # in this pass; no gather is needed then
+        self.prefetched: Arrival | None = None
+        self.for_backward: BackwardHold | None = None
+        self.for_user: UserHold | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.state is ShardedState.UNSHARDED
+
+    @property
+    def gathers_a_copy(self) -> bool:
+        return not self.reads_shared_pages and (self._params.options.shard_group.size > 1 or self._params.converts)
+
+    def unshard(self) -> None:
+        """Start the gather that `wait_for_unshard` will need."""
+        if not (self.prefetched or self.for_user or self.is_open) and self.gathers_a_copy and self._params.shards:
+            self.prefetched, _IN_FLIGHT[self] = all_gather_shards(self._params), None
+
+    def wait_for_unshard(self) -> list[Tensor]:
+        """The full weights, with no history."""
+        if self.prefetched:
+            wait, self.prefetched = self.prefetched, _IN_FLIGHT.pop(self)
+            return wait()
+        return (self.reads_shared_pages and self._params.shared_wholes) or all_gather_shards(self._params)()
+
+    def hold_for_user(self) -> UserHold:
+        """Start gathering a copy of the weights, unless the user has one."""
+        if self.for_user is None:
+            self._params.stop_acting_full()
+            self._params.inspect()
+            self.note_entry()
+            self.for_user = UserHold(self._params, all_gather_shards(self._params))
+        return self.for_user
+
+    def note_entry(self) -> None:
+        """Prefetching and shared pages hide which unit a rank is in. This names it, should the ranks diverge."""
+        options = self._params.options
+        options.shard_group.note(options.gathering)
+        if options.replicate_group:
+            options.replicate_group.note(options.gathering)
+
+    def to_unsharded(self, weights: Sequence[Tensor]) -> None:
+        for attributes, name, index in self.sites:
+            attributes[name] = weights[index]
+        self.state = ShardedState.UNSHARDED
+
+    def to_sharded(self) -> None:
+        for attributes, name, _ in self.sites:
+            attributes.pop(name, None)
+        self.state = ShardedState.SHARDED
+
+
+def all_gather_shards(params: FSDPParams) -> Arrival:
+    pieces, options = params.shards, params.options
+    if params.converts:
+        memory, ops = params.platform.memory, params.platform.ops
+        move = memory.alias if params.device == options.device else partial(memory.copy, device=options.device)
+        pieces = [ops.cast(move(shard), dtype) for shard, dtype in zip(pieces, params.compute_dtypes)]
+    return options.shard_group.all_gather(
+        pieces, [parameter.shape for parameter in params.parameters], options.gathering
+    )
+
+
+def drop_prefetches() -> None:
+    """Finish the gathers that nothing came to use."""
+    for unsharded in list(_IN_FLIGHT):
+        unsharded.wait_for_unshard()
