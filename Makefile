@@ -2,8 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# Two workers, since ranks spend much of a test waiting for each other or for a timeout.
-PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest -q
 
 .PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install check bench
 

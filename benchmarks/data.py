@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import Table, grown_mib, mark_baseline, ranks, status_mib
+from hyper_parallel.data.loader import sample_at
 from hyper_parallel.trainer import Config
-from hyper_parallel.trainer.corpus import load_corpus
-from hyper_parallel.trainer.shuffle import sample_at
+from hyper_parallel.trainer.checks import corpus_of
 from tests.trainer.vocabularies import PROSE, write_tokenizer
 
 DRAWS = 20_000
@@ -25,7 +25,7 @@ def measure(config):
     mark_baseline()
     own, times = status_mib("RssAnon"), [time.perf_counter()]
     for _ in range(2):
-        samples = load_corpus(config).training
+        samples = corpus_of(config).training
         times.append(time.perf_counter())
     peak = grown_mib()
     for position in range(DRAWS):

@@ -9,16 +9,16 @@ from unittest import mock
 
 import hyper_parallel as hp
 from benchmarks.harness import GLOO, Table, grown_mib, mark_baseline, ranks, verdict
-from hyper_parallel.checkpoint.plan import Plan
+from hyper_parallel.checkpoint.plan import SavePlan
+from hyper_parallel.planner.estimate import Cluster, estimate
+from hyper_parallel.planner.search import best_layouts
+from hyper_parallel.planner.share import Share
 from hyper_parallel.platform.common.collectives import chunk_ranges
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer import Config, Trainer, load_config
-from hyper_parallel.trainer.layouts import fit_to_ranks
-from hyper_parallel.trainer.meshes import Meshes
-from hyper_parallel.trainer.planning.estimate import Cluster, estimate
-from hyper_parallel.trainer.planning.search import best_layouts
-from hyper_parallel.trainer.planning.share import Share
+from hyper_parallel.trainer.checks import fit_to_ranks
+from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 LARGE, WORLD = Path(__file__).parents[1] / "examples" / "llama3_405b.yaml", 16384
 # Freed tensors go back to the system, so that the resident size is what is alive.
@@ -86,7 +86,7 @@ def build_meshes(config: Config) -> float:
     link = mock.Mock(group=lambda members, name: GroupBase(world, members, name, "cpu", platform.memory))
     with mock.patch.object(world, "size", WORLD):
         platform.comm.attach("cpu", link)
-        return _seconds(lambda: Meshes(config.train))
+        return _seconds(lambda: ParallelDims(config.train))
 
 
 def checkpoint_reports(config: Config) -> tuple[list[Any], list[Any]]:
@@ -124,7 +124,7 @@ def scale() -> Table:
         ["Estimate one layout", _seconds(lambda: estimate(fitted, Cluster()))],
         ["Search all layouts for 80 GiB", _seconds(lambda: best_layouts(config, WORLD, Cluster(), 80 << 30))],
         ["Build the trainer's meshes on one rank", meshes],
-        ["Plan a checkpoint on rank 0", _seconds(lambda: Plan(*reports))],
+        ["Plan a checkpoint on rank 0", _seconds(lambda: SavePlan(*reports))],
     ]
     caption = (
         "Llama-3 405B with dp_shard 128, tp 8 and pp 16, simulated in one process. It times the library's own "

@@ -12,8 +12,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel import models
 from hyper_parallel.trainer import Config
-from hyper_parallel.trainer.corpus import load_corpus
-from hyper_parallel.trainer.preflight import checked
+from hyper_parallel.trainer.checks import checked, corpus_of
 from tests.checkpoint.support import parameters
 from tests.huggingface.support import our_logits, reference_logits, sharded
 from tests.trainer.runs import assert_same_curves, command, train, train_with_transformers
@@ -162,6 +161,6 @@ def test_text_and_chats_get_the_tokens_of_transformers(tmp_path):
     ):
         data = {"train_path": str(tmp_path / file), "max_seq_len": len(ids) - 1}
         config = checked(Config().with_values({"model.tokenizer_path": name, "data": data}), 1, uses_output_dir=False)
-        found, labels = load_corpus(config).training[0]
+        found, labels = corpus_of(config).training[0]
         assert found.tolist() == ids[:-1]
         assert theirs.decode(labels[labels >= 0])[-30:] == learned

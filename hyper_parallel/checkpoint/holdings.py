@@ -24,7 +24,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # the children that tor
 
 
 @dataclass
-class Held:
+class LocalShard:
     tensor: Tensor
     is_parameter: bool
     shape: Shape  # of the whole
@@ -61,9 +61,9 @@ def parts_of(model: Models) -> list[tuple[str, Module]]:
     return parts
 
 
-def holdings(model: Models) -> list[Held]:
+def holdings(model: Models) -> list[LocalShard]:
     """Parameters and persistent buffers, each once. Two may have one name: the copies of a tie in two parts."""
-    found: dict[int, Held] = {}
+    found: dict[int, LocalShard] = {}
     for root, part in parts_of(model):
         for path, module, key, tensor, is_parameter, is_persistent in named_tensors(part, repeats=True):
             if is_persistent:
@@ -75,17 +75,19 @@ def holdings(model: Models) -> list[Held]:
     return list(found.values())
 
 
-def describe(tensor: Tensor, is_parameter: bool) -> Held:
+def describe(tensor: Tensor, is_parameter: bool) -> LocalShard:
     layout = layout_of(tensor)
     if layout is None:
         shape = get_platform().memory.shape_of(tensor)
-        return Held(tensor, is_parameter, shape, Box.whole(shape) if math.prod(shape) else None)
+        return LocalShard(tensor, is_parameter, shape, Box.whole(shape) if math.prod(shape) else None)
     runs = layout.box if layout.shape else ()  # a scalar is cut as if it had one dim
     box = Box(tuple(int(run.start) for run in runs), tuple(int(run.stop) for run in runs))
-    return Held(tensor, is_parameter, tuple(layout.shape), box if layout.local_count else None, layout.is_first_replica)
+    return LocalShard(
+        tensor, is_parameter, tuple(layout.shape), box if layout.local_count else None, layout.is_first_replica
+    )
 
 
-def make_writable(held: Held, device: str | None = None) -> None:
+def make_writable(held: LocalShard, device: str | None = None) -> None:
     """Give a tensor contiguous memory if it has none. A parameter stays the same object."""
     platform = get_platform()
     memory, tensor = platform.memory, held.tensor

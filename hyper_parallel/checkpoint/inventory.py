@@ -9,9 +9,9 @@ import numpy as np
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box
-from hyper_parallel.checkpoint.holdings import Held, describe
+from hyper_parallel.checkpoint.holdings import LocalShard, describe
 from hyper_parallel.checkpoint.manifest import model_key, state_key
-from hyper_parallel.checkpoint.optimizers import Dormant, dormant_state, seats_of
+from hyper_parallel.checkpoint.progress import FrozenParamState, frozen_state, slots_of
 from hyper_parallel.checkpoint.tensor_file import CODES
 from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.platform import get_platform
@@ -32,12 +32,12 @@ class Item(NamedTuple):
 class Inventory:
     """`table` is the same on most ranks, and `boxes` is short: one for each cut, that is, each shape and box."""
 
-    def __init__(self, held: list[Held], optimizers: Any) -> None:
+    def __init__(self, held: list[LocalShard], optimizers: Any) -> None:
         self.items: dict[str, Item] = {}
         self._cuts: dict[tuple[Shape, Box | None], int] = {}
         self.table: dict[str, Any] = {"tensors": {}, "buffers": [], "aliases": {}, "groups": [], "optimizer": {}}
-        seats = seats_of(optimizers, held)
-        firsts: dict[str, Held] = {}
+        slots = slots_of(optimizers, held)
+        firsts: dict[str, LocalShard] = {}
         for one in held:
             if (first := firsts.setdefault(one.name, one)) is one:
                 self._add(model_key(one.name), one.tensor, one, one.is_parameter)
@@ -49,14 +49,16 @@ class Inventory:
             self.table["aliases"].update(dict.fromkeys(one.names[1:], one.name))
             if not one.is_parameter:
                 self.table["buffers"].append(model_key(one.name))
-            if seat := seats.get(id(one.tensor)):
-                self._add_state(one, Dormant(seat.optimizer.kind, seat.info.options, seat.optimizer.state(one.tensor)))
-            elif optimizers is not None and (dormant := dormant_state(one.tensor)):
-                self._add_state(one, dormant)
+            if slot := slots.get(id(one.tensor)):
+                self._add_state(
+                    one, FrozenParamState(slot.optimizer.kind, slot.info.options, slot.optimizer.state(one.tensor))
+                )
+            elif optimizers is not None and (frozen := frozen_state(one.tensor)):
+                self._add_state(one, frozen)
         self.table["shapes"] = [shape for shape, _ in self._cuts]
         self.boxes = [box for _, box in self._cuts]
 
-    def _add_state(self, one: Held, found: Dormant) -> None:
+    def _add_state(self, one: LocalShard, found: FrozenParamState) -> None:
         if self.table["optimizer"].get(one.name, {}).get("tensors"):
             return  # another copy of this weight has brought it
         group = {"kind": found.kind, "options": plain.encode(found.options, "The optimizer's options")}
@@ -76,7 +78,7 @@ class Inventory:
                 )
             self._add(state_key(one.name, key), tensor, one if is_elementwise else describe(tensor, False), False)
 
-    def _add(self, key: str, tensor: Tensor, like: Held, is_weight: bool) -> None:
+    def _add(self, key: str, tensor: Tensor, like: LocalShard, is_weight: bool) -> None:
         memory = get_platform().memory
         if memory.device_of(tensor) == "meta":
             raise ValueError(f"'{like.name}' has no values yet. Call materialize(model) before saving it.")
@@ -88,7 +90,7 @@ class Inventory:
         self.table["tensors"][key] = [dtype, cut]
 
 
-def _are_copies(first: Held, second: Held) -> bool:
+def _are_copies(first: LocalShard, second: LocalShard) -> bool:
     if (first.shape, first.box) != (second.shape, second.box):
         return False
     return not are_apart(sample([(first.tensor, first.box)]), sample([(second.tensor, second.box)]))

@@ -9,11 +9,18 @@ from typing import Any
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box
-from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable
+from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable
 from hyper_parallel.checkpoint.manifest import model_key, state_key
 from hyper_parallel.checkpoint.matching import Findings, Match, Matcher, are_equal
-from hyper_parallel.checkpoint.optimizers import Dormant, as_list, seats_of, set_dormant_state
-from hyper_parallel.checkpoint.progress import match_schedulers, restore_random, restore_scheduler
+from hyper_parallel.checkpoint.progress import (
+    FrozenParamState,
+    as_list,
+    match_schedulers,
+    restore_random,
+    restore_scheduler,
+    set_frozen_state,
+    slots_of,
+)
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike
 from hyper_parallel.checkpoint.save import wait_for_saves
 from hyper_parallel.core.objects import ObjectCollectives
@@ -85,8 +92,8 @@ class _Load:
     ) -> None:
         wait_for_saves()
         self.checkpoint, self._held = Checkpoint(path), holdings(model)
-        self.matcher, seats = Matcher(self.checkpoint, rename, optimizer is not None), seats_of(optimizer, self._held)
-        matches = [self.matcher.match(held, seats.get(id(held.tensor)), hyperparameters) for held in self._held]
+        self.matcher, slots = Matcher(self.checkpoint, rename, optimizer is not None), slots_of(optimizer, self._held)
+        matches = [self.matcher.match(held, slots.get(id(held.tensor)), hyperparameters) for held in self._held]
         self._matches = [match for match in matches if match]
         self._schedulers = list(zip(schedulers, match_schedulers(schedulers, self.checkpoint.manifest.schedulers)))
         self.matcher.findings.missing += [f"scheduler {type(s).__name__}" for s, r in self._schedulers if r is None]
@@ -115,15 +122,15 @@ class _Load:
             make_writable(held)
             if held.box:
                 fill(held.tensor, held.box, self._reader(model_key(match.sources[0]), held.box))
-            set_dormant_state(held.tensor, None)
+            set_frozen_state(held.tensor, None)
             if match.state_source is None:
                 continue
             state = self._read_state(match, match.state_source)
-            if match.seat:
-                states.setdefault(match.seat.optimizer, []).append((held.tensor, state))
+            if match.slot:
+                states.setdefault(match.slot.optimizer, []).append((held.tensor, state))
             else:
                 group = manifest.groups[manifest.optimizer[match.state_source].group]
-                set_dormant_state(held.tensor, Dormant(group.kind, plain.decode(group.options), state))
+                set_frozen_state(held.tensor, FrozenParamState(group.kind, plain.decode(group.options), state))
         for optimizer, own_states in states.items():
             optimizer.restore(own_states)
         for (optimizer, index), options in self.matcher.options.items():
@@ -144,7 +151,7 @@ class _Load:
             yield name, key, match.held.box if shape == match.held.shape else Box.whole(shape)
 
     def _read_state(self, match: Match, source: str) -> ParameterState[Tensor]:
-        held, optimizer = match.held, match.seat.optimizer if match.seat else None
+        held, optimizer = match.held, match.slot.optimizer if match.slot else None
         live = optimizer.state(held.tensor).tensors if optimizer else {}
         state = ParameterState[Tensor]({}, plain.decode(self.checkpoint.manifest.optimizer[source].scalars))
         for name, key, box in self._state_tensors(match):
@@ -154,7 +161,7 @@ class _Load:
         return state
 
     def _state_target(
-        self, held: Held, key: str, live: Tensor | None, optimizer: OptimizerAccess[Tensor] | None
+        self, held: LocalShard, key: str, live: Tensor | None, optimizer: OptimizerAccess[Tensor] | None
     ) -> Tensor:
         memory, shape, dtype = get_platform().memory, self.checkpoint.shape(key), self.checkpoint.dtype(key)
         shape = get_platform().memory.shape_of(held.tensor) if shape == held.shape else shape

@@ -9,9 +9,9 @@ import numpy as np
 
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.boxes import Box, bands
-from hyper_parallel.checkpoint.holdings import BAND_BYTES, Held
+from hyper_parallel.checkpoint.holdings import BAND_BYTES, LocalShard
 from hyper_parallel.checkpoint.manifest import StateRecord, model_key, state_key
-from hyper_parallel.checkpoint.optimizers import Seat
+from hyper_parallel.checkpoint.progress import OptimizerSlot
 from hyper_parallel.checkpoint.reader import Checkpoint
 from hyper_parallel.errors import CheckpointMismatchError, listed
 from hyper_parallel.platform import get_platform
@@ -30,7 +30,7 @@ class Findings:
         self.missing: list[str] = []
         self.unfit: list[str] = []
 
-    def check_tensor(self, held: Held, shape: Shape, dtype: str) -> None:
+    def check_tensor(self, held: LocalShard, shape: Shape, dtype: str) -> None:
         own = get_platform().memory.dtype_name(held.tensor)
         if shape != held.shape:
             self.unfit.append(f"{held.name} is {shape} in the checkpoint but {held.shape} in the model")
@@ -66,9 +66,9 @@ def are_equal(box: Box, readers: list[Callable[[Box, Array], None]]) -> bool:
 
 
 class Match(NamedTuple):
-    held: Held
+    held: LocalShard
     sources: list[str]  # the stored tensors that it has a name of: several where a pipeline split a tie
-    seat: Seat | None
+    slot: OptimizerSlot | None
     state_source: str | None
 
 
@@ -92,7 +92,7 @@ class Matcher:
         names = (name for name in self._checkpoint.shapes if name not in self._manifest.aliases)
         return [*filter(_is_required, names), *states]
 
-    def match(self, held: Held, seat: Seat | None, hyperparameters: bool) -> Match | None:
+    def match(self, held: LocalShard, slot: OptimizerSlot | None, hyperparameters: bool) -> Match | None:
         checkpoint, findings = self._checkpoint, self.findings
         names = dict.fromkeys(checkpoint.stored_name(self._rename(name)) for name in held.names)
         sources = [name for name in names if model_key(name) in self._manifest.tensors]
@@ -104,32 +104,34 @@ class Matcher:
             findings.check_tensor(held, checkpoint.shape(model_key(name)), checkpoint.dtype(model_key(name)))
         stated = [name for name in sources if name in self._manifest.optimizer] if self._with_optimizer else []
         is_frozen = not getattr(held.tensor, "requires_grad", False)
-        if seat and not stated and not is_frozen:
+        if slot and not stated and not is_frozen:
             findings.missing.append(state_label(held.name))
-        if not stated or not (seat or is_frozen):
-            return Match(held, sources, seat, None)
+        if not stated or not (slot or is_frozen):
+            return Match(held, sources, slot, None)
         findings.used += map(state_label, stated)
         source = max(stated, key=lambda name: len(self._manifest.optimizer[name].tensors))
-        self._check_state(held, source, self._manifest.optimizer[source], seat, hyperparameters)
-        return Match(held, sources, seat, source)
+        self._check_state(held, source, self._manifest.optimizer[source], slot, hyperparameters)
+        return Match(held, sources, slot, source)
 
-    def _check_state(self, held: Held, source: str, record: StateRecord, seat: Seat | None, with_options: bool) -> None:
+    def _check_state(
+        self, held: LocalShard, source: str, record: StateRecord, slot: OptimizerSlot | None, with_options: bool
+    ) -> None:
         group, unfit = self._manifest.groups[record.group], self.findings.unfit
         for key in record.tensors:
             shape = self._checkpoint.shape(state_key(source, key))
             if shape != self._checkpoint.shape(model_key(source)) and not held.is_whole:
                 unfit.append(f"the optimizer's {key} of {held.name} is not elementwise, so it cannot be sharded")
-        if seat is None:
+        if slot is None:
             return
-        if group.kind != seat.optimizer.kind:
-            unfit.append(f"the optimizer is {group.kind} in the checkpoint but {seat.optimizer.kind} here")
-        elif record.tensors and seat.info.tensor_keys not in (None, set(record.tensors)):
-            needed = sorted(seat.info.tensor_keys or ())
+        if group.kind != slot.optimizer.kind:
+            unfit.append(f"the optimizer is {group.kind} in the checkpoint but {slot.optimizer.kind} here")
+        elif record.tensors and slot.info.tensor_keys not in (None, set(record.tensors)):
+            needed = sorted(slot.info.tensor_keys or ())
             unfit.append(f"the optimizer keeps {sorted(record.tensors)} in the checkpoint but {needed} here")
         elif with_options:
             saved = plain.decode(group.options)
-            chosen = self.options.setdefault((seat.optimizer, seat.group), {})
-            for key in saved.keys() & {*seat.info.options, *_SCHEDULE_OPTIONS}:
+            chosen = self.options.setdefault((slot.optimizer, slot.group), {})
+            for key in saved.keys() & {*slot.info.options, *_SCHEDULE_OPTIONS}:
                 if chosen.setdefault(key, saved[key]) != saved[key]:
                     unfit.append(
                         f"one parameter group joins weights saved with {key}={chosen[key]} and {key}={saved[key]} "

@@ -17,7 +17,7 @@ from hyper_parallel.errors import listed
 _Members = tuple[tuple[int, int], ...]  # each table that has a tensor, with the tensor's cut in that table
 
 
-class Duty(NamedTuple):
+class WriteItem(NamedTuple):
     """A rank's place among those that hold one box of a partition."""
 
     partition: int
@@ -33,13 +33,13 @@ def turns(partition: int, keys: Sequence[str], buffers: set[str]) -> Iterator[tu
         yield key, 0 if key in buffers else partition + index
 
 
-class Plan:
+class SavePlan:
     def __init__(self, tables: list[Any], ranks: list[tuple[int, Any]]) -> None:
         """`ranks` has, for each rank, the index of its table and its box of each cut."""
         self.partitions: list[Partition] = []
         self.tensors: dict[str, TensorRecord] = {}
         self.keys: list[list[str]] = []  # of each partition
-        self.duties: list[list[Duty]] = [[] for _ in ranks]
+        self.write_items: list[list[WriteItem]] = [[] for _ in ranks]
         self._tables, self._ranks = tables, ranks
         self._users: defaultdict[int, list[int]] = defaultdict(list)
         for rank, (table, _) in enumerate(ranks):
@@ -106,7 +106,7 @@ class Plan:
         for found in holders.values():
             found.sort()
             for position, (rank, cut, named) in enumerate(found):
-                self.duties[rank].append(Duty(number, cut, named, position, len(found)))
+                self.write_items[rank].append(WriteItem(number, cut, named, position, len(found)))
         table, cut = members[0]
         partition = Partition.model_construct(
             shape=list(self._tables[table]["shapes"][cut]),

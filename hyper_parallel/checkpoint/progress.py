@@ -1,16 +1,72 @@
-"""The state beside the tensors: schedulers and random generators."""
+"""The state beside a model's tensors: that of optimizers, schedulers and random generators."""
 
 from __future__ import annotations
 
 import base64
 import random
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from hyper_parallel.checkpoint import plain
-from hyper_parallel.checkpoint.holdings import Held
+from hyper_parallel.checkpoint.holdings import LocalShard
+from hyper_parallel.core.optimizer import optimizer_access
 from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.api.training_state import (
+    GroupInfo,
+    OptimizerAccess,
+    ParameterState,
+)
+
+_FROZEN = "_hyper_parallel_dormant_state"
+
+
+class OptimizerSlot(NamedTuple):
+    optimizer: OptimizerAccess[Tensor]
+    group: int
+    info: GroupInfo
+
+
+class FrozenParamState(NamedTuple):
+    """The loaded state of a frozen weight that no optimizer has. The next save passes it on."""
+
+    kind: str
+    options: dict[str, Any]
+    state: ParameterState[Tensor]
+
+
+def frozen_state(parameter: Tensor) -> FrozenParamState | None:
+    frozen: FrozenParamState | None = vars(parameter).get(_FROZEN)
+    return frozen
+
+
+def set_frozen_state(parameter: Tensor, frozen: FrozenParamState | None) -> None:
+    vars(parameter).pop(_FROZEN, None)
+    if frozen:
+        vars(parameter)[_FROZEN] = frozen
+
+
+def as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+def slots_of(optimizers: Any, held: list[LocalShard]) -> dict[int, OptimizerSlot]:
+    """By the id of each parameter that is in an optimizer."""
+    names = {id(one.tensor): one.name for one in held}
+    slots: dict[int, OptimizerSlot] = {}
+    for optimizer in as_list(optimizers):
+        access = optimizer_access(optimizer)
+        for group, (parameters, info) in enumerate(access.groups()):
+            for parameter in parameters:
+                if id(parameter) not in names:
+                    raise ValueError(
+                        f"{type(optimizer).__name__} trains a parameter of shape {tuple(parameter.shape)} that is not "
+                        "in the model. Pass all modules that it trains, and build it after sharding them."
+                    )
+                if slots.setdefault(id(parameter), OptimizerSlot(access, group, info))[:2] != (access, group):
+                    raise ValueError(f"'{names[id(parameter)]}' is in two optimizers or groups. Put it in one.")
+    return slots
 
 
 def scheduler_record(scheduler: Any) -> dict[str, Any]:
@@ -45,7 +101,7 @@ def restore_scheduler(scheduler: Any, record: dict[str, Any]) -> None:
         native.restore_scheduler(scheduler, state)
 
 
-def random_record(held: list[Held]) -> dict[str, Any]:
+def random_record(held: list[LocalShard]) -> dict[str, Any]:
     platform = get_platform()
     native = platform.device.rng_state()
     version, words, gauss = random.getstate()
@@ -57,7 +113,7 @@ def random_record(held: list[Held]) -> dict[str, Any]:
     }
 
 
-def restore_random(record: dict[str, Any], held: list[Held]) -> bool:
+def restore_random(record: dict[str, Any], held: list[LocalShard]) -> bool:
     """Whether the framework's generators were among them."""
     platform = get_platform()
     version, words, gauss = record["python"]
@@ -69,7 +125,7 @@ def restore_random(record: dict[str, Any], held: list[Held]) -> bool:
     return all(device in saved for device in devices)
 
 
-def _devices(held: list[Held]) -> list[str]:
+def _devices(held: list[LocalShard]) -> list[str]:
     # An offloaded shard lies on the host, while its mesh names the device that computes with it.
     return sorted({"cpu", *(device for one in held for device in one.device_types)} - {"meta"})
 

@@ -30,9 +30,8 @@ from hyper_parallel.checkpoint.manifest import (
     shard_name,
     stage_manifest,
 )
-from hyper_parallel.checkpoint.optimizers import as_list
-from hyper_parallel.checkpoint.plan import Duty, Plan, turns
-from hyper_parallel.checkpoint.progress import random_record, scheduler_record
+from hyper_parallel.checkpoint.plan import SavePlan, WriteItem, turns
+from hyper_parallel.checkpoint.progress import as_list, random_record, scheduler_record
 from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
 from hyper_parallel.core.objects import ObjectCollectives
@@ -178,8 +177,8 @@ class _Save:
 
     def plan(self) -> None:
         inventory = self._inventory
-        self._save_id, duties = self._everyone.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
-        self._duties = [Duty(*duty) for duty in duties]
+        self._save_id, write_items = self._everyone.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
+        self._write_items = [WriteItem(*write_item) for write_item in write_items]
 
     def collect(self, *, copy: bool) -> None:
         """Take all that is needed from the live tensors, or with no `copy`, arrange to read them one by one."""
@@ -202,7 +201,7 @@ class _Save:
             self._outgoing.clear()
 
     def _make_plan(self, tables: list[Any], ranks: list[tuple[int, Any]]) -> list[Any]:
-        self._plan, self._is_new = Plan(tables, ranks), not self.folder.exists()
+        self._plan, self._is_new = SavePlan(tables, ranks), not self.folder.exists()
         disk.make_folder(self.folder)
         if os.path.lexists(self.folder / MANIFEST) and not has_own_manifest(self.folder):
             raise FileExistsError(f"{self.folder / MANIFEST} is not from save_checkpoint. Save to another folder.")
@@ -211,22 +210,22 @@ class _Save:
             in_use = {file.name for file in read_manifest(self.folder).files}
             _delete([path for path in self._replaced if path.name not in in_use])  # from a save that was killed
         save_id = uuid.uuid4().hex
-        return [[save_id, duties] for duties in self._plan.duties]
+        return [[save_id, write_items] for write_items in self._plan.write_items]
 
     def _collect(self, copy: bool) -> None:
         items, buffers = self._inventory.items, set(self._inventory.table["buffers"])
-        named, unnamed = {key for duty in self._duties for key in duty.keys or ()}, defaultdict(list)
+        named, unnamed = {key for write_item in self._write_items for key in write_item.keys or ()}, defaultdict(list)
         for key, item in items.items():
             if key not in named:
                 unnamed[item.cut].append(key)
-        for duty in self._duties:
-            keys = duty.keys or unnamed[duty.cut]
-            for key, turn in turns(duty.partition, keys, buffers):
-                if turn % duty.holders == duty.position:
+        for write_item in self._write_items:
+            keys = write_item.keys or unnamed[write_item.cut]
+            for key, turn in turns(write_item.partition, keys, buffers):
+                if turn % write_item.holders == write_item.position:
                     self._outgoing.append(_outgoing(key, items[key], copy))
             weights = [items[key] for key in sorted(keys) if items[key].is_weight]
-            if duty.holders > 1 and weights and all(item.is_first_replica for item in weights):
-                self._samples[duty.partition] = sample((item.tensor, item.box) for item in weights)
+            if write_item.holders > 1 and weights and all(item.is_first_replica for item in weights):
+                self._samples[write_item.partition] = sample((item.tensor, item.box) for item in weights)
         text = np.frombuffer(self._rank_state.encode(), np.uint8)
         self._outgoing.append(Outgoing(RANK_STATE, "uint8", text.shape, lambda: [text]))
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.checkpoint import CheckpointError
-    from hyper_parallel.trainer.trained import export_run, find_checkpoint
+    from hyper_parallel.trainer.export import export_run, find_checkpoint
 
     if extra:
         raise UsageError(f"export does not take {extra[0]!r}. See `hyper-parallel export --help`.")

@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.checkpoint import CheckpointError
+    from hyper_parallel.data.chat import ChatTemplate
+    from hyper_parallel.data.documents import Chat
     from hyper_parallel.models.generation import Sampling, generate
-    from hyper_parallel.trainer.chat import ChatTemplate
-    from hyper_parallel.trainer.documents import Chat
-    from hyper_parallel.trainer.trained import TrainedModel
+    from hyper_parallel.trainer.export import TrainedModel
 
     if extra:
         raise UsageError(f"generate does not take {extra[0]!r}. Put a prompt in quotes, after --prompt.")

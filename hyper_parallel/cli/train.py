@@ -51,14 +51,12 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
     from hyper_parallel.checkpoint import list_checkpoints
     from hyper_parallel.trainer import Trainer, load_config
-    from hyper_parallel.trainer.corpus import load_corpus
-    from hyper_parallel.trainer.preflight import checked
-    from hyper_parallel.trainer.pretrained import fetch_weights
-    from hyper_parallel.trainer.resume import PATTERN
+    from hyper_parallel.trainer.checkpointer import PATTERN
+    from hyper_parallel.trainer.checks import checked, corpus_of, fetch_weights
 
     size = args.nproc or started
     config = checked(load_config(args.config, overrides), size)
-    load_corpus(config)
+    corpus_of(config)
     if not list_checkpoints(config.train.checkpoint.folder, PATTERN):
         fetch_weights(config.model)
     if size == started:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.trainer import load_config
-    from hyper_parallel.trainer.verifying import RunFailedError, Verification
+    from hyper_parallel.trainer.verify import RunFailedError, Verification
     from hyper_parallel.verification.api import check_settings
 
     try:

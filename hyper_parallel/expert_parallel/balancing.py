@@ -21,7 +21,7 @@ def router_loss(model: Module) -> Tensor | None:
     same value, and the latter must all call it.
     """
     alike: dict[tuple[RouterOptions, DeviceMesh | None, tuple[int, ...]], list[Routed]] = {}
-    for _, router in _routers(model):
+    for _, router in routers_of(model):
         routed, router.tally.last = router.tally.last, None
         if routed is not None:
             alike.setdefault((router.options, router.sequence_mesh, tuple(routed.logits.shape)), []).append(routed)
@@ -39,7 +39,7 @@ def balance_experts(
     backward since the last call. `mesh` has the ranks that ran these layers on different tokens: by default all.
     `model` may be a list of pipeline parts.
     """
-    routers = dict(pair for part in (model if isinstance(model, list) else [model]) for pair in _routers(part))
+    routers = dict(pair for part in (model if isinstance(model, list) else [model]) for pair in routers_of(part))
     if not routers:
         return {}
     if not (mesh is None or isinstance(mesh, DeviceMesh)):
@@ -66,11 +66,11 @@ def balance_experts(
 
 def forget_load(model: Module) -> None:
     """So that earlier forwards count in no step."""
-    for _, router in _routers(model):
+    for _, router in routers_of(model):
         router.tally.load[:] = 0
 
 
-def _routers(model: Module) -> list[tuple[str, Router]]:
+def routers_of(model: Module) -> list[tuple[str, Router]]:
     """Each under the name of its layer."""
     modules = named_modules(platform_for(model).modules, model)
     return [(name.rpartition(".")[0], module) for name, module in modules if isinstance(module, Router)]

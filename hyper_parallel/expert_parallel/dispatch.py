@@ -11,17 +11,17 @@ from hyper_parallel.transport.arrays import Array
 
 
 @dataclass(frozen=True)
-class Shuffle:
+class Permutation:
     """Row i of the result is row `order[i]`, and `inverse` undoes that."""
 
     order: Array
     inverse: Array
 
     @staticmethod
-    def of(order: Array) -> Shuffle:
+    def of(order: Array) -> Permutation:
         inverse = np.empty_like(order)
         inverse[order] = np.arange(len(order))
-        return Shuffle(order, inverse)
+        return Permutation(order, inverse)
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Chunk:
 
     sent: list[int]  # rows, by rank
     received: list[int]
-    by_expert: Shuffle | None  # rows arrive by rank. None if that is by expert too
+    by_expert: Permutation | None  # rows arrive by rank. None if that is by expert too
     counts: list[int]  # the rows received, by this rank's experts
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    outgoing: Shuffle  # of the flat choices: by chunk, and within each by expert
+    outgoing: Permutation  # of the flat choices: by chunk, and within each by expert
     chunks: list[Chunk]
 
 
@@ -55,10 +55,10 @@ def plan_dispatch(choices: Array, counts: Array, owned: Sequence[range], rank: i
     for table in sizes:
         arriving = table[:, owned[rank].start : owned[rank].stop]
         order = _by_column(arriving)
-        shuffle = Shuffle.of(order) if (np.diff(order) < 0).any() else None
+        permutation = Permutation.of(order) if (np.diff(order) < 0).any() else None
         sent = np.add.reduceat(table[rank], [run.start for run in owned])
-        planned.append(Chunk(sent.tolist(), arriving.sum(1).tolist(), shuffle, arriving.sum(0).tolist()))
-    return Dispatch(Shuffle.of(by_expert[_by_column(sizes[:, rank].T)]), planned)
+        planned.append(Chunk(sent.tolist(), arriving.sum(1).tolist(), permutation, arriving.sum(0).tolist()))
+    return Dispatch(Permutation.of(by_expert[_by_column(sizes[:, rank].T)]), planned)
 
 
 def _by_column(sizes: Array) -> Array:

@@ -13,7 +13,7 @@ from hyper_parallel.platform.api import Group, SavingNode, Tensor
 
 
 def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> Tensor:
-    """What `plain.exchanged` gives. `matrices` are gate, up and down, each [experts x hidden, inner]."""
+    """What `plain.dispatch_and_combine` gives. `matrices` are gate, up and down, each [experts x hidden, inner]."""
     platform = get_platform()
     ops, memory = platform.ops, platform.memory
     is_recording, kept = platform.autograd.is_recording(), []

@@ -11,7 +11,7 @@ import numpy as np
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.expert_parallel import plain
-from hyper_parallel.expert_parallel.dispatch import Dispatch, Shuffle, plan_dispatch
+from hyper_parallel.expert_parallel.dispatch import Dispatch, Permutation, plan_dispatch
 from hyper_parallel.expert_parallel.fused import overlapped
 from hyper_parallel.expert_parallel.plain import selected
 from hyper_parallel.expert_parallel.router import Router, RouterOptions
@@ -64,10 +64,10 @@ class Experts(WeightedLayer):
         if spread is None:
             rows = plain.grouped_swiglu(rows, matrices, dispatch.chunks[0].counts)
         elif spread.chunks is None:
-            rows = plain.exchanged(rows, matrices, dispatch.chunks[0], spread.mesh.get_group())
+            rows = plain.dispatch_and_combine(rows, matrices, dispatch.chunks[0], spread.mesh.get_group())
         else:
             rows = overlapped(rows, matrices, dispatch.chunks, spread.mesh.get_group())
-        rows = plain.unshuffling(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
+        rows = plain.unpermute(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
         return get_platform().ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
 
     def _plan(self, choices: Array) -> Dispatch:
@@ -79,7 +79,7 @@ class Experts(WeightedLayer):
         return plan_dispatch(choices, np.array(everyones), spread.owned, group.index, spread.chunks or 1)
 
 
-def _copying(outgoing: Shuffle, top_k: int) -> LinearMap:
+def _copying(outgoing: Permutation, top_k: int) -> LinearMap:
     """A row for each choice, in the order in which they leave."""
 
     def back(grad: Tensor) -> Tensor:

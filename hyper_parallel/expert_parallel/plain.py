@@ -7,21 +7,21 @@ from functools import partial
 
 import numpy as np
 
-from hyper_parallel.expert_parallel.dispatch import Chunk, Shuffle
+from hyper_parallel.expert_parallel.dispatch import Chunk, Permutation
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Group, Tensor
 from hyper_parallel.platform.common.collectives import LinearMap
 from hyper_parallel.transport.arrays import Array
 
 
-def exchanged(rows: Tensor, matrices: Sequence[Tensor], chunk: Chunk, group: Group) -> Tensor:
+def dispatch_and_combine(rows: Tensor, matrices: Sequence[Tensor], chunk: Chunk, group: Group) -> Tensor:
     all_to_all = get_platform().differentiable_all_to_all
     rows = all_to_all(rows, group, input_split_sizes=chunk.sent, output_split_sizes=chunk.received)
     if chunk.by_expert:
-        rows = shuffling(chunk.by_expert)(rows)
+        rows = permute(chunk.by_expert)(rows)
     rows = grouped_swiglu(rows, matrices, chunk.counts)
     if chunk.by_expert:
-        rows = unshuffling(chunk.by_expert)(rows)
+        rows = unpermute(chunk.by_expert)(rows)
     return all_to_all(rows, group, input_split_sizes=chunk.received, output_split_sizes=chunk.sent)
 
 
@@ -46,10 +46,10 @@ def selected(rows: Tensor, indices: Array) -> Tensor:
     return get_platform().ops.index_select(rows, 0, memory.from_numpy(indices, memory.device_of(rows)))
 
 
-def shuffling(shuffle: Shuffle) -> LinearMap:
+def permute(permutation: Permutation) -> LinearMap:
     """Its backward is a selection too. The framework's would be a scatter: slower, and on a GPU not repeatable."""
-    return LinearMap(partial(selected, indices=shuffle.order), partial(selected, indices=shuffle.inverse))
+    return LinearMap(partial(selected, indices=permutation.order), partial(selected, indices=permutation.inverse))
 
 
-def unshuffling(shuffle: Shuffle) -> LinearMap:
-    return shuffling(Shuffle(shuffle.inverse, shuffle.order))
+def unpermute(permutation: Permutation) -> LinearMap:
+    return permute(Permutation(permutation.inverse, permutation.order))

@@ -1,22 +1,34 @@
 """Language models that run on both frameworks. They know nothing of meshes: plans are applied from outside."""
 
+from hyper_parallel.models.config import LlamaConfig, MoEConfig
 from hyper_parallel.models.huggingface import from_pretrained, load_pretrained, pretrained_config, save_pretrained
 from hyper_parallel.models.llama import Llama
-from hyper_parallel.models.llama_config import LlamaConfig
 from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
+from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.moe import MoE
-from hyper_parallel.models.moe_config import MoEConfig
+from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec, register_model_spec
+from hyper_parallel.models.transformers_spec import TransformersSpec
 
 __all__ = [
     "Llama",
     "LlamaConfig",
+    "LlamaSpec",
     "MoE",
     "MoEConfig",
+    "MoESpec",
+    "ModelSpec",
+    "Part",
     "context_parallel_plan",
     "expert_parallel_plan",
     "from_pretrained",
+    "get_model_spec",
     "load_pretrained",
     "pretrained_config",
+    "register_model_spec",
     "save_pretrained",
     "tensor_parallel_plan",
 ]
+
+
+for _spec in (LlamaSpec(), MoESpec(), TransformersSpec()):
+    register_model_spec(_spec)

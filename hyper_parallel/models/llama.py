@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hyper_parallel.models.llama_config import LlamaConfig
-from hyper_parallel.models.rope_scaling import rope_frequencies
+from hyper_parallel.models.config import LlamaConfig
+from hyper_parallel.models.rope import rope_frequencies
 from hyper_parallel.nn import AttentionCore, AttentionMask, Dropout, Embedding, Init, Layer, LayerList, Linear, RMSNorm
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike, Tensor

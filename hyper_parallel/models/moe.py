@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hyper_parallel.expert_parallel import MixtureOfExperts, RouterOptions
+from hyper_parallel.models.config import MoEConfig
 from hyper_parallel.models.llama import DecoderLayer, FeedForward, Llama
-from hyper_parallel.models.moe_config import MoEConfig
 from hyper_parallel.nn import AttentionMask, Init, Layer
 from hyper_parallel.platform.api import Tensor
 

@@ -13,9 +13,9 @@ import numpy as np
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, PASSES, WEIGHT_GRAD, Action, Message
 from hyper_parallel.pipeline.gradients import GradientSums
+from hyper_parallel.pipeline.p2p import P2PCommunicator, Parcel, Spec
 from hyper_parallel.pipeline.program import Instruction, Receive, Send
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.pipeline.wire import Parcel, Spec, Wire
 from hyper_parallel.platform.api import Memory, Tensor
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.runtime.process_group import current_world
@@ -84,7 +84,7 @@ class Runner:
     def __init__(
         self,
         stages: Sequence[PipelineStage],
-        wire: Wire,
+        p2p: P2PCommunicator,
         anchor: Tensor,
         batch: Batch,
         loss_fn: Callable[..., Any] | None,
@@ -93,7 +93,7 @@ class Runner:
     ) -> None:
         """Without `sums` nothing is recorded."""
         self._stages, self._platform = {stage.stage_index: stage for stage in stages}, stages[0].platform
-        self._wire, self._anchor, self._batch, self._loss_fn, self._sums = wire, anchor, batch, loss_fn, sums
+        self._p2p, self._anchor, self._batch, self._loss_fn, self._sums = p2p, anchor, batch, loss_fn, sums
         self._keep_outputs = keep_outputs
         self._graphs: dict[tuple[int, int], tuple[_Inlet | None, Sequence[Tensor | None]]] = {}
         self._deferred: dict[tuple[int, int], Callable[[], list[Tensor | None]]] = {}
@@ -106,9 +106,9 @@ class Runner:
         try:
             for step in program:
                 if isinstance(step, Receive):
-                    self._wire.post_receive(step.message, step.peer)
+                    self._p2p.post_receive(step.message, step.peer)
                 elif isinstance(step, Send):
-                    self._wire.send(step.message, step.peer)
+                    self._p2p.send(step.message, step.peer)
                 else:
                     action = step
                     self._compute(action)
@@ -123,7 +123,7 @@ class Runner:
             )
             failure.stage, failure.microbatch = action.stage, action.microbatch
             raise failure from error
-        self._wire.finish_step()
+        self._p2p.finish_step()
 
     def _compute(self, action: Action) -> None:
         stage, microbatch = self._stages[action.stage], action.microbatch
@@ -141,7 +141,7 @@ class Runner:
         if stage.is_first:
             args = self._batch.args[microbatch]
         else:
-            parcel = self._wire.take(Message(index - 1, index, microbatch))
+            parcel = self._p2p.take(Message(index - 1, index, microbatch))
             inlet, received = _Inlet(self._platform.memory, parcel), list(parcel.tensors)
             if inlet.slots:
                 for slot, tensor in zip(inlet.slots, self._platform.autograd.apply(inlet, [self._anchor])):
@@ -155,7 +155,7 @@ class Runner:
             results = self._finish(output, auxiliary, microbatch)
         else:
             results = [*self._passed_on(output, stage), auxiliary]
-            self._wire.hand_over(Message(index, index + 1, microbatch), self._parcel(results, bool(self._sums)))
+            self._p2p.hand_over(Message(index, index + 1, microbatch), self._parcel(results, bool(self._sums)))
         if self._sums:
             self._graphs[index, microbatch] = inlet, [result if self._is_live(result) else None for result in results]
 
@@ -180,7 +180,7 @@ class Runner:
                 None if result is None else self._seed(result, self._batch.weights[microbatch]) for result in results
             ]
         else:
-            grads = self._wire.take(Message(index + 1, index, microbatch)).tensors
+            grads = self._p2p.take(Message(index + 1, index, microbatch)).tensors
         pairs = [(result, grad) for result, grad in zip(results, grads) if result is not None and grad is not None]
         arguments = [result for result, _ in pairs], [grad for _, grad in pairs], self._anchor, self._sums.leaves[index]
         if whole:
@@ -190,7 +190,7 @@ class Runner:
         else:
             self._deferred[index, microbatch] = autograd.backward_inputs(*arguments)
         if inlet:
-            self._wire.hand_over(Message(index, index - 1, microbatch), self._parcel(inlet.take_gradients(), False))
+            self._p2p.hand_over(Message(index, index - 1, microbatch), self._parcel(inlet.take_gradients(), False))
 
     def _passed_on(self, output: Any, stage: PipelineStage) -> Sequence[Tensor | None]:
         memory, device = self._platform.memory, stage.group.device_type

@@ -13,12 +13,12 @@ from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
 from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split
+from hyper_parallel.pipeline.p2p import P2PCommunicator
 from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.program import lower
 from hyper_parallel.pipeline.runner import Batch, PipelineError, Runner, stopping_all_ranks
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.pipeline.ties import Ties
-from hyper_parallel.pipeline.wire import Wire
+from hyper_parallel.pipeline.ties import TiedWeights
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.tree import tree_leaves
 
@@ -68,11 +68,11 @@ class PipelineSchedule:
             f"(plan {zlib.crc32(str(self.plan).encode()):08x}{', static shapes' if static_shapes else ''})"
         )
         memory, device = self._platform.memory, self._group.device_type
-        self._wire = Wire(self._group, memory, static_shapes)
+        self._p2p = P2PCommunicator(self._group, memory, static_shapes)
         self._anchor = self._platform.modules.new_parameter(memory.zeros((1,), "float32", device))
         self._weighted_losses: list[tuple[float, Tensor]] = []
         self._group.note(f"making {self._name}")
-        self._ties = Ties(self.stages)
+        self._ties = TiedWeights(self.stages)
 
     def step(
         self,
@@ -149,7 +149,7 @@ class PipelineSchedule:
             held = hold_sharded_weights(self.stages, cleanup)
             sums = GradientSums(self.stages, parameters, held) if training else None
             loss_fn = self._loss_fn if has_loss else None
-            runner = Runner(self.stages, self._wire, self._anchor, batch, loss_fn, sums, return_outputs)
+            runner = Runner(self.stages, self._p2p, self._anchor, batch, loss_fn, sums, return_outputs)
             try:
                 runner.run(self._training_program if training else self._forward_program)
             except PipelineError as error:

@@ -26,7 +26,7 @@ class _Tie(NamedTuple):
     mesh: DeviceMesh  # the ranks with a copy, the earliest stage's first
 
 
-class Ties:
+class TiedWeights:
     def __init__(self, stages: Sequence[PipelineStage]) -> None:
         """All ranks of the pipeline make it together, also those with no tied weight."""
         self._platform, group = stages[0].platform, stages[0].group

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from hyper_parallel.core.wrap import (
@@ -65,7 +65,7 @@ def apply_activation_checkpointing(model: M, mode: str = "full", *, swap_inputs:
             raise ValueError("swap_inputs moves the inputs of recomputed blocks, so it needs 'full' or 'selective'.")
         _turn_off(platform, model)
         return model
-    for block in list(_blocks(platform, model)) or _children(platform, model) or [model]:
+    for block in list(blocks_of(model, hugging_face.has_switch)) or _children(platform, model) or [model]:
         if hugging_face.has_switch(block):
             _use_switch(platform, block, swap_inputs, mode == "selective")
         else:
@@ -125,18 +125,17 @@ def _turn_off(platform: Platform, model: Module) -> None:
         wrap_method(module, forward_name(module), None, WrapSlot.RECOMPUTE)
 
 
-def _blocks(platform: Platform, module: Module) -> Iterator[Module]:
-    """The entries of the outermost lists, and whole Hugging Face models, which find their own."""
-    if hugging_face.has_switch(module):
+def blocks_of(module: Module, is_block: Callable[[Module], bool] = lambda module: False) -> Iterator[Module]:
+    """The entries of the outermost lists, and any module above those that `is_block`."""
+    if is_block(module):
         yield module
         return
-    names = [name for name, _ in platform.modules.children(module)]
-    is_list = _is_one_of(module, _LISTS | _CHAINS) or all(name.isdigit() for name in names)
+    platform = get_platform()
+    is_list = _is_one_of(module, _LISTS | _CHAINS) or all(
+        name.isdigit() for name, _ in platform.modules.children(module)
+    )
     for child in _children(platform, module):
-        if is_list and not _is_one_of(child, _LISTS):
-            yield child
-        else:
-            yield from _blocks(platform, child)
+        yield from [child] if is_list and not _is_one_of(child, _LISTS) else blocks_of(child, is_block)
 
 
 def _children(platform: Platform, module: Module) -> list[Module]:

@@ -5,66 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 from typing_extensions import Self
 
-from hyper_parallel.models import MoEConfig
+from hyper_parallel.data.config import DataConfig
+from hyper_parallel.models.config import ModelConfig, Section
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-# These change how a model is trained, and not what its weights mean.
-FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
-FREE_MODEL_KEYS |= {"router_z_loss_coef"}
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+SIZES = ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")
 
-
-class LoraConfig(Section):
-    r: int = Field(0, ge=0, description="`hf` only: the rank of LoRA adapters, which alone are trained. 0 is none.")
-    alpha: float | None = Field(None, gt=0, description="Adapters are scaled by `alpha / r`; by default, by 2.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
-    target_modules: list[str] | None = Field(
-        None, description="Such as `[q_proj, v_proj]`; by default, every linear layer but the head."
-    )
-
-    @model_validator(mode="after")
-    def _check_rank(self) -> Self:
-        if not self.r and (self.alpha or self.dropout or self.target_modules):
-            raise ValueError("LoRA is off while r is 0. Set r, such as 8, or remove the section.")
-        return self
-
-
-class ModelConfig(MoEConfig):
-    name: Literal["llama", "moe", "hf"] = Field("llama", description="The architecture.")
-    weights_path: str | None = Field(None, description="A Hugging Face folder or hub name to start from.")
-    tokenizer_path: str | None = Field(
-        None,
-        description="A `tokenizer.json`, its folder or a hub name; by default that of the weights, else UTF-8 bytes.",
-    )
-    lora: LoraConfig = LoraConfig()
-
-
-class DataConfig(Section):
-    train_path: str | list[str] | None = Field(
-        None, description="Text or JSONL files, folders or globs; by default, Python's own documentation."
-    )
-    eval_path: str | list[str] | None = Field(None, description="Held-out files, named in the same way.")
-    eval_ratio: float = Field(0.0, ge=0, lt=1, description="Or hold out this share of `train_path`, from its end.")
-    format: Literal["auto", "text", "jsonl"] = Field("auto", description="`auto` goes by each file's suffix.")
-    text_field: str = Field("text", description="The key of a JSONL row that holds its text.")
-    messages_field: str = Field("messages", description="The key of a JSONL row that holds a chat.")
-    chat_template_path: str | None = Field(None, description="A Jinja chat template; by default, the tokenizer's.")
-    cache_dir: str | None = Field(None, description="Where tokens are kept; by default, `~/.cache/hyper_parallel`.")
-    max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
-
-    @model_validator(mode="after")
-    def _check_paths(self) -> Self:
-        if [] in (self.train_path, self.eval_path):
-            raise ValueError("A list of paths is empty. Name a file, or leave the key out.")
-        if self.eval_path is not None and self.eval_ratio:
-            raise ValueError("eval_path and eval_ratio both choose what is held out. Keep one.")
-        return self
+AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # neighbouring ranks share the last, which talks most
 
 
 class AcceleratorConfig(Section):
@@ -102,6 +54,9 @@ class AcceleratorConfig(Section):
         if value < 1 and value != -1:
             raise ValueError(f"{value} is not a number of ranks. Use 1 or more, or -1 for those left over.")
         return value
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {getattr(self, axis)}" for axis in SIZES if getattr(self, axis) > 1) or "one rank"
 
 
 class OptimizerConfig(Section):

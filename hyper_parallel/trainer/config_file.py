@@ -13,9 +13,10 @@ from typing import Any, Literal, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from hyper_parallel.data.text import read_text
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.trainer.config import Config, dotted_fields, set_dotted
-from hyper_parallel.trainer.text import read_text
 
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 1 << 20, 10_000, 16
 _BUILT_IN = {"demo": Path(__file__).with_name("demo.yaml")}
@@ -40,11 +41,13 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     for key, text in _pairs(overrides):
         set_dotted(tree, key, text if _is_path(key) and text not in _NULLS else _parse(text, f"--{key}", key))
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         problems = [_describe(problem) for problem in error.errors()]
         more = f" ({len(problems) - 5} more problems follow.)" if len(problems) > 5 else ""
         raise UsageError(" ".join(problems[:5]) + more) from None
+    get_model_spec(config.model.name)
+    return config
 
 
 def _pairs(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import signal
+import threading
 import time
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 from hyper_parallel import custom_ops
 from hyper_parallel.checkpoint import Checkpoint, latest_checkpoint, load_checkpoint
+from hyper_parallel.core.optimizer import optimizer_access, step_optimizer
+from hyper_parallel.data.loader import Batch
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
+from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
-from hyper_parallel.trainer.accumulation import Accumulation, summed_loss
-from hyper_parallel.trainer.census import count_parameters
+from hyper_parallel.trainer.checkpointer import PATTERN, CheckpointManager, Progress, changed_settings, check_same_model
+from hyper_parallel.trainer.checks import checked, corpus_of, with_backend
 from hyper_parallel.trainer.config import Config
-from hyper_parallel.trainer.corpus import load_corpus
-from hyper_parallel.trainer.data import Batch, Batches
-from hyper_parallel.trainer.experts import Routing
-from hyper_parallel.trainer.hardware import choose_hardware
-from hyper_parallel.trainer.meshes import Meshes
-from hyper_parallel.trainer.parallelize import build_part, fill_weights
-from hyper_parallel.trainer.pipelined import Pipeline
-from hyper_parallel.trainer.preflight import check_backend, checked
-from hyper_parallel.trainer.record import Record, Row, headline, say
-from hyper_parallel.trainer.resume import PATTERN, Progress, changed_settings, check_same_model
-from hyper_parallel.trainer.saving import Saver
-from hyper_parallel.trainer.schedule import learning_rate
-from hyper_parallel.trainer.stopping import Termination
-from hyper_parallel.trainer.transformers_model import exported_configs
+from hyper_parallel.trainer.forward_backward import ForwardBackward, PipelinedForwardBackward
+from hyper_parallel.trainer.lr_scheduler import learning_rate
+from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
+from hyper_parallel.trainer.objective import Loss, Objective
+from hyper_parallel.trainer.parallel_dims import ParallelDims, batches_of, choose_hardware
+from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
 from hyper_parallel.verification import FirstStepAudit
 
 
@@ -39,34 +39,68 @@ class Trainer:
     """One rank's share of a run. Every rank makes one, and calls the same methods.
 
     With `resume`, it starts from the newest whole checkpoint in `output_dir`. Only `run` writes there.
+
+    Args:
+        model_spec: Your own model, in place of the one that `model.name` chooses.
+        loss: Takes a micro-batch's logits, over the whole vocabulary, and its labels, of which those that are -100 do
+            not count. It returns the sum over the tokens, which the trainer divides by the labels of all ranks.
+        optimizer: Takes this rank's trainable shards, and returns an elementwise optimizer of the framework's, or
+            `hyper_parallel.AdamW`. Each group's learning rate is the peak of the config's schedule.
     """
 
-    def __init__(self, config: Config, *, resume: bool = True) -> None:
-        check_backend(config.train.backend)
-        self.config = config = checked(choose_hardware(config), get_world_size(), uses_output_dir=resume)
+    def __init__(
+        self,
+        config: Config,
+        *,
+        resume: bool = True,
+        model_spec: ModelSpec | None = None,
+        loss: Loss | None = None,
+        optimizer: Callable[[list[Any]], object] | None = None,
+    ) -> None:
+        config = config if model_spec is None else _named_after(config, model_spec)
+        if optimizer is not None and (
+            not callable(optimizer) or isinstance(getattr(optimizer, "parameters", None), (tuple, list))
+        ):
+            raise TypeError(
+                "optimizer must be a function that makes one, since the parameters exist only after sharding. Pass "
+                "`lambda parameters: SGD(parameters, ...)`."
+            )
+        config = choose_hardware(with_backend(config, model_spec))
+        self.config = config = checked(config, get_world_size(), model_spec, uses_output_dir=resume)
+        spec = model_spec or get_model_spec(config.model.name)
         custom_ops.enable_if_available()
-        self._corpus = corpus = load_corpus(config)
+        self._corpus = corpus = corpus_of(config)
         lacks_tokenizer = config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256
         if lacks_tokenizer and get_rank() == 0:
             warnings.warn("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.", stacklevel=2)
         train, settings, platform = config.train, config.train.optimizer, get_platform()
-        self.meshes = meshes = Meshes(train)
+        self.meshes = meshes = ParallelDims(train)
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
-        self.batches = Batches(corpus.training, config, *place)
-        self._held_out = None if corpus.held_out is None else Batches(corpus.held_out, config, *place)
-        self._routing = Routing(config, meshes)
-        self.forward_backward = _passes(config, meshes, self._routing)
+        self.batches = batches_of(corpus.training, config, *place)
+        self._held_out = None if corpus.held_out is None else batches_of(corpus.held_out, config, *place)
+        self._objective = Objective(config, spec, meshes, loss)
+        seed_generators(spec, train.seed)
+        passes = PipelinedForwardBackward if meshes.stages else ForwardBackward
+        self.forward_backward = passes(config, spec, meshes, self._objective)
         self.parts = self.forward_backward.parts
         checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
+        seed_generators(spec, train.seed + meshes.world.get_local_rank("pp"))
         fill_weights(self.parts, config, blank=checkpoint is not None)
+        # Ranks with different tokens must not drop the same elements.
+        seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(platform.modules, part)]
         self.parameters = [p for _, p in self.named_parameters if platform.autograd.requires_grad(p)]
-        self.optimizer = AdamW(self.parameters, settings.lr, settings.betas, settings.eps, settings.weight_decay)
+        make = optimizer or (lambda own: AdamW(own, settings.lr, settings.betas, settings.eps, settings.weight_decay))
+        self.optimizer: Any = make(list(self.parameters))
+        self._access = optimizer_access(self.optimizer)
+        self._peak_rates = {
+            i: info.options["lr"] for i, (_, info) in enumerate(self._access.groups()) if "lr" in info.options
+        }
         precision = train.mixed_precision
         scaled = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
         self.scaler = LossScaler(precision.initial_loss_scale) if scaled else None
         self.steps_done = self._samples_done = self._skips_in_a_row = 0
-        self._foreign_configs = exported_configs(self.parts[0]) if config.model.name == "hf" else {}
+        self._foreign_configs = spec.export_configs(self.parts[0])
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
@@ -78,11 +112,14 @@ class Trainer:
         train = self.config.train
         last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
         counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
-        saver, self.terminated = Saver(train.checkpoint, self.parts, self.optimizer), False
+        checkpointer, self.terminated = CheckpointManager(train.checkpoint, self.parts, self.optimizer), False
         say(headline(self.config, counts["parameters"]))
-        with Termination() as termination, Record(self.config, self.steps_done, self.steps_done < last) as record:
+        with (
+            Termination() as termination,
+            MetricsProcessor(self.config, self.steps_done, self.steps_done < last) as record,
+        ):
             while self.steps_done < last and not self.terminated:
-                self._advance(last, record, saver, termination)
+                self._advance(last, record, checkpointer, termination)
             record.finish({"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()})
         say(self._closing_words(bool(record.rows)))
         barrier()  # a launcher may end all ranks once one has left
@@ -102,9 +139,9 @@ class Trainer:
         self._skips_in_a_row = self._skips_in_a_row + 1 if diverges else 0
         if diverges:
             self._check_may_skip(step, loss, norm)
-        lr = learning_rate(train.optimizer, step, train.max_steps)
+        lr = self._set_rates(step)
         if not (skipped := overflows or diverges):
-            self._update(lr, grads)
+            step_optimizer(self.optimizer, self.parameters, grads)
             if self._audit and norm:  # without any gradient, nothing has to move
                 self._audit.check()
         self.steps_done, self._samples_done = step, self._samples_done + train.global_batch_size
@@ -113,33 +150,39 @@ class Trainer:
             row["loss_scale"] = scale
         if self.scaler or skipped:
             row["skipped"] = skipped
-        return {**row, **self._routing.end_step(self.parts, skipped=skipped)}
+        return {**row, **self._objective.end_step(self.parts, skipped=skipped)}
 
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         """The loss of a whole batch, and this rank's shards of its gradients times `scale`."""
-        self._routing.begin_step(self.parts, batch)
+        self._objective.begin_step(self.parts, batch)
         loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
         return self.meshes.total(loss) / scale, grads
 
     def evaluate(self) -> Row:
-        """The mean cross entropy over the held-out tokens, each counted once."""
+        """The mean loss over the held-out tokens, each counted once."""
         if self._held_out is None:
             raise UsageError("Nothing is held out. Set data.eval_path or data.eval_ratio.")
         loss, tokens = 0.0, 0
-        for batch in self._held_out.once():
-            loss += self.meshes.total(self.forward_backward.evaluate(batch.micro_batches))
-            tokens += batch.tokens
+        with contextlib.ExitStack() as stack:
+            for part in self.parts:
+                get_platform().modules.set_training(part, False)
+                stack.callback(get_platform().modules.set_training, part, True)
+            for batch in self._held_out.once():
+                loss += self.meshes.total(self.forward_backward.evaluate(batch.micro_batches))
+                tokens += batch.tokens
         return {"eval_loss": loss / tokens, "eval_tokens": tokens}
 
-    def _advance(self, last: int, record: Record, saver: Saver, termination: Termination) -> None:
+    def _advance(
+        self, last: int, record: MetricsProcessor, checkpointer: CheckpointManager, termination: Termination
+    ) -> None:
         """One step, and all that falls due after it."""
         started = time.perf_counter()
         row = self.step()
         record.count(row, started)
-        terminating, is_writing = self.meshes.on_any_rank(termination.requested, saver.is_writing)
+        terminating, is_writing = self.meshes.on_any_rank(termination.requested, checkpointer.is_writing)
         self.terminated = terminating and self.steps_done < last
         ends = terminating or self.steps_done == last
-        saves = ends or saver.is_due(self.steps_done)
+        saves = ends or checkpointer.is_due(self.steps_done)
         logging, max_steps = self.config.train.logging, self.config.train.max_steps
         is_eval_step = self.steps_done == max_steps or self.steps_done % (logging.eval_steps or max_steps) == 0
         if self._held_out and is_eval_step and not self.terminated:  # after SIGTERM, time is short
@@ -147,14 +190,17 @@ class Trainer:
         if ends or row.get("skipped") or "eval_loss" in row or self.steps_done % logging.log_steps == 0:
             record.log(row, durably=saves)
         if saves:
-            saver.save(self._progress(), wait=ends)
+            checkpointer.save(self._progress(), wait=ends)
         elif not is_writing:
-            saver.settle()
+            checkpointer.settle()
 
-    def _update(self, lr: float, grads: list[Tensor | None]) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.step(grads)
+    def _set_rates(self, step: int) -> float:
+        """Returns that of the first group, or NaN if the optimizer has a schedule of its own."""
+        train = self.config.train
+        rates = {i: learning_rate(train.optimizer, step, train.max_steps, peak) for i, peak in self._peak_rates.items()}
+        for group, rate in rates.items():
+            self._access.set_options(group, {"lr": rate})
+        return rates.get(0, math.nan)
 
     def _check_may_skip(self, step: int, loss: float, norm: float) -> None:
         settings = self.config.train.optimizer
@@ -206,13 +252,29 @@ class Trainer:
         return f"{cause}Saved step {step}, metrics.jsonl and run.json in {train.checkpoint.folder}.{again}"
 
 
-def _passes(config: Config, meshes: Meshes, routing: Routing) -> Accumulation | Pipeline:
-    sizes = config.train.accelerator
-    if sizes.pp > 1:
-        return Pipeline(config, meshes, summed_loss(meshes, config.model.vocab_size), routing.loss)
-    return Accumulation(
-        build_part(config, meshes),
-        summed_loss(meshes, config.model.vocab_size),
-        sizes.reduce_every_micro_batch,
-        routing.loss,
-    )
+def _named_after(config: Config, spec: ModelSpec) -> Config:
+    """A checkpoint knows its model by the name in its config."""
+    check_spec(spec)
+    if "name" in config.model.model_fields_set and config.model.name != spec.name.lower():
+        raise UsageError(f"model.name is {config.model.name}, but model_spec is {spec.name}. Leave the name out.")
+    return config.with_values({"model.name": spec.name})
+
+
+class Termination:
+    """A context in which SIGTERM only sets `requested`, so that a run can end between two steps."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._listens = threading.current_thread() is threading.main_thread()  # no other may set a handler
+
+    def __enter__(self) -> Termination:
+        if self._listens:
+            self._previous = signal.signal(signal.SIGTERM, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._listens:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
+
+    def _on_signal(self, *_: object) -> None:
+        self.requested = True

@@ -2,71 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
 
-from hyper_parallel.errors import as_usage_error
-from hyper_parallel.fsdp import MixedPrecisionPolicy, fully_shard, init_empty_weights, materialize
-from hyper_parallel.models import Llama, load_pretrained
-from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
-from hyper_parallel.recompute import apply_activation_checkpointing
-from hyper_parallel.runtime import get_rank
-from hyper_parallel.tensor_parallel import parallelize_module
-from hyper_parallel.trainer.architectures import layers_of, new_model
+import numpy as np
+
+from hyper_parallel.core.deferred_init import init_empty_weights, materialize
+from hyper_parallel.errors import UsageError, as_usage_error, listed
+from hyper_parallel.expert_parallel.balancing import routers_of
+from hyper_parallel.expert_parallel.layer import Experts
+from hyper_parallel.fsdp.api import fully_shard
+from hyper_parallel.fsdp.module import FSDPModule
+from hyper_parallel.fsdp.policies import MixedPrecisionPolicy
+from hyper_parallel.models.huggingface.load import load_pretrained
+from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.llama_plan import expert_parallel_plan
+from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec
+from hyper_parallel.pipeline.microbatches import even_run
+from hyper_parallel.platform import get_platform, platform_for
+from hyper_parallel.platform.api import Module
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
+from hyper_parallel.recompute.wrap import apply_activation_checkpointing
+from hyper_parallel.tensor_parallel.parallelize import parallelize_module
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
-from hyper_parallel.trainer.meshes import Meshes
-from hyper_parallel.trainer.transformers_model import seed_transformers
+from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 
-def build_part(
-    config: Config, meshes: Meshes, layers: Iterable[int] | None = None, first: bool = True, last: bool = True
-) -> Any:
-    """The model, or some layers of it, with no values yet: see `fill_weights`."""
-    train = config.train
-    with init_empty_weights():
-        model = new_model(config, layers, first, last)
-    _split(model, train.accelerator, meshes)
-    recompute = train.gradient_checkpointing
-    if recompute.activation_checkpoint != "off":
-        apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
-    _shard(model, train, meshes)
+def new_model(config: Config, spec: ModelSpec | None = None, part: Part | None = None) -> Module:
+    """The model, or a part of it, unsharded. Under `init_empty_weights` it takes no memory."""
+    spec, part = (
+        spec or get_model_spec(config.model.name),
+        part or Part(range(config.model.num_hidden_layers), True, True),
+    )
+    platform_for(model := spec.build(spec.configure(config.model), part, config.train.seed))
+    get_platform().modules.set_training(model, True)
     return model
 
 
-def fill_weights(parts: Sequence[Any], config: Config, *, blank: bool = False) -> None:
+def stage_parts(config: Config) -> list[Part]:
+    """Layers that are left over go to the early stages, since the last one also runs the head and the loss."""
+    count, layers = (
+        config.train.accelerator.pp * config.train.accelerator.stages_per_rank,
+        config.model.num_hidden_layers,
+    )
+    return [Part(even_run(layers, count, index), index == 0, index == count - 1) for index in range(count)]
+
+
+def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part) -> Module:
+    """Split, recomputed and sharded, in that order, with no values yet: see `fill_weights`."""
+    train = config.train
+    with init_empty_weights():
+        model = new_model(config, spec, part)
+    _split(model, spec, train.accelerator, meshes)
+    recompute = train.gradient_checkpointing
+    if recompute.activation_checkpoint != "off":
+        apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
+    _shard(model, spec, train, meshes)
+    return model
+
+
+def tied_weights(config: Config, spec: ModelSpec, whole: Module) -> list[dict[str, str]]:
+    """For each stage, the weights of the whole model that another stage has too: by their first name, its own."""
+    modules, firsts = get_platform().modules, dict[int, str]()
+    labels = {name: firsts.setdefault(id(p), name) for name, p in named_parameters(modules, whole, repeats=True)}
+    with init_empty_weights():
+        stages = (
+            named_parameters(modules, new_model(config, spec, part), repeats=True) for part in stage_parts(config)
+        )
+        held = [{labels.get(name, name): name for name, _ in stage} for stage in stages]
+    holders = Counter(itertools.chain(*held))
+    if odd := sorted(holders.keys() ^ firsts.values()):
+        raise UsageError(
+            f"The whole {spec.name} model and its pipeline stages differ in {listed(odd, most=3)}. Let `build` make "
+            "just the layers of its `part`, under the names that they have in the whole, as LayerList({3: ...}) does."
+        )
+    return [{label: name for label, name in own.items() if holders[label] > 1} for own in held]
+
+
+def fill_weights(parts: Sequence[Module], config: Config, *, blank: bool = False) -> None:
     """Give this rank's parts their first values, or zeros for a checkpoint to overwrite."""
-    model, train = config.model, config.train
-    if model.name == "hf":
-        seed_transformers(train.seed)
-    if model.weights_path is not None and not blank:
+    if config.model.weights_path is not None and not blank:
         with as_usage_error("model.weights_path: "):
-            load_pretrained(list(parts), model.weights_path, device=train.device)
+            load_pretrained(list(parts), config.model.weights_path, device=config.train.device)
     for part in parts:
-        materialize(part, device=train.device, init=False if blank else None)
-    if model.name == "hf":
-        seed_transformers(train.seed + 1 + get_rank())  # ranks must not drop the same elements
+        materialize(part, device=config.train.device, init=False if blank else None)
 
 
-def _split(model: Llama, sizes: AcceleratorConfig, meshes: Meshes) -> None:
+def seed_generators(spec: ModelSpec, seed: int) -> None:
+    """For a model whose initializers and dropout draw from the global ones."""
+    if not spec.seeds_itself:
+        for set_seed in (random.seed, np.random.seed, get_platform().device.manual_seed):
+            set_seed(seed % 2**32)
+
+
+def _split(model: Module, spec: ModelSpec, sizes: AcceleratorConfig, meshes: ParallelDims) -> None:
     if sizes.tp > 1:
-        plan = tensor_parallel_plan(model, sequence_parallel=sizes.sequence_parallel)
-        parallelize_module(model, meshes.world["tp"], plan)
+        parallelize_module(model, meshes.world["tp"], spec.tensor_parallel_plan(model, sizes.sequence_parallel))
     if sizes.cp > 1:
-        plan = context_parallel_plan(model, sizes.cp_mode, balanced_inputs=True, tensor_parallel_size=sizes.tp)
-        parallelize_module(model, meshes.world["cp"], plan)
-    if meshes.experts and len(model.model.layers):
-        parallelize_module(model, meshes.experts, expert_parallel_plan(model, chunks=sizes.ep_chunks))
+        parallelize_module(model, meshes.world["cp"], spec.context_parallel_plan(model, sizes.cp_mode, sizes.tp))
+    if meshes.experts and routers_of(model):
+        parallelize_module(model, meshes.experts, expert_parallel_plan(cast(Llama, model), chunks=sizes.ep_chunks))
 
 
-def _shard(model: Any, train: TrainConfig, meshes: Meshes) -> None:
-    options: dict[str, Any] = {"mesh": meshes.weights}
-    if (precision := train.mixed_precision).enabled:
-        options["mp_policy"] = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype)
-    for layer in layers_of(model):
-        own = {**options, "reshard_after_forward": train.accelerator.reshard_after_forward}
-        if meshes.experts:
-            fully_shard(layer.mlp.experts, **{**own, "mesh": meshes.expert_weights})
-        fully_shard(layer, **own)
+def _shard(model: Module, spec: ModelSpec, train: TrainConfig, meshes: ParallelDims) -> None:
+    precision = train.mixed_precision
+    policy = MixedPrecisionPolicy(*(precision.param_dtype, precision.reduce_dtype) if precision.enabled else ())
+    shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=train.accelerator.reshard_after_forward)
+    for _, module in list(named_modules(get_platform().modules, model)) if meshes.experts else ():
+        if isinstance(module, Experts):
+            shard(module, mesh=meshes.expert_weights)
+    for block in {id(block): block for block in spec.blocks(model) if block is not model}.values():
+        shard(block, mesh=meshes.weights)
     # Backward starts with the head, so freeing it after forward would save nothing.
-    fully_shard(model, reshard_after_forward=False, **options)
-    model.set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks
+    shard(model, mesh=meshes.weights, reshard_after_forward=False)
+    cast(FSDPModule, model).set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks

@@ -11,7 +11,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from hyper_parallel.transport.referee import Referee, Verdict
+from hyper_parallel.transport.divergence import DivergenceDetector, Failure
 from hyper_parallel.transport.wire import Wire, close_on_fork, name_ranks
 
 _REVIEW_SECONDS = 0.1
@@ -22,14 +22,14 @@ class Coordinator:
         self._listener = close_on_fork(socket.create_server((host, port), backlog=max(128, size)))
         self.port: int = self._listener.getsockname()[1]
         self._token, self._size, self._timeout = token, size, timeout
-        self._referee = Referee(timeout)
+        self._detector = DivergenceDetector(timeout)
         self._ranks: dict[Wire, int] = {}
         self._hosts: dict[int, str] = {}
         self._groups: dict[tuple[int, int], tuple[int, ...]] = {}
         self._values: dict[str, str] = {}
         self._fetchers: defaultdict[str, list[Wire]] = defaultdict(list)
         self._arrivals: Counter[str] = Counter()
-        self._verdict: Verdict | None = None
+        self._verdict: Failure | None = None
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._running = True
@@ -54,10 +54,10 @@ class Coordinator:
                     self._read(key.data)
             if time.monotonic() - reviewed > _REVIEW_SECONDS:
                 reviewed = time.monotonic()
-                self._rule(self._referee.review())
+                self._rule(self._detector.review())
                 if len(self._hosts) < self._size and reviewed - started > self._timeout:
                     missing = name_ranks([rank for rank in range(self._size) if rank not in self._hosts])
-                    self._rule(Verdict("timeout", f"{missing} did not join in {self._timeout:g} s. Did they start?"))
+                    self._rule(Failure("timeout", f"{missing} did not join in {self._timeout:g} s. Did they start?"))
         for key in list(self._selector.get_map().values()):
             (key.data.socket if key.data else self._listener).close()
         self._selector.close()
@@ -73,8 +73,8 @@ class Coordinator:
             self._selector.unregister(wire.socket)
             wire.socket.close()
             rank = self._ranks.pop(wire, None)
-            if rank is not None and rank not in self._referee.finished:
-                self._rule(Verdict("lost", wire.why_lost(rank)))
+            if rank is not None and rank not in self._detector.finished:
+                self._rule(Failure("lost", wire.why_lost(rank)))
 
     def _admit(self, wire: Wire, token: str, rank: int, size: int, host: str) -> None:
         if not hmac.compare_digest(token, self._token):
@@ -83,9 +83,9 @@ class Coordinator:
         if self._verdict:
             wire.send("verdict", *self._verdict)
         elif size != self._size:
-            self._rule(Verdict("lost", f"rank {rank} expects {size} ranks but rank 0 expects {self._size}."))
+            self._rule(Failure("lost", f"rank {rank} expects {size} ranks but rank 0 expects {self._size}."))
         elif rank in self._hosts:
-            self._rule(Verdict("lost", f"two processes claim to be rank {rank}. Give each its own RANK."))
+            self._rule(Failure("lost", f"two processes claim to be rank {rank}. Give each its own RANK."))
         else:
             self._hosts[rank] = host
             if len(self._hosts) == size:
@@ -95,7 +95,7 @@ class Coordinator:
         if kind == "group":
             self._groups[rank, fields[0]] = tuple(fields[1])
         elif kind == "steps":
-            self._rule(self._referee.report(rank, self._groups[rank, fields[0]], fields[1]))
+            self._rule(self._detector.report(rank, self._groups[rank, fields[0]], fields[1]))
         elif kind == "publish":
             self._values[fields[0]] = fields[1]
             for fetcher in self._fetchers.pop(fields[0], []):
@@ -114,19 +114,19 @@ class Coordinator:
                 del self._arrivals[fields[0]]
                 self._tell_all("value", fields[0], "")
         elif kind == "verdict":
-            self._rule(self._referee.review() or Verdict(*fields))
+            self._rule(self._detector.review() or Failure(*fields))
         elif kind == "finished":
-            self._referee.finished.add(rank)
-            self._rule(self._referee.review())
+            self._detector.finished.add(rank)
+            self._rule(self._detector.review())
             if rank == 0:  # from now on a closed connection is no failure
                 self._tell_all("value", "goodbye", "")
-            if len(self._referee.finished) == self._size:
+            if len(self._detector.finished) == self._size:
                 self._tell_all("value", "finished", "")
 
-    def _rule(self, verdict: Verdict | None) -> None:
-        if verdict and not self._verdict:
-            self._verdict = verdict
-            self._tell_all("verdict", *verdict)
+    def _rule(self, failure: Failure | None) -> None:
+        if failure and not self._verdict:
+            self._verdict = failure
+            self._tell_all("verdict", *failure)
 
     def _tell_all(self, kind: str, *fields: Any) -> None:
         for wire in self._ranks:

@@ -1,7 +1,7 @@
 """A rank's link to the coordinator.
 
 Every collective is noted in its group's ledger, which costs an append. A thread sends the notes on, so checking
-them never delays a launch, and it breaks off this rank's waits when a verdict comes back.
+them never delays a launch, and it breaks off this rank's waits when a failure comes back.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from functools import lru_cache
 from typing import NoReturn, TypeVar
 
 from hyper_parallel.errors import CommunicationError, RankDivergenceError, RankTimeoutError
-from hyper_parallel.transport.referee import Step, Verdict, timed_out
+from hyper_parallel.transport.divergence import Failure, Step, timed_out
 from hyper_parallel.transport.wire import Wire, name_ranks
 
 R = TypeVar("R")
 
 _ERRORS = {"divergence": RankDivergenceError, "timeout": RankTimeoutError, "lost": CommunicationError}
-_VERDICT_SECONDS = 2.0  # how long a local failure waits for the coordinator's better explanation
+_FAILURE_SECONDS = 2.0  # how long a local failure waits for the coordinator's better explanation
 _FAREWELL_SECONDS = 5.0
 
 
@@ -45,8 +45,8 @@ class Ledger:
 
     def note(self, doing: str, sizes: int = 0) -> int:
         """Record a step, and return a tag that depends on every step so far."""
-        if self._monitor.verdict:
-            self._monitor.raise_verdict()
+        if self._monitor.failure:
+            self._monitor.raise_failure()
         self.unsent.append((doing, sizes))
         self._tag = hash((self._tag, digest(doing), sizes))
         return self._tag
@@ -56,7 +56,7 @@ class Monitor:
     def __init__(self, wire: Wire, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.own_address: str = wire.socket.getsockname()[0]
-        self.verdict: Verdict | None = None
+        self.failure: Failure | None = None
         self._wire = wire
         self._ledgers: dict[tuple[int, ...], Ledger] = {}
         self._announced = 0
@@ -73,7 +73,7 @@ class Monitor:
     def ledger(self, ranks: tuple[int, ...]) -> Ledger:
         return self._ledgers.get(ranks) or self._ledgers.setdefault(ranks, Ledger(self, ranks))
 
-    def on_verdict(self, abort: Callable[[], None]) -> None:
+    def on_failure(self, abort: Callable[[], None]) -> None:
         """Have `abort` called, on the monitor's thread, when the ranks have failed."""
         self._aborts.append(abort)
 
@@ -83,8 +83,8 @@ class Monitor:
 
     def watch(self, wait: Callable[[], R], doing: str, peers: Sequence[int]) -> R:
         """Run a wait that blocks on `peers`. If it fails or takes too long, raise an error that names the cause."""
-        if self.verdict:
-            self.raise_verdict()
+        if self.failure:
+            self.raise_failure()
         thread = threading.get_ident()
         self._waits[thread] = time.monotonic(), doing, peers
         try:
@@ -95,20 +95,20 @@ class Monitor:
             self._waits.pop(thread, None)
 
     def explain(self, error: BaseException, doing: str, peers: Sequence[int]) -> NoReturn:
-        """Turn a transport's own error into the job's verdict."""
+        """Turn a transport's own error into the job's failure."""
         with self._news:
-            self._news.wait_for(lambda: self.verdict, _VERDICT_SECONDS if self._connected else 0)
+            self._news.wait_for(lambda: self.failure, _FAILURE_SECONDS if self._connected else 0)
         others = name_ranks([peer for peer in peers if peer != self.rank])
-        self.fail(Verdict("lost", f"rank {self.rank} lost contact with {others} while {doing}: {error}"))
+        self.fail(Failure("lost", f"rank {self.rank} lost contact with {others} while {doing}: {error}"))
 
-    def fail(self, verdict: Verdict) -> NoReturn:
-        """Propose a verdict, and raise it or the earlier one."""
-        self.propose(verdict)
-        self.raise_verdict()
+    def fail(self, failure: Failure) -> NoReturn:
+        """Propose a failure, and raise it or the earlier one."""
+        self.propose(failure)
+        self.raise_failure()
 
-    def raise_verdict(self) -> NoReturn:
-        assert self.verdict
-        raise _ERRORS[self.verdict.kind](self.verdict.text) from None
+    def raise_failure(self) -> NoReturn:
+        assert self.failure
+        raise _ERRORS[self.failure.kind](self.failure.text) from None
 
     def publish(self, key: str, value: str) -> None:
         self._send("publish", key, value)
@@ -126,13 +126,13 @@ class Monitor:
 
     def _await(self, key: str, doing: str) -> str:
         with self._news:
-            self._news.wait_for(lambda: key in self._values or self.verdict or not self._connected, self.timeout + 2)
+            self._news.wait_for(lambda: key in self._values or self.failure or not self._connected, self.timeout + 2)
         if key in self._values:
             return self._values.pop(key)
         if self._connected:
             self.propose(timed_out(self.rank, doing, [r for r in range(self.size) if r != self.rank], self.timeout))
-        self.propose(Verdict("lost", f"rank 0 had gone when rank {self.rank} was {doing}."))
-        self.raise_verdict()
+        self.propose(Failure("lost", f"rank 0 had gone when rank {self.rank} was {doing}."))
+        self.raise_failure()
 
     def barrier(self, doing: str) -> None:
         """Wait for all ranks through the coordinator, which needs no transport."""
@@ -143,16 +143,16 @@ class Monitor:
 
     def finish(self) -> None:
         """Say that this rank is done, and raise if its last steps turn out to differ from the others'."""
-        if self.verdict:
+        if self.failure:
             return
         self._flush()
         self._send("finished")
         with self._news:
             self._news.wait_for(
-                lambda: "finished" in self._values or self.verdict or not self._connected, _FAREWELL_SECONDS
+                lambda: "finished" in self._values or self.failure or not self._connected, _FAREWELL_SECONDS
             )
-        if self.verdict and self.verdict.kind == "divergence":
-            self.raise_verdict()
+        if self.failure and self.failure.kind == "divergence":
+            self.raise_failure()
 
     def close(self) -> None:
         self._running = False
@@ -165,7 +165,7 @@ class Monitor:
         interval = max(0.2, self.size / 1000)  # the coordinator gets at most about 1,000 reports a second
         with selectors.DefaultSelector() as selector:
             selector.register(self._wire.socket, selectors.EVENT_READ)
-            while self._running and not self.verdict:
+            while self._running and not self.failure:
                 if selector.select(interval) and self._running:
                     self._read()
                     if not self._connected:
@@ -174,7 +174,7 @@ class Monitor:
                 self._check_waits()
                 for chore in self._chores:
                     chore()
-        if self.verdict:
+        if self.failure:
             for abort in self._aborts:
                 abort()
 
@@ -188,9 +188,9 @@ class Monitor:
                 if kind == "value":
                     self._values[fields[0]] = fields[1]
                 else:
-                    self.verdict = self.verdict or Verdict(*fields)
-            if not (self._connected or self.verdict or "goodbye" in self._values):
-                self.verdict = Verdict("lost", self._wire.why_lost(0))
+                    self.failure = self.failure or Failure(*fields)
+            if not (self._connected or self.failure or "goodbye" in self._values):
+                self.failure = Failure("lost", self._wire.why_lost(0))
             self._news.notify_all()
 
     def _flush(self) -> None:
@@ -205,15 +205,15 @@ class Monitor:
     def _check_waits(self) -> None:
         # The coordinator names the missing ranks of a collective; this covers messages, and a cut link.
         for started, doing, peers in list(self._waits.values()):
-            if time.monotonic() - started > self.timeout + _VERDICT_SECONDS:
+            if time.monotonic() - started > self.timeout + _FAILURE_SECONDS:
                 self.propose(timed_out(self.rank, doing, [p for p in peers if p != self.rank], self.timeout))
 
-    def propose(self, verdict: Verdict) -> None:
-        """End the job on all ranks, with this verdict unless there is an earlier one."""
-        if not self.verdict:
-            self._send("verdict", *verdict)
+    def propose(self, failure: Failure) -> None:
+        """End the job on all ranks, with this failure unless there is an earlier one."""
+        if not self.failure:
+            self._send("verdict", *failure)
             with self._news:
-                self.verdict = verdict
+                self.failure = failure
                 self._news.notify_all()
 
     def _send(self, kind: str, *fields: object) -> None:

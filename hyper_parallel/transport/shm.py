@@ -8,11 +8,11 @@ import numpy as np
 
 from hyper_parallel.transport.api import Channel, Message, Wait
 from hyper_parallel.transport.arrays import Array, ReduceOp, reduce_into
+from hyper_parallel.transport.divergence import Failure
 from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
 from hyper_parallel.transport.plan import LARGE_BYTES, Bundle, GatherPlan, Move, Plan, unpack
 from hyper_parallel.transport.pool import POOL
-from hyper_parallel.transport.referee import Verdict
 from hyper_parallel.transport.segments import block_size
 
 _BEYOND_CACHE = 4 << 20
@@ -46,7 +46,7 @@ class ShmTransport:
                         f"rank {peer} sent {nbytes} bytes where rank {mailbox.rank} expects {array.nbytes}. Sender and "
                         "receiver must agree on the sizes, dtypes and order of their messages."
                     )
-                    self._monitor.fail(Verdict("divergence", text))
+                    self._monitor.fail(Failure("divergence", text))
                 if nbytes:
                     array.view(np.uint8)[:] = mailbox.view(peer, offset, nbytes)[:nbytes]
                     mailbox.release(peer, offset, nbytes)

@@ -10,7 +10,10 @@ import socket
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+# A JSON object from a file or another rank. Whoever reads it checks its values.
+Json: TypeAlias = dict[str, Any]
 
 MAX_MESSAGE_BYTES = 64 << 20
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.transport.api import Transport
+from hyper_parallel.transport.divergence import Failure
 from hyper_parallel.transport.handshake import NoSharedMemory
 from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
-from hyper_parallel.transport.referee import Verdict
 from hyper_parallel.transport.rendezvous import Meeting
 from hyper_parallel.transport.shm import ShmTransport
 from hyper_parallel.transport.trace import Tracer
@@ -41,7 +41,7 @@ class World:
         """The host transport. All ranks must make the first call together; a job on accelerators never does."""
         if self._transport is None:
             self._transport = self._open_transport()
-            self.monitor.on_verdict(self._transport.abort)
+            self.monitor.on_failure(self._transport.abort)
             self.on_close(self._transport.close)
         return self._transport
 
@@ -51,7 +51,7 @@ class World:
             return self._transport.mailbox
         if ranks not in self._mailboxes:
             mailbox = self._mailboxes[ranks] = Mailbox(self.monitor, ranks)
-            self.monitor.on_verdict(mailbox.abort)
+            self.monitor.on_failure(mailbox.abort)
             self.on_close(mailbox.close)
         return self._mailboxes[ranks]
 
@@ -65,7 +65,7 @@ class World:
     def fail(self, text: str) -> None:
         """Make every rank's waits, present and future, raise CommunicationError(text)."""
         if self._meeting:
-            self.monitor.propose(Verdict("lost", text))
+            self.monitor.propose(Failure("lost", text))
 
     def before_close(self, job: Callable[[], None]) -> None:
         """Have `job` run first in a clean `close`, while the ranks can still talk. If it raises, this rank fails."""

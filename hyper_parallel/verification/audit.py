@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.checkpoint.holdings import Held, Models, holdings, parts_of
-from hyper_parallel.checkpoint.optimizers import as_list
+from hyper_parallel.checkpoint.holdings import LocalShard, Models, holdings, parts_of
+from hyper_parallel.checkpoint.progress import as_list
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.core.optimizer import optimizer_access
 from hyper_parallel.core.replicas import fingerprint
@@ -121,10 +121,10 @@ class FirstStepAudit:
         if warning and everyone.rank == 0:
             warnings.warn(warning, stacklevel=2)
 
-    def _trainable(self) -> list[Held]:
+    def _trainable(self) -> list[LocalShard]:
         return [held for held in self._weights if get_platform().autograd.requires_grad(held.tensor)]
 
-    def _owner(self, held: Held) -> int | None:
+    def _owner(self, held: LocalShard) -> int | None:
         is_trained = id(held.tensor) in self._owners and get_platform().autograd.requires_grad(held.tensor)
         return self._owners[id(held.tensor)][0] if is_trained else None
 
@@ -142,7 +142,7 @@ class FirstStepAudit:
     def _rate_may_be_zero(self) -> bool:
         return not all(self._rates())
 
-    def _identity(self, held: Held) -> str:
+    def _identity(self, held: LocalShard) -> str:
         """Equal on the ranks that must hold the same values."""
         layout, place = layout_of(held.tensor), f"{held.shape}{held.box}"
         stages = set(self._pp_mesh.mesh.ravel().tolist()) if self._pp_mesh else set()
@@ -213,13 +213,13 @@ def _raise(error: str) -> None:
         raise AuditError(f"The first-step audit failed:\n{error}")
 
 
-def _is_weight(held: Held) -> bool:
+def _is_weight(held: LocalShard) -> bool:
     """MindSpore keeps a norm's running statistics, which differ among ranks, with the parameters."""
     module, key = held.places[0]
     return held.is_parameter and key not in get_platform().modules.statistics(module)
 
 
-def _sketch(held: Held) -> list[float]:
+def _sketch(held: LocalShard) -> list[float]:
     """A few random projections of the local values. Distances between sketches are about those between weights."""
     has_values = get_platform().memory.device_of(held.tensor) != "meta"
     folded = fingerprint(held.tensor, held.box.size if held.box and has_values else 0, _FOLD)

@@ -11,7 +11,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.checkpoint import tensor_file
 from hyper_parallel.checkpoint.boxes import Box, bands, tile_exactly
-from hyper_parallel.checkpoint.plan import Plan
+from hyper_parallel.checkpoint.plan import SavePlan
 from hyper_parallel.checkpoint.tensor_file import Outgoing, TensorFile, write_file
 from tests.checkpoint.support import assert_holds, build, flip
 
@@ -95,10 +95,10 @@ def planning_steps(ranks, layers):
 
     sys.settrace(count)
     try:
-        plan = Plan(*job)
+        plan = SavePlan(*job)
     finally:
         sys.settrace(None)
-    assert max(len(json.dumps(duties)) for duties in plan.duties) < 200
+    assert max(len(json.dumps(duties)) for duties in plan.write_items) < 200
     return next(steps)
 
 

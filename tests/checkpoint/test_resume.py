@@ -26,6 +26,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_fresh_optimizer_goes_on_bit_for_bit(tmp_path, platform):
     for name, options in OPTIMIZERS[platform.name]:
         model, resumed = build("rows", 1, FLOAT32), build("rows", 2, FLOAT32)

@@ -9,8 +9,8 @@ import hyper_parallel as hp
 from hyper_parallel import custom_ops
 from hyper_parallel.custom_ops.cpu import OPS, CpuOps
 from hyper_parallel.custom_ops.library import Library
+from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.llama import Llama
-from hyper_parallel.models.llama_config import LlamaConfig
 from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.common.walk import named_parameters
 from tests.custom_ops.support import nothing_loaded

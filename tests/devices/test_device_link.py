@@ -95,7 +95,7 @@ def test_a_wait_times_out_with_the_missing_rank_named(platform, doing):
     hp.init_process_group(timeout=4)
     stand_in.attach(platform)
     group = None if doing == "making a group" else platform.comm.group(None, "cpu")
-    while hp.get_rank() == 1 and not current_world().monitor.verdict:
+    while hp.get_rank() == 1 and not current_world().monitor.failure:
         time.sleep(0.05)
     with pytest.raises(hp.RankTimeoutError, match=f"rank 0 waited 4 s for rank 1 while {doing}"):
         if "message" in doing:

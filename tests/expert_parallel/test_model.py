@@ -87,6 +87,7 @@ def test_nothing_changes_with_ep_dp_cp_or_tp(device, sizes, chunks, recompute):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_a_checkpoint_loads_at_another_ep(device, tmp_path):
     reference, run = Run(device), Run(device, (1, 4, 1, 1), chunks=2, recompute="selective")
     for step, (sizes, chunks) in enumerate([((2, 2, 1, 1), 3), ((2, 1, 2, 1), None)]):

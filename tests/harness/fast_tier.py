@@ -16,7 +16,7 @@ def choose(items):
     chosen, pooled = set(), {}
     for item in filter(_is_cheap, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if "pool" not in item.fixturenames:
+        if not (item.get_closest_marker("ranks") or "pool" in item.fixturenames):
             chosen.add(item)
         else:
             # The contracts hold for a group of one too, which takes another path.
@@ -42,15 +42,20 @@ def _is_cheap(item):
 
 
 @functools.cache
-def _names_reached(function):
-    names, seen, functions = set(), set(), [function]
-    while functions:
-        function = inspect.unwrap(functions.pop())
-        if function not in seen and function.__module__.startswith("tests.") and "harness" not in function.__module__:
-            seen.add(function)
-            own = _names_in(function.__code__)
-            names |= own
-            functions += filter(inspect.isfunction, map(function.__globals__.get, own))
+def _names_reached(start):
+    names, seen, stack = set(), set(), [start]
+    while stack:
+        each = inspect.unwrap(stack.pop())
+        if each in seen or not each.__module__.startswith("tests.") or each.__module__.startswith("tests.harness."):
+            continue
+        seen.add(each)
+        if inspect.isclass(each):
+            stack += filter(inspect.isfunction, vars(each).values())
+        else:
+            names |= (own := _names_in(each.__code__))
+            stack += [
+                found for found in map(each.__globals__.get, own) if inspect.isfunction(found) or inspect.isclass(found)
+            ]
     return names
 
 

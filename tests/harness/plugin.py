@@ -34,7 +34,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, backends, links, fresh, joined): run the body on real ranks")
     config.addinivalue_line("markers", "slow: takes seconds, so --fast leaves it out")
-    config.addinivalue_line("markers", "xdist_group(name): one worker runs all of these")
 
 
 def pytest_sessionstart(session):
@@ -60,7 +59,6 @@ def _names(argnames):
     return argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
 
 
-@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own
 def pytest_collection_modifyitems(config, items):
     backends = (*(config.getoption("backend") or BACKENDS), None)
     on_host, has_gloo = config.getoption("device") == "cpu", _has_gloo()
@@ -78,17 +76,14 @@ def pytest_collection_modifyitems(config, items):
     wanted = fast_tier.choose(kept) if config.getoption("fast") else set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
     items[:] = sorted((item for item in kept if item in wanted), key=_pooled_ranks)
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("-".join(_pooled_ranks(item)[:3])))
 
 
 def _pooled_ranks(item):
-    """Tests that can share their ranks run in a row, and on one worker."""
+    """Tests that can share their ranks run in a row. Those that ask the pool themselves use the default link."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    marker = item.get_closest_marker("ranks")
-    if marker is None or marker.kwargs.get("fresh"):
-        return params.get("backend", ""), "", item.path.parent.name, 0
-    return params["backend"], params["link"], "many" * (params["size"] > 4), params["size"] * (params["size"] > 4)
+    is_marked = item.get_closest_marker("ranks") is not None
+    size = params["size"] if is_marked and params["size"] > 4 else 0
+    return params.get("backend", ""), params["link"] if is_marked else "default", size
 
 
 def _has_gloo():

@@ -289,7 +289,7 @@ class MindSporeStandIn(StandIn):
 
     def gives_up(self, communicator):
         # Nothing breaks off a collective here, but a real wait does not block the host, so the rank would go on.
-        return self._world.monitor.verdict and not self.stuck
+        return self._world.monitor.failure and not self.stuck
 
     def _communicator(self, group):
         if not isinstance(group, str):

@@ -7,7 +7,7 @@ import pytest
 
 from hyper_parallel.models import LlamaConfig
 from hyper_parallel.models.huggingface.config import from_hf_config, to_hf_config
-from hyper_parallel.models.rope_scaling import rope_frequencies
+from hyper_parallel.models.rope import rope_frequencies
 from tests.huggingface.support import SIZES
 
 LLAMA = {"model_type": "llama", **SIZES}

@@ -68,7 +68,9 @@ def test_follows_the_formula(platform, device, dtype, through, tolerance):
 def test_the_update_for_ascend_gives_the_same(platform, device):
     import importlib
 
-    module = importlib.import_module(f"hyper_parallel.platform.{platform.name}.ops_optimizer")
+    module = importlib.import_module(
+        "hyper_parallel.platform." + {"torch": "torch.ops", "mindspore": "mindspore.ops_layers"}[platform.name]
+    )
     usual, other = {"torch": ("_fused", "_unfused"), "mindspore": ("_on_host", "_with_ops")}[platform.name]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, usual, getattr(module, other))

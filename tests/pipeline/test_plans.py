@@ -10,8 +10,8 @@ from hyper_parallel import PipelinePlan
 from hyper_parallel.cli import main
 from hyper_parallel.pipeline.actions import Action, Message
 from hyper_parallel.pipeline.microbatches import even_run
+from hyper_parallel.pipeline.p2p import Spec, decode, encode
 from hyper_parallel.pipeline.program import Receive, Send, check_channels, lower
-from hyper_parallel.pipeline.wire import Spec, decode, encode
 from hyper_parallel.transport.arrays import DTYPES
 from tests.harness.pool import ROOT
 

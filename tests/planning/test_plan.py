@@ -10,7 +10,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.cli import main
 from hyper_parallel.cli.plan import parse_size
-from hyper_parallel.trainer.planning.bubbles import bubble, in_flight
+from hyper_parallel.planner.share import bubble, in_flight
 from tests.harness.pool import ROOT, clean_environment
 
 LARGE = str(ROOT / "examples" / "llama3_405b.yaml")

@@ -7,11 +7,12 @@ import pytest
 
 from hyper_parallel.cli import main
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.spec import get_model_spec
+from hyper_parallel.planner.share import Share
+from hyper_parallel.planner.traffic import bytes_sent
 from hyper_parallel.trainer import Trainer
-from hyper_parallel.trainer.census import count_parameters as count_held
-from hyper_parallel.trainer.layouts import fit_to_ranks
-from hyper_parallel.trainer.planning.share import Share, count_parameters
-from hyper_parallel.trainer.planning.traffic import bytes_sent
+from hyper_parallel.trainer.checks import fit_to_ranks
+from hyper_parallel.trainer.metrics import count_parameters as count_held
 from tests.trainer.runs import small_config, train
 
 
@@ -76,7 +77,9 @@ def test_the_bytes_on_every_axis_are_exact(pool, backend, ranks, link, tmp_path)
         sent, parameters = pool.shared(backend, ranks, link).run(second_step, config)[0]
         planned = bytes_sent(Share(config, "shm" if link == "default" else link))
         assert planned.pop("ep") == pytest.approx(sent.pop("ep"), rel=0.35)  # the router decides
-        assert (planned, count_parameters(config.model)) == (sent, parameters), config.model_dump(exclude_unset=True)
+        assert (planned, get_model_spec(config.model.name).parameter_count(config.model)) == (sent, parameters), (
+            config.model_dump(exclude_unset=True)
+        )
 
 
 def test_the_command_gives_the_bytes_of_run_json(pool, backend, tmp_path, capsys):

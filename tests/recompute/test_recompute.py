@@ -360,14 +360,14 @@ def test_memory_is_freed_without_the_collector(platform, mode, swap):
 
 @pytest.mark.ranks(1)
 def test_swapped_inputs_are_prefetched_one_block_ahead_and_shared_ones_copied_once(platform):
-    events, park = [], platform.device.park
+    events, offload = [], platform.device.offload
 
     def watch(value):
-        parked, number = park(value), sum(kind == "park" for kind, _ in events)
-        events.append(("park", number))
+        offloaded, number = offload(value), sum(kind == "offload" for kind, _ in events)
+        events.append(("offload", number))
         return types.SimpleNamespace(
-            prefetch=lambda: events.append(("prefetch", number)) or parked.prefetch(),
-            fetch=lambda: events.append(("fetch", number)) or parked.fetch(),
+            prefetch=lambda: events.append(("prefetch", number)) or offloaded.prefetch(),
+            reload=lambda: events.append(("reload", number)) or offloaded.reload(),
         )
 
     def tables(model, x):
@@ -376,15 +376,15 @@ def test_swapped_inputs_are_prefetched_one_block_ahead_and_shared_ones_copied_on
     def shared(model, x):
         return model(x, scale=tanh(model.first(x))).mean()
 
-    platform.device.park = watch
+    platform.device.offload = watch
     try:
         train(hp.apply_activation_checkpointing(stack()[0], swap_inputs=True), tables, steps=1)
-        assert events[3:] == [("fetch", 2), ("prefetch", 1), ("fetch", 1), ("prefetch", 0), ("fetch", 0)]
+        assert events[3:] == [("reload", 2), ("prefetch", 1), ("reload", 1), ("prefetch", 0), ("reload", 0)]
         events.clear()
         found = train(hp.apply_activation_checkpointing(stack()[0], swap_inputs=True), shared, steps=1)
-        assert sum(kind == "park" for kind, _ in events) == 4
+        assert sum(kind == "offload" for kind, _ in events) == 4
     finally:
-        del platform.device.park
+        del platform.device.offload
     assert_same(found, train(stack()[0], shared, steps=1))
 
 

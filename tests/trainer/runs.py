@@ -8,16 +8,16 @@ import pytest
 
 from hyper_parallel import DeviceMesh, balance_experts, full_grad, get_rank, router_loss
 from hyper_parallel.cli import main
+from hyper_parallel.data.loader import sample_at
 from hyper_parallel.errors import UsageError
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer import Config, Trainer
-from hyper_parallel.trainer.architectures import new_model
-from hyper_parallel.trainer.corpus import load_corpus
-from hyper_parallel.trainer.data import Batches
-from hyper_parallel.trainer.schedule import learning_rate
-from hyper_parallel.trainer.shuffle import sample_at
+from hyper_parallel.trainer.checks import corpus_of
+from hyper_parallel.trainer.lr_scheduler import learning_rate
+from hyper_parallel.trainer.parallel_dims import batches_of
+from hyper_parallel.trainer.parallelize import new_model
 
 # 9 samples, the last of them short: a batch spans epochs, and its micro-batches have unequal token counts.
 TEXT = "Sharded or whole, on either framework, one seed gives one run. Ranks may differ; the loss may not. Ünïcode too."
@@ -78,8 +78,8 @@ def train_plainly(config):
     model = new_model(config)
     names, parameters = zip(*named_parameters(platform.modules, model))
     optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
-    batches = Batches(
-        load_corpus(config).training,
+    batches = batches_of(
+        corpus_of(config).training,
         config.with_values({"train.micro_batch_size": None, "train.accelerator": {"tp": 1, "cp": 1}}),
         0,
         1,
@@ -103,7 +103,7 @@ def train_plainly(config):
         if config.model.name == "moe":
             loads = balance_experts(model, DeviceMesh("cpu", [get_rank()]))
             rows[-1]["expert_load"] = [load.tolist() for load in loads.values()]
-        if held_out := load_corpus(config).held_out:
+        if held_out := corpus_of(config).held_out:
             ids, labels = stacked(held_out, range(len(held_out)))
             logits = model(platform.memory.from_numpy(ids, "cpu"))
             total = platform.ops.cross_entropy(logits, platform.memory.from_numpy(labels, "cpu"))
@@ -125,7 +125,7 @@ def train_with_transformers(config, model=None):
         return torch.nn.functional.cross_entropy(model(ids).logits.transpose(1, 2), labels)
 
     model = model or transformers.AutoModelForCausalLM.from_pretrained(config.model.weights_path, dtype="float32")
-    corpus, settings, size = load_corpus(config), config.train.optimizer, config.train.global_batch_size
+    corpus, settings, size = corpus_of(config), config.train.optimizer, config.train.global_batch_size
     options, rows = settings.model_dump(include={"betas", "eps", "weight_decay"}), []
     optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), **options)
     for step in range(config.train.max_steps):

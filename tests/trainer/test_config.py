@@ -8,7 +8,7 @@ import yaml
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Config, load_config
 from hyper_parallel.trainer.config import OptimizerConfig
-from hyper_parallel.trainer.schedule import learning_rate
+from hyper_parallel.trainer.lr_scheduler import learning_rate
 from tests.harness.pool import ROOT
 
 TYPED = """\

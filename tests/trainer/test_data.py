@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from hyper_parallel.data.corpus import IGNORED, Samples
+from hyper_parallel.data.documents import pieces
+from hyper_parallel.data.loader import sample_at
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Config
-from hyper_parallel.trainer.corpus import IGNORED, Samples, load_corpus
-from hyper_parallel.trainer.documents import pieces
-from hyper_parallel.trainer.shuffle import sample_at
+from hyper_parallel.trainer.checks import corpus_of
 from tests.trainer.vocabularies import CHATML, PROSE, write_tokenizer
 
 CHAT = [
@@ -35,7 +36,7 @@ def load(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         data = {"train_path": next(iter(files), None), **data}
-        return load_corpus(Config().with_values({"model": {"vocab_size": 320, **(model or {})}, "data": data}))
+        return corpus_of(Config().with_values({"model": {"vocab_size": 320, **(model or {})}, "data": data}))
 
     return load
 
@@ -150,13 +151,13 @@ def test_mistakes_are_named(load, data, message):
 def test_a_row_may_span_blocks_up_to_the_limit(load, monkeypatch):
     files = {"a.jsonl": jsonl({"text": "a"}, {"text": "b" * 300_000})}
     assert text_of(load(files)) == f"a\n{'b' * 300_000}\n"
-    monkeypatch.setattr("hyper_parallel.trainer.documents.MOST_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr("hyper_parallel.data.documents.MOST_ROW_CHARACTERS", 100_000)
     with pytest.raises(UsageError, match="line 2 is over the limit"):
         load(files)
 
 
 def test_pieces_join_to_the_document(monkeypatch):
-    monkeypatch.setattr("hyper_parallel.trainer.documents.PIECE", 7)
+    monkeypatch.setattr("hyper_parallel.data.documents.PIECE", 7)
     draw = random.Random(0)
     for _ in range(300):
         blocks = ["".join(draw.choices("ab \n", k=draw.randrange(20))) for _ in range(draw.randrange(5))]
@@ -168,7 +169,7 @@ def test_pieces_join_to_the_document(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["byte_level", "spaces"])
 def test_streaming_gives_the_tokens_of_the_whole_text(load, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("hyper_parallel.trainer.documents.PIECE", 500)
+    monkeypatch.setattr("hyper_parallel.data.documents.PIECE", 500)
     tokenizer, texts = write_tokenizer(tmp_path / "t", kind), [PROSE.strip(), " ".join(PROSE[:5000].split())]
     files = {"a.txt": texts[0], "b.jsonl": jsonl({"text": texts[1]})}
     corpus = load(files, {"tokenizer_path": "t"}, train_path=list(files))

@@ -8,10 +8,9 @@ import pytest
 
 from hyper_parallel.cli import main
 from hyper_parallel.fsdp import FSDPModule
+from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.trainer import load_config
-from hyper_parallel.trainer.planning.share import count_parameters
-from hyper_parallel.trainer.shrinking import MOST_PARAMETERS
-from hyper_parallel.trainer.verifying import Verification, record
+from hyper_parallel.trainer.verify import MOST_PARAMETERS, Verification, record
 from tests.harness.pool import ROOT, clean_environment
 from tests.trainer.runs import small_config
 
@@ -67,12 +66,16 @@ def test_a_large_run_is_shrunk_and_says_so():
     verification = Verification(config, None, 3)
     model, sizes = verification.parallel.model, verification.parallel.train.accelerator
     assert (verification.ranks, sizes.dp_shard, sizes.tp, sizes.pp) == (8, 2, 2, 2)
-    assert count_parameters(model) < MOST_PARAMETERS and (model.num_attention_heads, model.kv_heads) == (128, 8)
+    assert get_model_spec(model.name).parameter_count(model) < MOST_PARAMETERS and (
+        model.num_attention_heads,
+        model.kv_heads,
+    ) == (128, 8)
     assert model.vocab_size % 2 == 1 and model.num_hidden_layers % 8 == 126 % 8
     said = " ".join(verification.notes)
     assert all(word in said for word in ("mesh is shrunk", "model is shrunk", "sequence is", "batch is", "bfloat16"))
 
 
+@pytest.mark.slow
 def test_the_command_reports_in_json_and_by_its_status(capsys):
     arguments = ["verify", "demo", "--nproc=2", "--steps=1", "--train.global_batch_size=2", "--json"]
     assert main([*arguments, "--tolerance=1e-12"]) == 1  # not even rounding is allowed

@@ -286,6 +286,7 @@ def test_bad_arguments_are_refused_before_ranks_start(options, message):
         hp.verify(llama, shard, batch, toy.mean_loss, **options)
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_ranks_from_pytest(backend, monkeypatch):
     monkeypatch.setenv("HYPER_PARALLEL_PLATFORM", backend)
     with pytest.raises(hp.VerificationError, match=f"(?s)Llama on {backend}: dp 2.*the size of 'dp'") as caught:

@@ -8,9 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from hyper_parallel.checkpoint.reader import PathLike
+from hyper_parallel.models.config import LlamaConfig, MoEConfig
 from hyper_parallel.models.huggingface.source import Source
-from hyper_parallel.models.llama_config import LlamaConfig
-from hyper_parallel.models.moe_config import MoEConfig
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _SAME = (

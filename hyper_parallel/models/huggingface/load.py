@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.checkpoint.holdings import Held, Models, fill, holdings, make_writable, parts_of
+from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
+from hyper_parallel.models.config import MoEConfig
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
-from hyper_parallel.models.moe_config import MoEConfig
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.api import DTypeLike, Module, Shape
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
@@ -121,7 +121,7 @@ class _Load:
         self._source, self._strict, self._files = source, strict, _weights(model, source)
         self._parts: list[Module] = [part for _, part in parts_of(model)]
         self._is_tied = bool(source.config().get("tie_word_embeddings"))
-        self._matches: list[tuple[Held, list[str]]] = []
+        self._matches: list[tuple[LocalShard, list[str]]] = []
         for held in holdings(model):
             keys = list(dict.fromkeys(key for name in held.names if (key := self._key_for(name))))
             if keys:

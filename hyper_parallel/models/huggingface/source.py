@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.checkpoint.tensor_file import TensorFile
+from hyper_parallel.errors import UsageError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -20,6 +22,15 @@ _FILES = (
 )
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _GENERIC_CONFIG = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
+
+
+def hf_library(name: str, needed_for: str, extra: str = "hf") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(
+            f"{needed_for} needs {name.partition('.')[0]} ({error}). Install the `{extra}` extra."
+        ) from None
 
 
 class Source:

@@ -5,24 +5,54 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 from hyper_parallel.platform import start_world
-from hyper_parallel.platform.api import Group, Platform, SavingNode, T, Tensor
+from hyper_parallel.platform.api import (
+    Autograd,
+    Device,
+    Group,
+    Guards,
+    Link,
+    Modules,
+    Ops,
+    Platform,
+    SavingNode,
+    T,
+    Tensor,
+    TrainingState,
+)
+from hyper_parallel.platform.api.memory import Memory
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import LinearMap, chunk_ranges, ranges_of, reordered, scaled
-from hyper_parallel.platform.common.comm import as_group
+from hyper_parallel.platform.common.comm import RoutedComm, as_group
+from hyper_parallel.transport.world import World
 
 _Map = Callable[[Tensor], Tensor]
 _SCATTERING = "reduce-scattering a tensor"
 
 
 class BasePlatform(Platform[T]):
+    # Plain attributes, in place of the protocol's properties.
+    ops = memory = autograd = modules = comm = device = guards = training_state = cast(Any, None)
     tape = recompute = layers = native = SimpleNamespace()
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        ops: Ops[T],
+        memory: Memory[T],
+        autograd: Autograd[T],
+        modules: Modules[T],
+        device: Device[T],
+        guards: Guards[T],
+        training_state: TrainingState[T],
+        device_link: Callable[[World, str], Link[T]],
+    ) -> None:
+        self.ops, self.memory, self.autograd, self.modules = ops, memory, autograd, modules
+        self.device, self.guards, self.training_state = device, guards, training_state
+        self.comm = RoutedComm(memory, ops, device, device_link)
         self.comm.open(start_world)
-        _keep_earlier_names(self)
+        _keep_earlier_names(self, autograd, device, memory, modules)
 
     def __repr__(self) -> str:
         return f"<Platform {self.name}>"
@@ -139,8 +169,9 @@ class _EarlierNode(SavingNode[T]):
         return self._backward(grads[0], self.saved, self.needed)
 
 
-def _keep_earlier_names(platform: BasePlatform[T]) -> None:
-    autograd, device, memory, modules = platform.autograd, platform.device, platform.memory, platform.modules
+def _keep_earlier_names(
+    platform: BasePlatform[T], autograd: Autograd[T], device: Device[T], memory: Memory[T], modules: Modules[T]
+) -> None:
 
     def view(role: object, *names: str, **renamed: object) -> SimpleNamespace:
         return SimpleNamespace(**{name: getattr(role, name) for name in names}, **renamed)

@@ -27,7 +27,7 @@ class DeviceLink(Generic[T]):
         self._memory, self._packer = memory, Packer(driver, memory, ops)
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._in_library: set[int] = set()
-        self._monitor.on_verdict(lambda: threading.Thread(target=self._rescue, daemon=True).start())
+        self._monitor.on_failure(lambda: threading.Thread(target=self._rescue, daemon=True).start())
         everyone, doing = tuple(range(world.size)), f"starting the link for '{driver.device_type}' tensors"
         key = self._assemble(everyone, doing)
 
@@ -81,8 +81,8 @@ class DeviceLink(Generic[T]):
             result = self._monitor.watch(call, doing, peers)
         finally:
             self._in_library.discard(thread)
-        if self._monitor.verdict:  # a collective that was broken off returns as if it had worked
-            self._monitor.raise_verdict()
+        if self._monitor.failure:  # a collective that was broken off returns as if it had worked
+            self._monitor.raise_failure()
         return result
 
     def _rescue(self) -> None:
@@ -102,7 +102,7 @@ class DeviceLink(Generic[T]):
         if drained.is_set() and not self._in_library:
             return
         try:
-            self._monitor.raise_verdict()
+            self._monitor.raise_failure()
         except CommunicationError as error:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
             print(f"rank {self._world.rank} is stuck on its device, so it exits.", file=sys.stderr, flush=True)
@@ -110,5 +110,5 @@ class DeviceLink(Generic[T]):
             os._exit(1)
 
     def _close(self) -> None:
-        if not self._monitor.verdict:  # otherwise it would wait for collectives that never end
+        if not self._monitor.failure:  # otherwise it would wait for collectives that never end
             self._driver.close()

@@ -19,29 +19,7 @@ def tree_map(function: Callable[[Any], object], value: V, kind: type | None = No
 
     Unless it `copies`, a container in which nothing changed is returned itself, so a callee can fill its caller's list.
     """
-    is_leaf = _leaf_test(kind)
-
-    def mapped(node: Any, level: int) -> object:
-        if is_leaf(node):
-            return function(node)
-        if (items := _items(node)) is None:
-            return node
-        if level >= MOST_LEVELS:
-            raise ValueError(
-                f"An argument or result is nested more than {MOST_LEVELS} deep, or contains itself. Flatten it."
-            )
-        changed = {key: new for key, item in items.items() if (new := mapped(item, level + 1)) is not item}
-        if isinstance(node, tuple):
-            return getattr(node, "_make", type(node))((items | changed).values()) if changed else node
-        result = copy.copy(node) if changed or copies else node
-        for key, item in changed.items():
-            if isinstance(result, (dict, list)):
-                result[key] = item
-            else:
-                object.__setattr__(result, key, item)
-        return result
-
-    return cast(V, mapped(value, 0))
+    return cast(V, _mapped(function, value, _leaf_test(kind), copies, 0))
 
 
 def tree_leaves(value: object, kind: type | None = None, *, into_objects: int = 0) -> list[Tensor]:
@@ -60,6 +38,30 @@ def tree_leaves(value: object, kind: type | None = None, *, into_objects: int = 
             names = [*getattr(node, "__dict__", ()), *getattr(node, "__slots__", ())]
             stack += [(getattr(node, name, None), objects - 1) for name in names]
     return leaves
+
+
+def _mapped(
+    function: Callable[[object], object], node: object, is_leaf: Callable[[object], bool], copies: bool, level: int
+) -> object:
+    if is_leaf(node):
+        return function(node)
+    if (items := _items(node)) is None:
+        return node
+    if level >= MOST_LEVELS:
+        raise ValueError(
+            f"The arguments or results nest more than {MOST_LEVELS} deep, or contain themselves. Flatten them."
+        )
+    mapped = {key: _mapped(function, item, is_leaf, copies, level + 1) for key, item in items.items()}
+    changed = {key: item for key, item in mapped.items() if item is not items[key]}
+    if isinstance(node, tuple):
+        return getattr(node, "_make", type(node))(mapped.values()) if changed else node
+    result = copy.copy(node) if changed or copies else node
+    for key, item in changed.items():
+        if isinstance(result, (dict, list)):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
 
 
 def _leaf_test(kind: type | None) -> Callable[[object], bool]:

@@ -4,7 +4,6 @@ from mindspore import Tensor
 
 from hyper_parallel.platform.api import Platform
 from hyper_parallel.platform.common.assembly import BasePlatform
-from hyper_parallel.platform.common.comm import RoutedComm
 from hyper_parallel.platform.mindspore.autograd import MindSporeAutograd
 from hyper_parallel.platform.mindspore.comm import device_link
 from hyper_parallel.platform.mindspore.cpu_runtime import tune_cpu_runtime
@@ -19,12 +18,13 @@ __all__ = ["MindSporePlatform", "create"]
 
 
 class MindSporePlatform(BasePlatform[Tensor]):
-    """What `get_platform("mindspore")` returns. All instances share their roles."""
+    """What `get_platform("mindspore")` returns."""
 
     name = "mindspore"
-    ops, memory, autograd, modules = MindSporeOps(), MindSporeMemory(), MindSporeAutograd(), MindSporeModules()
-    device, guards, training_state = MindSporeDevice(), MindSporeGuards(), MindSporeTrainingState()
-    comm = RoutedComm[Tensor](memory, ops, device, device_link)
+
+    def __init__(self) -> None:
+        roles = MindSporeOps(), MindSporeMemory(), MindSporeAutograd(), MindSporeModules(), MindSporeDevice()
+        super().__init__(*roles, MindSporeGuards(), MindSporeTrainingState(), device_link)
 
 
 def create() -> Platform[Tensor]:

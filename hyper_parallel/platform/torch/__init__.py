@@ -4,7 +4,6 @@ from torch import Tensor
 
 from hyper_parallel.platform.api import Platform
 from hyper_parallel.platform.common.assembly import BasePlatform
-from hyper_parallel.platform.common.comm import RoutedComm
 from hyper_parallel.platform.torch.autograd import TorchAutograd
 from hyper_parallel.platform.torch.comm import device_link
 from hyper_parallel.platform.torch.device import TorchDevice
@@ -18,12 +17,13 @@ __all__ = ["TorchPlatform", "create"]
 
 
 class TorchPlatform(BasePlatform[Tensor]):
-    """What `get_platform("torch")` returns. All instances share their roles."""
+    """What `get_platform("torch")` returns."""
 
     name = "torch"
-    ops, memory, autograd, modules = TorchOps(), TorchMemory(), TorchAutograd(), TorchModules()
-    device, guards, training_state = TorchDevice(), TorchGuards(), TorchTrainingState()
-    comm = RoutedComm[Tensor](memory, ops, device, device_link)
+
+    def __init__(self) -> None:
+        roles = TorchOps(), TorchMemory(), TorchAutograd(), TorchModules(), TorchDevice()
+        super().__init__(*roles, TorchGuards(), TorchTrainingState(), device_link)
 
 
 def create() -> Platform[Tensor]:

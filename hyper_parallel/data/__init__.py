@@ -1,0 +1,1 @@
+"""From files to batches. It is given plain settings, and knows nothing of the trainer."""

@@ -1,0 +1,32 @@
+"""The `data` section of a run's config."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+from typing_extensions import Self
+
+from hyper_parallel.models.config import Section
+
+
+class DataConfig(Section):
+    train_path: str | list[str] | None = Field(
+        None, description="Text or JSONL files, folders or globs; by default, Python's own documentation."
+    )
+    eval_path: str | list[str] | None = Field(None, description="Held-out files, named in the same way.")
+    eval_ratio: float = Field(0.0, ge=0, lt=1, description="Or hold out this share of `train_path`, from its end.")
+    format: Literal["auto", "text", "jsonl"] = Field("auto", description="`auto` goes by each file's suffix.")
+    text_field: str = Field("text", description="The key of a JSONL row that holds its text.")
+    messages_field: str = Field("messages", description="The key of a JSONL row that holds a chat.")
+    chat_template_path: str | None = Field(None, description="A Jinja chat template; by default, the tokenizer's.")
+    cache_dir: str | None = Field(None, description="Where tokens are kept; by default, `~/.cache/hyper_parallel`.")
+    max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
+
+    @model_validator(mode="after")
+    def _check_paths(self) -> Self:
+        if [] in (self.train_path, self.eval_path):
+            raise ValueError("A list of paths is empty. Name a file, or leave the key out.")
+        if self.eval_path is not None and self.eval_ratio:
+            raise ValueError("eval_path and eval_ratio both choose what is held out. Keep one.")
+        return self

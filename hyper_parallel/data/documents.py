@@ -1,0 +1,138 @@
+"""Finds a corpus's files, and streams the documents in them."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.config import DataConfig
+from hyper_parallel.data.text import read_blocks, read_lines
+from hyper_parallel.errors import UsageError
+
+MOST_ROW_CHARACTERS = 64 << 20
+PIECE = 1 << 15  # a tokenizer needs some hundred bytes for each character that it holds
+_ROWS, _PROSE = (".jsonl", ".ndjson", ".json"), (".txt", ".text", ".md", ".rst")
+# Places that no tokenizer joins across, best first: after a lone line break, and before a lone space.
+_CUTS = re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")
+
+
+class Piece(NamedTuple):
+    """Some of a document's text."""
+
+    text: str
+    before: str  # the last characters of the piece before, if there is one
+    is_last: bool
+
+
+class Chat(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: Any
+    place: str
+
+
+def find_files(paths: str | Sequence[str], key: str) -> list[Path]:
+    """In the order given, and by name within a folder or glob. A file that is named twice comes once."""
+    found: dict[Path, Path] = {}
+    for given in [paths] if isinstance(paths, str) else paths:
+        for path in _expand(given, key):
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def read_documents(path: Path, settings: DataConfig, key: str) -> Iterator[Piece | Chat]:
+    """A text file is one document, and so is each row of JSONL."""
+    if not holds_rows(path, settings):
+        yield from pieces(read_blocks(path, key))
+        return
+    for number, line in read_lines(path, key, MOST_ROW_CHARACTERS):
+        if line := line.removeprefix("\ufeff").strip():  # joining files leaves their marks inside
+            yield from _row(line, settings, f"{path}, line {number}")
+
+
+def holds_rows(path: Path, settings: DataConfig) -> bool:
+    return _suffix(path) in _ROWS if settings.format == "auto" else settings.format == "jsonl"
+
+
+def pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document, without the white space around it."""
+    text = before = ""
+    for block in blocks:
+        text = text + block if text or before else block.lstrip()
+        start, end = 0, len(text.rstrip())
+        while end - start > PIECE:
+            cuts = (pattern.match(text, start, start + PIECE) for pattern in _CUTS)
+            stop = next((cut.end() for cut in cuts if cut), start + PIECE)
+            yield Piece(text[start:stop], before, False)
+            start, before = stop, text[max(0, stop - 2) : stop]
+        text = text[start:]
+    if text := text.rstrip():
+        yield Piece(text, before, True)
+
+
+def _expand(given: str, key: str) -> list[Path]:
+    if not given or "\0" in given or "://" in given:
+        raise UsageError(f"{key} {given!r} is not a path. Name local files; download a data set first.")
+    path = Path(os.path.expanduser(given))
+    if os.path.isdir(path):
+        files = [file for file in _glob(f"{glob.escape(str(path))}/**") if _suffix(file) in (*_ROWS, *_PROSE)]
+        if not files:
+            raise UsageError(f"{key} '{given}' has no {', '.join(_PROSE + _ROWS)} file. Name others with a glob.")
+        return files
+    if os.path.isfile(path):
+        return [path]
+    if os.path.exists(path):
+        raise UsageError(f"{key} '{given}' is a pipe or a device, which only one rank could read. Save it to a file.")
+    if not (files := _glob(str(path))):
+        problem = "matches no file" if glob.escape(given) != given else "does not exist"
+        raise UsageError(f"{key} '{given}' {problem}. Paths are relative to {Path.cwd()}.")
+    return files
+
+
+def _glob(pattern: str) -> list[Path]:
+    return sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _row(line: str, settings: DataConfig, place: str) -> Iterator[Piece | Chat]:
+    try:
+        row = json.loads(line)
+        if "\\ud" in line or "\\uD" in line:
+            json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{place} has half of a surrogate pair, which is no character. Remove it.") from None
+    except (ValueError, RecursionError) as error:
+        problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
+        raise UsageError(
+            f"{place} is not valid JSON: {problem}. JSONL has one object a line; for prose, set data.format to text."
+        ) from None
+    if not isinstance(row, dict):
+        raise UsageError(f'{place} is not a JSON object. Write one a line, as in {{"{settings.text_field}": "..."}}.')
+    if (messages := row.get(settings.messages_field)) is not None:
+        yield Chat(_checked_messages(messages, f"{place}: {settings.messages_field!r}"), row.get("tools"), place)
+    elif isinstance(text := row.get(settings.text_field), str):
+        yield from pieces([text])
+    elif settings.text_field in row:
+        raise UsageError(f"{place}: {settings.text_field!r} must be a string, not {json.dumps(text):.40}.")
+    else:
+        raise UsageError(
+            f"{place} has neither {settings.text_field!r} nor {settings.messages_field!r}, but {list(row)!s:.120}. "
+            "Set data.text_field or data.messages_field."
+        )
+
+
+def _checked_messages(messages: Any, what: str) -> list[dict[str, Any]]:
+    for message in messages if isinstance(messages, list) else [{}]:
+        has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
+        if not (has_role and (isinstance(message.get("content"), str) or message.get("tool_calls"))):
+            raise UsageError(f'{what} must be a list of {{"role": "...", "content": "..."}}.')
+    if not any(message["role"] == "assistant" for message in messages):
+        raise UsageError(f"{what} has no message with the role 'assistant', so there is nothing to learn from it.")
+    return list(messages)

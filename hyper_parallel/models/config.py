@@ -1,0 +1,120 @@
+"""The shapes of our models, and the `model` section of a run's config."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from typing_extensions import Self
+
+from hyper_parallel.models.rope import rope_frequencies
+
+# These change how a model is trained, and not what its weights mean.
+FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
+FREE_MODEL_KEYS |= {"router_z_loss_coef"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class LlamaConfig(Section):
+    """The keys are Hugging Face's wherever it has one."""
+
+    vocab_size: int = Field(256, ge=1, description="Number of token ids.")
+    hidden_size: int = Field(128, ge=1, description="Width of the residual stream.")
+    intermediate_size: int = Field(352, ge=1, description="Width of the feed-forward layer.")
+    num_hidden_layers: int = Field(4, ge=1, le=4096, description="Number of decoder layers.")
+    num_attention_heads: int = Field(4, ge=1, description="Number of query heads.")
+    num_key_value_heads: int | None = Field(None, ge=1, description="Key and value heads; by default one a query head.")
+    head_dim: int | None = Field(None, ge=2, description="Width of a head; by default `hidden_size` over the heads.")
+    max_position_embeddings: int = Field(2048, ge=1, description="Context length recorded on export; not a limit.")
+    rms_norm_eps: float = Field(1e-6, gt=0, description="Added to the mean square in each norm.")
+    rope_theta: float = Field(10000.0, gt=0, description="Base of the rotary frequencies.")
+    rope_scaling: dict[str, Any] | None = Field(None, description="Hugging Face's `rope_scaling`.")
+    sliding_window: int | None = Field(None, ge=1, description="Each token sees only this many of the latest.")
+    tie_word_embeddings: bool = Field(False, description="The head shares the embedding's weight.")
+    qkv_bias: bool = Field(False, description="Biases on the query, key and value projections, as in Qwen2.")
+    o_bias: bool = Field(False, description="A bias on attention's output projection.")
+    mlp_bias: bool = Field(False, description="Biases in the feed-forward layer.")
+    qk_norm: bool = Field(False, description="RMSNorm over each query and key head, as in Qwen3.")
+    hidden_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on what attention and feed-forward add.")
+    initializer_range: float = Field(0.02, gt=0, description="Standard deviation of the initial weights.")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        heads = self.num_attention_heads
+        if self.head_dim is None and self.hidden_size % heads:
+            raise ValueError(
+                f"hidden_size {self.hidden_size} does not divide among num_attention_heads {heads}. Change one of "
+                "them, or set head_dim."
+            )
+        if heads % self.kv_heads:
+            raise ValueError(f"num_attention_heads {heads} must be a multiple of num_key_value_heads {self.kv_heads}.")
+        if self.head_size % 2:
+            raise ValueError(f"RoPE needs an even head_dim, not {self.head_size}. Change hidden_size or head_dim.")
+        rope_frequencies(self.head_size, self.rope_theta, self.rope_scaling)
+        return self
+
+
+class MoEConfig(LlamaConfig):
+    """`intermediate_size` is the width of each expert."""
+
+    num_experts: int = Field(8, ge=1, le=1 << 16, description="`moe` only: experts in each layer.")
+    num_experts_per_tok: int = Field(2, ge=1, description="`moe` only: experts that each token visits.")
+    shared_expert_intermediate_size: int = Field(
+        0, ge=0, description="`moe` only: width of an expert that all tokens visit; 0 for none."
+    )
+    router_score_function: Literal["softmax", "sigmoid"] = Field(
+        "softmax", description="`moe` only: what turns the router's logits into scores."
+    )
+    norm_topk_prob: bool = Field(True, description="`moe` only: a token's chosen scores are scaled to add up to 1.")
+    router_aux_loss_coef: float = Field(0.01, ge=0, description="`moe` only: weight of the load-balance loss.")
+    router_z_loss_coef: float = Field(0.0, ge=0, description="`moe` only: weight of the z-loss.")
+    router_bias_update_rate: float = Field(
+        0.0, ge=0, description="`moe` only: how far a step moves each expert's bias; 0 for no bias."
+    )
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(
+                f"num_experts_per_tok {self.num_experts_per_tok} cannot be more than num_experts {self.num_experts}."
+            )
+        return self
+
+
+class LoraConfig(Section):
+    r: int = Field(0, ge=0, description="`hf` only: the rank of LoRA adapters, which alone are trained. 0 is none.")
+    alpha: float | None = Field(None, gt=0, description="Adapters are scaled by `alpha / r`; by default, by 2.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
+    target_modules: list[str] | None = Field(
+        None, description="Such as `[q_proj, v_proj]`; by default, every linear layer but the head."
+    )
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if not self.r and (self.alpha or self.dropout or self.target_modules):
+            raise ValueError("LoRA is off while r is 0. Set r, such as 8, or remove the section.")
+        return self
+
+
+class ModelConfig(MoEConfig):
+    name: Annotated[str, AfterValidator(str.lower)] = Field(
+        "llama", description="`llama`, `moe`, `hf`, or the name of [your own model](own_model.md)."
+    )
+    weights_path: str | None = Field(None, description="A Hugging Face folder or hub name to start from.")
+    tokenizer_path: str | None = Field(
+        None,
+        description="A `tokenizer.json`, its folder or a hub name; by default that of the weights, else UTF-8 bytes.",
+    )
+    lora: LoraConfig = LoraConfig()
+    args: dict[str, JsonValue] = Field({}, description="Further settings of your own model, for its `config_class`.")

@@ -1,0 +1,116 @@
+"""A rank's memory in a step. Activations are what torch's kernels save for backward."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hyper_parallel.planner.share import Share, in_flight
+
+
+class Memory(NamedTuple):
+    """In bytes. The parts are not all at their largest together, so `peak` may be less than their sum."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # gathered weights, and whole gradients on their way to the shards
+    peak: int
+
+
+def memory_of(share: Share) -> Memory:
+    sizes, size = share.sizes, share.compute_bytes
+    shards = 4 * sum(unit.shard * unit.copies for unit in share.units)
+    wholes = sum(unit.whole * unit.copies for unit in share.units)
+    layer, root = (sum(unit.whole for unit in units) for units in (share.layer_units, share.root_units))
+    is_sharded = share.sharding_ranks > 1
+    copies = size * (is_sharded or size != 4) * (not share.shares_pages)  # bytes for a gathered element
+    activations, accumulates = _activations(share), share.microbatches > 1
+    # The gradients that exist while all activations do, and those at the end of backward.
+    if sizes.pp > 1:
+        early, late = 4 * wholes, 4 * wholes + shards * is_sharded
+        buffers = copies * wholes + size * layer
+    else:
+        if accumulates and not sizes.reduce_every_micro_batch:
+            early, late = 4 * wholes, max(4 * wholes, shards)
+        else:
+            early, late = shards * accumulates, shards * (1 + accumulates)
+        gathered = min(2, share.layers) if sizes.reshard_after_forward else share.layers  # one is prefetched
+        # One layer's gradients are being reduced while the next one's are computed.
+        reducing = (root + 2 * layer) * max(size, share.reduce_bytes) * (is_sharded or size != 4)
+        buffers = copies * (root + gathered * layer) + reducing
+    if share.transport == "shm" and is_sharded:
+        # A process is also charged for the shared pages that it reads: the others' shards, and what they stage for it.
+        buffers += (4 * wholes - shards) * share.shares_pages + (root + 2 * layer) * share.reduce_bytes
+    peak = 3 * shards + buffers + max(early + activations, late)
+    return Memory(shards, late, 2 * shards, activations, buffers, peak)
+
+
+def _activations(share: Share) -> int:
+    sizes, model = share.sizes, share.model
+    saved, kept = _saved_by_a_layer(share), _kept_by_a_layer(share)
+    held = 1
+    if sizes.pp > 1:
+        held = in_flight(sizes.pp_schedule, sizes.pp, share.microbatches, sizes.stages_per_rank, share.pp_rank)
+    hidden = share.own_tokens * model.hidden_size * share.compute_bytes
+    total = math.ceil(held * (share.layers / len(share.stages) * kept + hidden))
+    pending = 0  # backwards whose weight gradients are still to come
+    if sizes.pp > 1 and sizes.pp_schedule == "zero_bubble" and not share.stages[-1].is_first:
+        pending = min(share.pp_rank + 1, held)
+        total += math.ceil(pending * share.layers / len(share.stages) * _output_gradients(share))
+    widest = share.cut(model.intermediate_size) * (model.num_experts_per_tok if share.has_experts else 1)
+    working = 2 * share.tokens * widest * share.compute_bytes + (0 if share.recompute == "off" else saved)
+    if share.stages[-1].is_last:
+        logits = 4 * share.tokens * share.cut(model.vocab_size)
+        # Only the last stage's forwards hold log-probabilities. Backward adds their gradient and that of the logits.
+        waiting = share.microbatches if sizes.pp > 1 and sizes.pp_schedule == "gpipe" else max(1, 2 * pending - 1)
+        return total + waiting * 3 * hidden + max((waiting + 2) * logits, (waiting - 1) * logits + working)
+    return total + working
+
+
+def _saved_by_a_layer(share: Share) -> int:
+    model, sizes, size, width = share.model, share.sizes, share.compute_bytes, share.model.hidden_size
+    queries, keys = share.heads * model.head_size, share.kv_heads * model.head_size
+    norms = 2 * 2 * 4 * share.own_tokens * width  # each keeps two float32 tensors
+    attention = width + 2 * queries + 2 * keys + model.qk_norm * 2 * (queries + keys) * 4 // size
+    mask = 0
+    if sizes.cp > 1:
+        attention += queries + (2 * keys * (sizes.cp - 1) if sizes.cp_mode == "gather" else 0)
+    if sizes.cp > 1 and sizes.cp_mode == "gather":
+        mask = share.lengths[0] * sum(share.lengths)
+    elif model.sliding_window and (sizes.cp == 1 or sizes.cp_mode == "ulysses"):
+        mask = sum(share.lengths) ** 2
+    feed_forward = 4 * share.cut(model.intermediate_size)
+    if share.has_experts:
+        feed_forward = model.num_experts_per_tok * (2 * width + feed_forward)
+        feed_forward += 4 * share.cut(model.shared_expert_intermediate_size)
+    return norms + size * (share.tokens * (attention + width + feed_forward) + mask)
+
+
+def _output_gradients(share: Share) -> int:
+    """Of a layer's parts that have weights. The weight-gradient pass starts from these."""
+    model, width = share.model, share.model.hidden_size
+    inner = 2 * share.cut(model.intermediate_size) + width
+    if share.has_experts:
+        inner = model.num_experts_per_tok * inner + 2 * share.cut(model.shared_expert_intermediate_size)
+    projected = (share.heads + 2 * share.kv_heads) * model.head_size + width + inner
+    return (share.tokens * projected + 2 * share.own_tokens * width) * share.compute_bytes
+
+
+def _kept_by_a_layer(share: Share) -> int:
+    """From its forward to its backward."""
+    if share.recompute == "off":
+        return _saved_by_a_layer(share)
+    model, width = share.model, share.model.hidden_size
+    is_swapped = share.config.train.gradient_checkpointing.swap_inputs and not share.on_host
+    kept = 0 if is_swapped else share.own_tokens * width
+    if share.recompute == "selective":  # the outputs of the layers with weights
+        inner = 2 * share.cut(model.intermediate_size)
+        if share.has_experts:  # experts keep all that they save
+            inner = model.num_experts_per_tok * 2 * (width + inner) + 2 * share.cut(
+                model.shared_expert_intermediate_size
+            )
+        projected = (share.heads + 2 * share.kv_heads) * model.head_size + inner + 2 * width * share.cuts_sequence
+        kept += share.tokens * projected + 2 * share.own_tokens * width
+    return kept * share.compute_bytes

@@ -1,0 +1,135 @@
+"""What a checkpoint records of its run, whether a config may continue it, and when one is saved and pruned."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from hyper_parallel.checkpoint import (
+    Checkpoint,
+    DamagedCheckpointError,
+    PendingSave,
+    list_checkpoints,
+    prune_checkpoints,
+    save_checkpoint,
+)
+from hyper_parallel.errors import UsageError
+from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
+from hyper_parallel.platform.api import Module
+from hyper_parallel.runtime import get_rank
+from hyper_parallel.trainer.config import CheckpointConfig, Config, dotted_fields
+
+# Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
+PATTERN = "step-" + "[0-9]" * 8
+_CHANGE_THE_CURVE = ("model.", "data.max_seq_len", "train.optimizer.", "train.mixed_precision.", "train.seed")
+
+
+class Progress(BaseModel):
+    """The `extra` of a trainer's checkpoint."""
+
+    trainer_version: Literal[1] = 1
+    step: int
+    samples: int  # read so far: the place in the data, whatever the batch size
+    config: Config
+    data_fingerprint: str | None = None
+    loss_scaler: dict[str, float] | None = None
+    # What `export` and `generate` need beside the weights:
+    tokenizer: str | None = None
+    chat_template: str | None = None  # if it is not the tokenizer's
+    hf_config: dict[str, Any] | None = None
+    peft_config: dict[str, Any] | None = None
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> Progress:
+        try:
+            return Progress.model_validate(checkpoint.extra)
+        except ValidationError:
+            raise UsageError(
+                f"{checkpoint.path} was not saved by the trainer, or is from a newer version of it. Upgrade "
+                "hyper_parallel, or choose another train.checkpoint.output_dir."
+            ) from None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def check_resumable(config: Config) -> None:
+    """A quick look at the newest manifest. The ranks check the bytes."""
+    for path in reversed(list_checkpoints(config.train.checkpoint.folder, PATTERN)):
+        with contextlib.suppress(DamagedCheckpointError):
+            return check_same_model(Progress.of(Checkpoint(path)).config, config)
+
+
+def check_same_model(saved: Config, config: Config) -> None:
+    theirs, ours = _identity(saved.model), _identity(config.model)
+    if found := [f"model.{k} is {theirs[k]!r} there but {ours[k]!r} here" for k in ours if ours[k] != theirs[k]]:
+        raise UsageError(
+            f"'{config.train.checkpoint.output_dir}' holds the checkpoints of a different model: "
+            f"{'; '.join(found[:4])}. Restore the settings to resume, or choose another train.checkpoint.output_dir."
+        )
+
+
+def changed_settings(saved: Config, config: Config) -> list[str]:
+    """Those that make the rest of the run differ from what it would have been."""
+    keys = [
+        key
+        for key, field in dotted_fields().items()
+        if key.startswith(_CHANGE_THE_CURVE) and not isinstance(field.default, BaseModel)
+    ]
+    changes = []
+    for key in (*keys, "train.max_steps", "train.global_batch_size"):
+        old, new = (functools.reduce(getattr, key.split("."), each) for each in (saved, config))
+        changes += [f"{key} from {old} to {new}"] * (old != new)
+    return changes
+
+
+def _identity(model: ModelConfig) -> dict[str, Any]:
+    values = model.model_dump(exclude=FREE_MODEL_KEYS)
+    # By the last name alone: a run may move to a machine that keeps its files elsewhere.
+    paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}
+    values["router_bias_update_rate"] = "above 0" if model.router_bias_update_rate else 0  # whether there is a bias
+    return {**values, **paths, "num_key_value_heads": model.kv_heads, "head_dim": model.head_size}
+
+
+class CheckpointManager:
+    """All ranks call `save` and `settle` together."""
+
+    def __init__(self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object) -> None:
+        self._settings, self._parts, self._optimizer = settings, parts, optimizer
+        self._pending: PendingSave | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def is_due(self, step: int) -> bool:
+        return self._settings.save_steps > 0 and step % self._settings.save_steps == 0
+
+    def save(self, progress: Progress, *, wait: bool) -> None:
+        self.settle()
+        path, extra = self._settings.folder / checkpoint_name(progress.step), progress.model_dump(mode="json")
+        background = self._settings.background and not wait
+        self._pending = save_checkpoint(path, self._parts, self._optimizer, extra=extra, background=background)
+        if self._pending is None:
+            self._prune(path)
+
+    def settle(self) -> None:
+        """Wait for the save in the background, if there is one, and raise its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.wait()
+            self._prune(pending.path)
+
+    def _prune(self, newest: Path) -> None:
+        if get_rank() == 0 and self._settings.keep_last:
+            try:
+                prune_checkpoints(newest.parent, self._settings.keep_last, PATTERN, newest=newest)
+            except OSError as error:  # not worth the run
+                warnings.warn(f"Could not remove an old checkpoint: {error}", stacklevel=2)

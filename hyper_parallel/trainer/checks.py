@@ -1,0 +1,173 @@
+"""Completes a config, and checks that its model and batch fit the ranks. It needs no ranks and no framework."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+
+from hyper_parallel.data.corpus import Corpus, load_corpus
+from hyper_parallel.data.tokenizer import tokenizer_of
+from hyper_parallel.errors import UsageError, as_usage_error
+from hyper_parallel.models.config import ModelConfig
+from hyper_parallel.models.huggingface.source import Source
+from hyper_parallel.models.llama_spec import LlamaSpec
+from hyper_parallel.models.spec import ModelSpec, get_model_spec
+from hyper_parallel.platform import NAMES
+from hyper_parallel.trainer.checkpointer import check_resumable
+from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
+from hyper_parallel.trainer.run_files import check_files_are_ours
+
+
+def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, uses_output_dir: bool = True) -> Config:
+    """The config with the model's shape and the layout resolved. By default, `model.name` chooses the spec."""
+    config = fit_to_ranks(with_model_shape(with_backend(config, spec), spec), world_size, spec)
+    _check_features(config, spec or get_model_spec(config.model.name))
+    if uses_output_dir:
+        _check_output_dir(config.train.checkpoint.folder)
+        check_files_are_ours(config.train.checkpoint.folder)
+        check_resumable(config)
+    return config
+
+
+def with_backend(config: Config, spec: ModelSpec | None = None) -> Config:
+    """It checks the user's choice before any framework is loaded, and makes it for a model that runs on only one."""
+    spec, backend = spec or get_model_spec(config.model.name), config.train.backend
+    if backend not in ("auto", *spec.backends):
+        raise UsageError(
+            f"model.name {spec.name} runs on {' and '.join(spec.backends)} only. Choose that backend, or train a "
+            "Llama, Mistral or Qwen as model.name: llama."
+        )
+    if len(spec.backends) == 1:
+        config = config.with_values({"train.backend": spec.backends[0]})
+    check_backend(config.train.backend)
+    return config
+
+
+def _check_features(config: Config, spec: ModelSpec) -> None:
+    model, logging = config.model, config.train.logging
+    if model.lora.r and not spec.takes_lora:
+        raise UsageError(f"model.lora is for transformers models, not for our {model.name}. Set model.name to hf.")
+    if logging.eval_steps and config.data.eval_path is None and not config.data.eval_ratio:
+        raise UsageError("train.logging.eval_steps has nothing to evaluate on. Set data.eval_path or data.eval_ratio.")
+    if logging.tensorboard and importlib.util.find_spec("tensorboardX") is None:
+        raise UsageError("train.logging.tensorboard needs tensorboardX. Install the `tensorboard` extra.")
+    spec.configure(model)
+
+
+def check_backend(backend: str) -> str:
+    """The name of the framework that a new process would use."""
+    if backend == "auto":
+        backend = os.environ.get("HYPER_PARALLEL_PLATFORM") or backend
+        if backend not in (*NAMES, "auto"):
+            raise UsageError(f"HYPER_PARALLEL_PLATFORM is {backend!r}. Use 'torch' or 'mindspore'.")
+    wanted = NAMES if backend == "auto" else (backend,)
+    if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
+        raise UsageError(
+            f"Training needs {' or '.join(wanted)}, which is not installed. Install the `{wanted[0]}` extra."
+        )
+    return installed[0]
+
+
+def _check_output_dir(folder: Path) -> None:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"train.checkpoint.output_dir '{folder}' cannot be written: '{nearest}' is not a writable folder."
+        )
+
+
+def with_model_shape(config: Config, spec: ModelSpec | None = None) -> Config:
+    """The weights decide the shape. Without any, the tokenizer decides `vocab_size`, unless that is given."""
+    model = config.model
+    shape = (spec or get_model_spec(model.name)).completed(model, config.data.max_seq_len)
+    if not shape and (model.tokenizer_path or model.weights_path) and "vocab_size" not in model.model_fields_set:
+        shape = {"vocab_size": tokenizer_of(model).size}
+    return config.with_values({"model": shape}) if shape else config
+
+
+def fetch_weights(model: ModelConfig) -> None:
+    """Download them if need be, and check the files' headers."""
+    if model.weights_path is not None:
+        with as_usage_error("model.weights_path: "):
+            Source(model.weights_path).weights()
+
+
+def fit_to_ranks(config: Config, world_size: int, spec: ModelSpec | None = None) -> Config:
+    """The config with `dp_shard` and `micro_batch_size` as numbers, after checking that the layout is possible."""
+    model, sizes = config.model, config.train.accelerator
+    dp_shard = _dp_shard(sizes, world_size)
+    _check_axes(spec := spec or get_model_spec(model.name), sizes)
+    if dp_shard % sizes.ep:
+        raise UsageError(f"ep {sizes.ep} borrows its ranks from dp_shard {dp_shard}, so it must divide that.")
+    _check_stages(model, sizes)
+    with as_usage_error(""):
+        spec.check_layout(model, sizes.tp, sizes.cp if sizes.cp_mode == "ulysses" else 1, sizes.ep)
+    _check_sequence(config.data.max_seq_len, sizes)
+    micro = _micro_batch_size(config.train, dp_shard * sizes.dp_replicate)
+    return config.with_values({"train.accelerator.dp_shard": dp_shard, "train.micro_batch_size": micro})
+
+
+def _dp_shard(sizes: AcceleratorConfig, world_size: int) -> int:
+    others = sizes.dp_replicate * sizes.tp * sizes.cp * sizes.pp
+    dp_shard = max(1, world_size // others) if sizes.dp_shard == -1 else sizes.dp_shard
+    if dp_shard * others != world_size:
+        named = " x ".join(f"{name} {getattr(sizes, name)}" for name in ("dp_shard", "dp_replicate", "tp", "cp", "pp"))
+        needed = f"a multiple of {others}" if sizes.dp_shard == -1 else dp_shard * others
+        raise UsageError(
+            f"The mesh ({named}) needs {needed} ranks, but the run has {world_size}. Change train.accelerator, or "
+            f"use --nproc {dp_shard * others}."
+        )
+    return dp_shard
+
+
+def _check_axes(spec: ModelSpec, sizes: AcceleratorConfig) -> None:
+    for axis in ("tp", "cp", "pp", "ep"):
+        if (size := getattr(sizes, axis)) > 1 and axis not in spec.axes:
+            if axis == "ep" and isinstance(spec, LlamaSpec):
+                raise UsageError(
+                    f"ep {size} spreads experts, and a {spec.name} model has none. Set ep to 1, or name: moe."
+                )
+            raise UsageError(
+                f"model.name {spec.name} is split by {', '.join(('dp_shard', *spec.axes))} and dp_replicate only, not "
+                f"by {axis}. Its ModelSpec's `axes` says so. For a Llama, Mistral or Qwen, model.name: llama reads the "
+                "same weights_path and takes any layout."
+            )
+
+
+def _check_stages(model: ModelConfig, sizes: AcceleratorConfig) -> None:
+    each = sizes.stages_per_rank
+    if each > 1 and sizes.pp_schedule == "1f1b":
+        raise UsageError(f"pp_schedule 1f1b runs one stage a rank, not pp_stages_per_rank {each}. Use interleaved.")
+    if model.num_hidden_layers < sizes.pp * each:
+        how = f" with {each} stages a rank ({sizes.pp_schedule})" if each > 1 else ""
+        raise UsageError(
+            f"pp {sizes.pp}{how} makes {sizes.pp * each} stages, but model.num_hidden_layers is "
+            f"{model.num_hidden_layers}. Every stage needs a layer: use fewer stages."
+        )
+
+
+def _check_sequence(length: int, sizes: AcceleratorConfig) -> None:
+    by_tp = sizes.tp if sizes.sequence_parallel else 1
+    if length < sizes.cp * by_tp:
+        among = f"cp {sizes.cp}" + (f" x tp {by_tp} (sequence_parallel)" if by_tp > 1 else "")
+        raise UsageError(
+            f"data.max_seq_len {length} is too short to cut among {among}. Use {sizes.cp * by_tp} or more."
+        )
+
+
+def _micro_batch_size(train: TrainConfig, data_ranks: int) -> int:
+    micro, pp = train.micro_batch_size, train.accelerator.pp
+    if train.global_batch_size % (unit := data_ranks * (micro or 1)):
+        raise UsageError(
+            f"train.global_batch_size {train.global_batch_size} does not divide among {data_ranks} data-parallel "
+            f"ranks{f' with micro_batch_size {micro}' if micro else ''}. Use a multiple of {unit}, such as "
+            f"{-(-train.global_batch_size // unit) * unit}."
+        )
+    share = train.global_batch_size // data_ranks
+    most = share if pp == 1 else max(1, share // (2 * pp))  # a pipeline's stages overlap only across micro-batches
+    return micro or next(size for size in range(most, 0, -1) if share % size == 0)
+
+
+def corpus_of(config: Config) -> Corpus:
+    return load_corpus(config.data, config.model)

@@ -1,0 +1,115 @@
+"""This rank's parts of the model, and forward and backward over a step's micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
+
+from hyper_parallel.core.deferred_init import init_empty_weights
+from hyper_parallel.core.grads import accumulate, take_gradient
+from hyper_parallel.core.wrap import Method
+from hyper_parallel.data.loader import MicroBatch
+from hyper_parallel.fsdp.module import FSDPModule
+from hyper_parallel.models.spec import ModelSpec
+from hyper_parallel.pipeline.microbatches import Microbatches
+from hyper_parallel.pipeline.plan import PipelinePlan
+from hyper_parallel.pipeline.schedules import PipelineSchedule
+from hyper_parallel.pipeline.stage import PipelineStage
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.objective import Objective
+from hyper_parallel.trainer.parallel_dims import ParallelDims
+from hyper_parallel.trainer.parallelize import build_part, new_model, stage_parts, tied_weights
+
+
+class ForwardBackward:
+    """Without a pipeline: one micro-batch after another."""
+
+    def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective) -> None:
+        self._spec, self._objective, self._train = spec, objective, config.train
+        self._own = list(enumerate(stage_parts(config)))[
+            meshes.world.get_local_rank("pp") :: config.train.accelerator.pp
+        ]
+        self.parts = [build_part(config, spec, meshes, part) for _, part in self._own]
+        objective.count_experts(self.parts[0])
+
+    def __call__(
+        self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """This rank's summed loss times `weight`, and the gradients of that summed over the ranks."""
+        platform, model = get_platform(), cast(FSDPModule, self.parts[0])
+        losses: list[Tensor] = []
+        totals: dict[int, Tensor | None] = {}
+        for number, micro_batch in enumerate(micro_batches, 1):
+            last = number == len(micro_batches)
+            model.set_requires_gradient_sync(last or self._train.accelerator.reduce_every_micro_batch)
+            model.set_requires_all_reduce(last)
+            loss, grads = platform.autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
+            if len(micro_batches) == 1:
+                return loss, grads
+            losses.append(loss)
+            while grads:  # one at a time, so that no third set of gradients exists
+                accumulate(totals, {len(grads) - 1: grads.pop()})
+        pairs = [(totals[index], platform.memory.dtype_name(p)) for index, p in enumerate(parameters)]
+        return sum(losses[1:], losses[0]), [
+            None if grad is None else platform.ops.cast(grad, dtype) for grad, dtype in pairs
+        ]
+
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """This rank's summed loss."""
+        with get_platform().autograd.no_grad():
+            first, *others = (self._loss(each, 1.0) for each in micro_batches)
+        return sum(others, first)
+
+    def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
+        model = self.parts[0]
+        output = cast(Method, model)(micro_batch.input_ids, **self._spec.keywords(model, micro_batch.extras))
+        loss, extra = self._objective.loss(output, micro_batch.labels), self._objective.auxiliary_loss(model)
+        return (loss if extra is None else loss + extra) * weight
+
+
+class PipelinedForwardBackward(ForwardBackward):
+    def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective) -> None:
+        with init_empty_weights():
+            whole = new_model(config, spec)
+        ties = tied_weights(config, spec, whole)
+        super().__init__(config, spec, meshes, objective)
+        objective.count_experts(whole)
+        train, sizes = config.train, config.train.accelerator
+        stages = [
+            PipelineStage(
+                part,
+                index,
+                len(ties),
+                group=meshes.stages,
+                tied_weights=ties[index],
+                auxiliary_loss=partial(objective.auxiliary_loss, part),
+            )
+            for (index, _), part in zip(self._own, self.parts)
+        ]
+        assert train.micro_batch_size
+        microbatches = train.global_batch_size // meshes.data_ranks // train.micro_batch_size
+        plan = PipelinePlan.named(sizes.pp_schedule, sizes.pp, microbatches, sizes.stages_per_rank)
+        self._schedule = PipelineSchedule(stages, plan, objective.loss, static_shapes=True)
+
+    def __call__(
+        self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        return self._run(self._schedule.step, micro_batches, weight), list(map(take_gradient, parameters))
+
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        return self._run(self._schedule.eval, micro_batches, 1.0)
+
+    def _run(self, method: Callable[..., object], micro_batches: Sequence[MicroBatch], weight: float) -> Tensor:
+        keywords = [self._spec.keywords(self.parts[0], each.extras) for each in micro_batches]
+        method(
+            Microbatches(each.input_ids for each in micro_batches),
+            target=Microbatches(each.labels for each in micro_batches),
+            loss_weights=[weight] * len(micro_batches),
+            return_outputs=False,
+            **{key: Microbatches(each[key] for each in keywords) for key in keywords[0]},
+        )
+        loss = self._schedule.loss
+        return get_platform().memory.zeros((), "float32", self._train.device) if loss is None else loss

@@ -1,0 +1,105 @@
+"""Which framework and device a run uses, and which ranks do what."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.data.corpus import Samples
+from hyper_parallel.data.loader import Batches
+from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
+from hyper_parallel.errors import UsageError
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.trainer.config import AXES, Config, TrainConfig
+
+_WITH_CP = "dp_shard_cp"
+
+
+def choose_hardware(config: Config) -> Config:
+    """The config with `backend` and `device` by name, after checking that they can run it."""
+    train = config.train
+    platform = get_platform(None if train.backend == "auto" else train.backend)
+    if platform is not get_platform():
+        raise UsageError(f"This process already uses {get_platform().name}. Train on {platform.name} in another one.")
+    available = platform.device.available()
+    device = available[0] if train.device == "auto" else train.device
+    if device not in available:
+        raise UsageError(
+            f"{platform.name} finds no {device} device here. Set train.device to {' or '.join(available)}."
+        )
+    platform.device.select(device, current_world().local_rank)
+    if train.mixed_precision.enabled:
+        _check_dtype(train.mixed_precision.param_dtype, device)
+    return config.with_values({"train.backend": platform.name, "train.device": device})
+
+
+def _check_dtype(dtype: str, device: str) -> None:
+    platform = get_platform()
+    square = platform.memory.zeros((2, 2), dtype, device)
+    try:
+        platform.memory.to_numpy(platform.ops.linear(square, square))
+    except (RuntimeError, TypeError):
+        raise UsageError(
+            f"{platform.name} cannot compute in {dtype} on {device}. Choose another train.mixed_precision.param_dtype, "
+            "such as float16."
+        ) from None
+
+
+class ParallelDims:
+    def __init__(self, train: TrainConfig) -> None:
+        shape = [getattr(train.accelerator, axis) for axis in AXES]
+        self._sent_before = current_world().bytes_sent.copy()
+        self.world = init_device_mesh(train.device, shape, mesh_dim_names=AXES)
+        self.weights = _for_sharding(self.world)
+        self.experts: DeviceMesh | None = None  # the ranks that hold different experts
+        self.expert_weights = self.weights  # those that hold the same
+        if (ep := train.accelerator.ep) > 1:
+            finer = [*shape[:2], shape[2] // ep, ep, *shape[3:]]
+            with_ep = init_device_mesh(train.device, finer, mesh_dim_names=(*AXES[:3], "ep", *AXES[3:]))
+            self.experts, self.expert_weights = with_ep["ep"], _for_sharding(with_ep)
+        self.stages = self.world["pp"] if train.accelerator.pp > 1 else None
+        # Ranks that differ in these two read different samples.
+        replica, shard = map(self.world.get_local_rank, ("dp_replicate", "dp_shard"))
+        self.data_ranks = train.accelerator.dp_replicate * train.accelerator.dp_shard
+        self.data_rank = replica * train.accelerator.dp_shard + shard
+        # The step's loss is the sum of these ranks' losses. Tensor-parallel ranks all hold the same one.
+        holders = self.world["pp", "dp_replicate", "dp_shard", "cp"].mesh.ravel().tolist()
+        self.loss_group = get_platform().comm.group(holders, train.device, "metrics")
+        self.everyone = get_platform().comm.group(None, train.device, "metrics")
+
+    def forget_traffic(self) -> None:
+        self._sent_before = current_world().bytes_sent.copy()
+
+    def bytes_sent(self) -> dict[str, int]:
+        """This rank's traffic so far, by axis."""
+        sent = current_world().bytes_sent - self._sent_before
+        sent["dp_shard"] += sent[_WITH_CP]
+        return {axis: sent[axis] for axis in (*AXES, "ep")}
+
+    def total(self, loss: Tensor) -> float:
+        """The sum of the ranks' parts of a loss."""
+        return float(self.loss_group.all_reduce([get_platform().memory.contiguous(loss)], "summing the loss")()[0])
+
+    def on_any_rank(self, *flags: bool) -> list[bool]:
+        memory = get_platform().memory
+        own = memory.from_numpy(np.array(flags, np.float32), self.everyone.device_type)
+        return [bool(n) for n in memory.to_numpy(self.everyone.all_reduce([own], "agreeing on what is next")()[0])]
+
+
+def _for_sharding(world: DeviceMesh) -> DeviceMesh:
+    """Context-parallel ranks hold different tokens, so fully_shard sums over them too."""
+    if world.size("cp") == 1:
+        return world["dp_replicate", "dp_shard"]
+    world["dp_shard", "cp"].flatten(_WITH_CP)
+    return world["dp_replicate", _WITH_CP]
+
+
+def batches_of(samples: Samples, config: Config, data_rank: int, data_ranks: int, cp_rank: int = 0) -> Batches:
+    train, sizes = config.train, config.train.accelerator
+    share = train.global_batch_size // data_ranks
+    places = np.arange(data_rank * share, (data_rank + 1) * share).reshape(-1, train.micro_batch_size or share)
+    tokens = Arrangement.of(config.data.max_seq_len, sizes.cp, True).positions(cp_rank)
+    positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.hidden_dropout > 0
+    return Batches(samples, train.global_batch_size, train.seed, places, positions, has_dropout, train.device)

@@ -1,0 +1,264 @@
+"""Trains a config, shrunk to fit CPU ranks, under its layout and on one process, and compares the two."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+from typing import Any
+
+from hyper_parallel.data.loader import Batch
+from hyper_parallel.errors import RankFailedError, UsageError
+from hyper_parallel.fsdp import init_empty_weights
+from hyper_parallel.models.config import LoraConfig, ModelConfig
+from hyper_parallel.models.huggingface.source import Source
+from hyper_parallel.models.llama_spec import LlamaSpec
+from hyper_parallel.models.spec import get_model_spec
+from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
+from hyper_parallel.platform import NAMES, get_platform
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.runtime import spawn
+from hyper_parallel.trainer.checks import (
+    check_backend,
+    checked,
+    corpus_of,
+    fit_to_ranks,
+    with_backend,
+    with_model_shape,
+)
+from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config
+from hyper_parallel.trainer.loop import Trainer
+from hyper_parallel.trainer.parallelize import seed_generators
+from hyper_parallel.verification.api import MOST_RANKS
+from hyper_parallel.verification.compare import CALM_EPS, compare
+from hyper_parallel.verification.recording import Recorder, Recording
+from hyper_parallel.verification.report import VerificationReport
+
+MOST_PARAMETERS, MOST_LENGTH, MOST_TOKENS = 3_000_000, 256, 4096
+_USUAL_RANKS = 8
+
+
+class Verification:
+    """The two runs. Making it checks the config, and starts nothing."""
+
+    def __init__(self, config: Config, ranks: int | None, steps: int, across_backends: bool = False) -> None:
+        self.notes: list[str] = []
+        config = with_model_shape(with_backend(config))
+        self._spec = get_model_spec(config.model.name)
+        if ranks is None:
+            config, ranks = with_few_ranks(config, self.notes)
+        if not 1 <= ranks <= MOST_RANKS:
+            raise UsageError(f"verify runs on 1 to {MOST_RANKS} ranks, not {ranks}. Two on an axis show most faults.")
+        self._folder = tempfile.TemporaryDirectory(prefix="verify")  # removed with this object
+        config = shrunk(config, ranks, self.notes, self._folder.name)
+        # At the full learning rate from the start, so that the weights move.
+        optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
+        train = {"device": "cpu", "max_steps": steps, "audit": False, "optimizer": optimizer}
+        config = config.with_values({"train": train, "train.logging": {"eval_steps": 0, "tensorboard": False}})
+        backend = check_backend(config.train.backend)
+        config = self._with_comparable_precision(config)
+        self.ranks, self.parallel = (
+            ranks,
+            checked(config.with_values({"train.backend": backend}), ranks, uses_output_dir=False),
+        )
+        other = next(name for name in NAMES if name != backend) if across_backends else backend
+        alone = {
+            "accelerator": dict.fromkeys(SIZES, 1),
+            "gradient_checkpointing": {"activation_checkpoint": "off", "swap_inputs": False},
+            "micro_batch_size": None,
+            "backend": other,
+        }
+        self.reference = checked(self.parallel.with_values({"train": alone}), 1, uses_output_dir=False)
+        corpus_of(self.parallel)
+        if not self._spec.seeds_itself:
+            self.notes.append("Dropout is off: the framework's own depends on the rank.")
+
+    def run(self, tolerance: float | None = None) -> VerificationReport:
+        try:
+            (reference,) = spawn(_record_on, (self.reference, True))
+            if isinstance(reference, UsageError):
+                raise reference
+            ranks = spawn(_record_on, (self.parallel, False), self.ranks)
+        except RankFailedError as error:
+            raise RunFailedError(str(error)) from None
+        if refusal := next((each for each in ranks if isinstance(each, UsageError)), None):
+            raise RunFailedError(f"One process runs this config, but its layout does not: {refusal}")
+        return self.report(reference, [each for each in ranks if isinstance(each, Recording)], tolerance)
+
+    def report(
+        self, reference: Recording, ranks: list[Recording], tolerance: float | None = None
+    ) -> VerificationReport:
+        train = self.parallel.train
+        other = self.reference.train.backend
+        title = (
+            f"{self.parallel.model.name} on {train.backend}: {train.accelerator} against one process"
+            + f" on {other}" * (other != train.backend)
+        )
+        axes = {axis: getattr(train.accelerator, axis) for axis in AXES}
+        if train.mixed_precision.enabled:
+            reference.dtypes |= {train.mixed_precision.reduce_dtype} - {"float32"}
+        return VerificationReport(title, compare(reference, ranks, axes, tolerance), self.notes)
+
+    def _with_comparable_precision(self, config: Config) -> Config:
+        precision = config.train.mixed_precision
+        if not precision.enabled:
+            return config
+        if "ep" in self._spec.axes:
+            self.notes.append("Mixed precision is off: its rounding sends tokens to other experts.")
+            return config.with_values({"train.mixed_precision.enabled": False})
+        changes: dict[str, Any] = {
+            "initial_loss_scale": min(precision.initial_loss_scale, 1024)
+        }  # so that no step is skipped
+        if "bfloat16" in (precision.param_dtype, precision.reduce_dtype):
+            self.notes.append("float16 stands in for bfloat16, whose rounding would hide faults.")
+            changes |= {key: "float16" for key, value in precision.model_dump().items() if value == "bfloat16"}
+        return config.with_values({"train.mixed_precision": changes})
+
+
+class RunFailedError(RuntimeError):
+    """One of the two runs did not finish."""
+
+
+class _RecordedTrainer(Trainer):
+    recorder: Recorder
+
+    def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
+        with self.recorder.watching_outputs() if self.steps_done == 0 else contextlib.nullcontext():
+            loss, grads = super().gradients(batch, scale)
+        self.recorder.note_gradients(self.parameters, grads, scale)
+        return loss, grads
+
+
+def record(config: Config, is_reference: bool = False) -> Recording:
+    """All ranks call it."""
+    trainer = _RecordedTrainer(config, resume=False)
+    meshes, steps = trainer.meshes, config.train.max_steps
+    for part in trainer.parts:
+        get_platform().modules.set_training(part, False)
+    has_last_stage = meshes.world.get_local_rank("pp") == config.train.accelerator.pp - 1
+    trainer.recorder = Recorder(trainer.parts, None if is_reference else meshes.world, has_last_stage=has_last_stage)
+    trainer.recorder.note_weights()
+    for step in range(1, steps + 1):
+        row = trainer.step()
+        trainer.recorder.recording.numbers.append({"loss": row["loss"], "gradient norm": row["grad_norm"]})
+        if step in (1, steps):
+            trainer.recorder.note_weights()
+    return trainer.recorder.recording
+
+
+def _record_on(rank: int, config: Config, is_reference: bool) -> Recording | UsageError:
+    try:
+        return record(config, is_reference)
+    except UsageError as error:  # all ranks raise these alike
+        return error
+
+
+def with_few_ranks(config: Config, notes: list[str]) -> tuple[Config, int]:
+    """The config's own mesh if it is small, else the fewest ranks that keep each axis. Also how many that is."""
+    sizes = config.train.accelerator
+    values = {axis: getattr(sizes, axis) for axis in SIZES}
+    if sizes.dp_shard == -1:
+        values["dp_shard"] = max(sizes.ep, 2 if _ranks({**values, "dp_shard": 2}) <= _USUAL_RANKS else 1)
+    if _ranks(values) > _USUAL_RANKS:
+        values = {axis: _least_factor(size) for axis, size in values.items()}
+        values["dp_shard"] = max(values["ep"], 1 if sizes.dp_shard == 1 else 2 * (values["ep"] == 1))
+        notes.append(f"The mesh is shrunk to {sizes.model_copy(update=values)}.")
+    return config.with_values({"train.accelerator": values}), _ranks(values)
+
+
+def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Config:
+    """`config` has its model's shape filled in. Each change adds a note. A transformers model is remade in `folder`."""
+    config = fit_to_ranks(config, world_size)
+    model, sizes, train = config.model, config.train.accelerator, config.train
+    changes: dict[str, Any] = {}
+    if isinstance(spec := get_model_spec(model.name), TransformersSpec):
+        if _remake_transformers_model(config, notes, folder):
+            changes["model"] = {"weights_path": folder, "tokenizer_path": None, "vocab_size": 256}
+    elif isinstance(spec, LlamaSpec) and (count := spec.parameter_count(model)) > MOST_PARAMETERS:
+        shape = _smaller(model, sizes)
+        changes["model"] = {**shape, "weights_path": None, "tokenizer_path": None}
+        shown = ", ".join(f"{key} {value}" for key, value in shape.items() if value != getattr(model, key))
+        notes.append(f"The model is shrunk from {count:,} parameters, with new weights: {shown}.")
+    length = config.data.max_seq_len
+    if length > MOST_LENGTH or (changes and length > 64):
+        changes["data.max_seq_len"] = length = _near(length, 64, 2 * sizes.cp * sizes.tp)
+        notes.append(f"The sequence is shortened from {config.data.max_seq_len:,} to {length} tokens.")
+        if model.sliding_window and model.sliding_window < config.data.max_seq_len:
+            changes["model.sliding_window"] = min(model.sliding_window, length // 3)
+    if changes and config.data.train_path is not None:  # its samples may not fit the new vocabulary or length
+        changes["data"] = {"train_path": None, "eval_path": None, "chat_template_path": None}
+        notes.append("The built-in text stands in for the data.")
+    data_ranks, rows = sizes.dp_shard * sizes.dp_replicate, train.micro_batch_size or 1
+    microbatches, most = train.global_batch_size // (data_ranks * rows), 2 * sizes.pp
+    if train.global_batch_size * length > MOST_TOKENS or microbatches > 2 * most:
+        batch = data_ranks * min(rows, 2) * min(microbatches, most)
+        changes |= {"train.micro_batch_size": min(rows, 2), "train.global_batch_size": batch}
+        if batch < train.global_batch_size:
+            notes.append(f"The batch is cut from {train.global_batch_size:,} to {batch} samples.")
+    return config.with_values(changes)
+
+
+def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> dict[str, Any]:
+    """The heads stay, and so does whatever does not divide evenly."""
+    stages = sizes.pp * sizes.stages_per_rank
+    shape: dict[str, Any] = {
+        "num_hidden_layers": _near(model.num_hidden_layers, 2, stages),
+        "hidden_size": min(model.hidden_size, 48),
+        "head_dim": min(model.head_size, 8 if model.num_attention_heads <= 32 else 4),
+        "intermediate_size": _near(model.intermediate_size, 64, sizes.tp),
+        "vocab_size": max(256, _near(model.vocab_size, 256, sizes.tp)),  # tokens become bytes
+    }
+    if any(isinstance(value, list) for value in (model.rope_scaling or {}).values()):
+        del shape["head_dim"]  # the scaling has a factor for each frequency
+    if "ep" in get_model_spec(model.name).axes:
+        shape["num_experts"] = _near(model.num_experts, 8, sizes.ep)
+        shape["num_experts_per_tok"] = min(model.num_experts_per_tok, max(1, shape["num_experts"] // 2))
+        shape["shared_expert_intermediate_size"] = _near(model.shared_expert_intermediate_size, 64, sizes.tp)
+    return shape
+
+
+def _remake_transformers_model(config: Config, notes: list[str], folder: str) -> bool:
+    modules = get_platform(config.train.backend).modules
+    settings = config.model.model_copy(update={"lora": LoraConfig()})
+
+    def count(content: dict[str, Any]) -> int:
+        with init_empty_weights():
+            return sum(
+                math.prod(p.shape) for _, p in named_parameters(modules, new_transformers_model(settings, content))
+            )
+
+    content = Source(str(settings.weights_path)).config()
+    if (before := count(content)) <= MOST_PARAMETERS:
+        return False
+    layers = content.get("num_hidden_layers") or content.get("n_layer") or 0
+    width = 8 * (content.get("num_attention_heads") or content.get("n_head") or 8)
+    sizes = {"num_hidden_layers": 2, "n_layer": 2, "hidden_size": width, "n_embd": width, "head_dim": 8}
+    sizes |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner", "ffn_dim"), 64)
+    shape = {key: min(size, content[key]) for key, size in sizes.items() if content.get(key)} | {"vocab_size": 256}
+    by_layer = {key: value[:2] for key, value in content.items() if isinstance(value, list) and len(value) == layers}
+    content = {**content, **by_layer, **shape, **{key: 0 for key in content if key.endswith("_token_id")}}
+    if count(content) > 3 * MOST_PARAMETERS:
+        raise UsageError(
+            f"'{settings.weights_path}' has {before:,} parameters, too many to verify, and its config.json does not "
+            "use the usual keys for its sizes. Point model.weights_path at a small model of its kind."
+        )
+    seed_generators(TransformersSpec(), config.train.seed)
+    new_transformers_model(settings, content).save_pretrained(folder)
+    shown = ", ".join(f"{key} {value}" for key, value in shape.items())
+    notes.append(f"The model is shrunk from {before:,} parameters, with new weights: {shown}.")
+    return True
+
+
+def _near(size: int, wanted: int, divisor: int) -> int:
+    """A size of about `wanted` that leaves the same remainder, unless `size` is smaller."""
+    return min(size, -(-wanted // divisor) * divisor + size % divisor)
+
+
+def _ranks(sizes: dict[str, int]) -> int:
+    return math.prod(size for axis, size in sizes.items() if axis != "ep")
+
+
+def _least_factor(size: int) -> int:
+    """It divides the heads, the experts and the batch wherever `size` does."""
+    return next((factor for factor in range(2, min(size, 1024)) if size % factor == 0), size)
