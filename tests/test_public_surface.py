@@ -4,7 +4,9 @@ import functools
 import importlib
 import inspect
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_origin
+
+import pytest
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = (
@@ -32,7 +34,7 @@ def arguments(function):
 
 def describe(name, value, exported):
     if not inspect.isclass(value):
-        yield name + (arguments(value) if callable(value) else "")
+        yield name + (arguments(value) if callable(value) and not get_origin(value) else "")
         return
     inherited = {base for parent in value.__mro__[1:] if parent in exported for base in parent.__mro__}
     ours = [base for base in value.__mro__ if base.__module__.startswith("hyper_parallel") and base not in inherited]
@@ -54,6 +56,16 @@ def surface():
 
 def test_the_public_surface_is_as_pinned():
     assert list(surface()) == PINNED.read_text().splitlines(), "to add to it, run: python -m tests.test_public_surface"
+
+
+@pytest.mark.ranks(1)
+def test_each_backend_exports_its_class(platform):
+    backend = importlib.import_module(f"hyper_parallel.platform.{platform.name}")
+    name = {"torch": "TorchPlatform", "mindspore": "MindSporePlatform"}[platform.name]
+    assert sorted(backend.__all__) == [name, "create"] and type(platform) is getattr(backend, name)
+    other = getattr(backend, name)()
+    piece = other.memory.zeros((2,), "float32", "cpu") + 1
+    assert other.memory.to_numpy(other.differentiable_all_reduce(piece, None)).tolist() == [1, 1]
 
 
 if __name__ == "__main__":

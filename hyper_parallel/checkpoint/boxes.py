@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import Array
 
 MAX_CUT_DIMS = 8

@@ -12,8 +12,7 @@ from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.core.params import write_part
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform import Module, Shape, Tensor, memory, modules, platform_for
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 # One module, the parts of one that a pipeline rank runs, or several by the prefix for their names.
@@ -42,7 +41,7 @@ class LocalShard:
         """Where it lies, then where its meshes compute."""
         layout = layout_of(self.tensor)
         meshes = [split.mesh.device_type for split in layout.splits] if layout else []
-        return [get_platform().memory.device_of(self.tensor), *meshes]
+        return [memory.device_of(self.tensor), *meshes]
 
     @property
     def is_whole(self) -> bool:
@@ -67,7 +66,7 @@ def holdings(model: Models) -> list[LocalShard]:
     for root, part in parts_of(model):
         for path, module, key, tensor, is_parameter, is_persistent in named_tensors(part, repeats=True):
             if is_persistent:
-                steps = [root, *path.split("."), get_platform().modules.portable_key(module, key)]
+                steps = [root, *path.split("."), modules.portable_key(module, key)]
                 name = ".".join(step for step in steps if step and step not in _WRAPPERS)
                 held = found.get(id(tensor)) or found.setdefault(id(tensor), describe(tensor, is_parameter))
                 held.names += [name] if name not in held.names else []
@@ -78,7 +77,7 @@ def holdings(model: Models) -> list[LocalShard]:
 def describe(tensor: Tensor, is_parameter: bool) -> LocalShard:
     layout = layout_of(tensor)
     if layout is None:
-        shape = get_platform().memory.shape_of(tensor)
+        shape = memory.shape_of(tensor)
         return LocalShard(tensor, is_parameter, shape, Box.whole(shape) if math.prod(shape) else None)
     runs = layout.box if layout.shape else ()  # a scalar is cut as if it had one dim
     box = Box(tuple(int(run.start) for run in runs), tuple(int(run.stop) for run in runs))
@@ -89,28 +88,26 @@ def describe(tensor: Tensor, is_parameter: bool) -> LocalShard:
 
 def make_writable(held: LocalShard, device: str | None = None) -> None:
     """Give a tensor contiguous memory if it has none. A parameter stays the same object."""
-    platform = get_platform()
-    memory, tensor = platform.memory, held.tensor
+    tensor = held.tensor
     device = [*held.device_types, device or "cpu"][1]
     if held.is_parameter:
         write_part(tensor, None, device)
     if memory.device_of(tensor) == "meta":
-        data = memory.zeros(get_platform().memory.shape_of(tensor), memory.dtype_name(tensor), device)
+        data = memory.zeros(memory.shape_of(tensor), memory.dtype_name(tensor), device)
     elif not memory.is_contiguous(tensor):
         data = memory.copy(tensor)
     else:
         return
     if held.is_parameter:
-        platform.modules.set_data(tensor, data)
+        modules.set_data(tensor, data)
     else:
         held.tensor = data
         for module, key in held.places:
-            platform.modules.buffer_table(module)[key] = data
+            modules.buffer_table(module)[key] = data
 
 
 def fill(tensor: Tensor, box: Box, read: Callable[[Box, Array], None]) -> None:
     """Write a tensor in place, a band at a time. `read` fills an array with a box of the whole."""
-    memory = get_platform().memory
     dtype, start = DTYPES[memory.dtype_name(tensor)], 0
     own = memory.host_array(memory.alias(tensor)) if memory.device_of(tensor) == "cpu" else None
     for band in bands(box, BAND_BYTES // dtype.itemsize):

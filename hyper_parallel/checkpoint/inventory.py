@@ -14,8 +14,7 @@ from hyper_parallel.checkpoint.manifest import model_key, state_key
 from hyper_parallel.checkpoint.progress import FrozenParamState, frozen_state, slots_of
 from hyper_parallel.checkpoint.tensor_file import CODES
 from hyper_parallel.core.replicas import fingerprint
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, memory
 
 _SAMPLED = 16  # elements of each weight
 
@@ -70,7 +69,7 @@ class Inventory:
             "scalars": plain.encode(found.state.scalars, "The optimizer's state"),
         }
         for key, tensor in found.state.tensors.items():
-            is_elementwise = tuple(tensor.shape) == (shape := get_platform().memory.shape_of(one.tensor))
+            is_elementwise = tuple(tensor.shape) == (shape := memory.shape_of(one.tensor))
             if not (is_elementwise or one.is_whole):
                 raise ValueError(
                     f"The optimizer's '{key}' for the sharded '{one.name}' has shape {tuple(tensor.shape)}, not that "
@@ -79,7 +78,6 @@ class Inventory:
             self._add(state_key(one.name, key), tensor, one if is_elementwise else describe(tensor, False), False)
 
     def _add(self, key: str, tensor: Tensor, like: LocalShard, is_weight: bool) -> None:
-        memory = get_platform().memory
         if memory.device_of(tensor) == "meta":
             raise ValueError(f"'{like.name}' has no values yet. Call materialize(model) before saving it.")
         dtype = memory.dtype_name(tensor)

@@ -25,8 +25,7 @@ from hyper_parallel.checkpoint.reader import Checkpoint, PathLike
 from hyper_parallel.checkpoint.save import wait_for_saves
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointError, CheckpointMismatchError
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.platform.api.training_state import OptimizerAccess, ParameterState
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
@@ -163,8 +162,8 @@ class _Load:
     def _state_target(
         self, held: LocalShard, key: str, live: Tensor | None, optimizer: OptimizerAccess[Tensor] | None
     ) -> Tensor:
-        memory, shape, dtype = get_platform().memory, self.checkpoint.shape(key), self.checkpoint.dtype(key)
-        shape = get_platform().memory.shape_of(held.tensor) if shape == held.shape else shape
+        shape, dtype = self.checkpoint.shape(key), self.checkpoint.dtype(key)
+        shape = memory.shape_of(held.tensor) if shape == held.shape else shape
         if live is not None and tuple(live.shape) == shape and memory.is_contiguous(live):
             return live
         if optimizer and dtype in FLOAT_DTYPES:

@@ -14,8 +14,7 @@ from hyper_parallel.checkpoint.manifest import StateRecord, model_key, state_key
 from hyper_parallel.checkpoint.progress import OptimizerSlot
 from hyper_parallel.checkpoint.reader import Checkpoint
 from hyper_parallel.errors import CheckpointMismatchError, listed
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape, memory
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 
 _SCHEDULE_OPTIONS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # schedulers add these
@@ -31,7 +30,7 @@ class Findings:
         self.unfit: list[str] = []
 
     def check_tensor(self, held: LocalShard, shape: Shape, dtype: str) -> None:
-        own = get_platform().memory.dtype_name(held.tensor)
+        own = memory.dtype_name(held.tensor)
         if shape != held.shape:
             self.unfit.append(f"{held.name} is {shape} in the checkpoint but {held.shape} in the model")
         elif dtype not in DTYPES or (dtype in FLOAT_DTYPES) != (own in FLOAT_DTYPES):

@@ -11,8 +11,7 @@ import numpy as np
 from hyper_parallel.checkpoint import plain
 from hyper_parallel.checkpoint.holdings import LocalShard
 from hyper_parallel.core.optimizer import optimizer_access
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, get_platform
 from hyper_parallel.platform.api.training_state import (
     GroupInfo,
     OptimizerAccess,

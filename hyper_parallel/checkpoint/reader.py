@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.manifest import OWN_FILE, RANK_STATE, model_key, own_files, read_manifest
 from hyper_parallel.checkpoint.tensor_file import TensorFile
 from hyper_parallel.errors import DamagedCheckpointError
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 PathLike = str | os.PathLike[str]

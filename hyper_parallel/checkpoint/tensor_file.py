@@ -19,7 +19,7 @@ import numpy as np
 from hyper_parallel.checkpoint import disk
 from hyper_parallel.checkpoint.boxes import Box, bands, spans
 from hyper_parallel.errors import DamagedCheckpointError
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 BLOCK_BYTES = 1 << 18  # what one checksum covers

@@ -16,8 +16,7 @@ from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.dtensor.redistribute import gather_from_sequence_parallel_region, redistribute_along
 from hyper_parallel.nn import AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common.collectives import chunk_ranges
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -35,7 +34,6 @@ def check_heads(heads: int, size: int, label: str) -> None:
 def ulysses_attention(
     query: Tensor, key: Tensor, value: Tensor, attend: Attend, group: Group, held: Arrangement
 ) -> Tensor:
-    ops, memory = get_platform().ops, get_platform().memory
 
     def by_heads(tensor: Tensor) -> Tensor:
         heads = tensor.shape[1]
@@ -56,7 +54,6 @@ def ulysses_attention(
 def gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scale: float, group: Group, held: Arrangement
 ) -> Tensor:
-    ops, memory = get_platform().ops, get_platform().memory
     gather = gather_from_sequence_parallel_region(group, 2, held.slots, "gathering keys and values")
     # They stay in the order of the ranks: the mask goes by their positions.
     key, value = ops.split(gather(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)

@@ -8,15 +8,13 @@ from dataclasses import replace
 
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.nn import AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.transport.arrays import Array
 
 
 def whole_mask(mask: AttentionMask, group: Group, held: Arrangement, label: str) -> AttentionMask:
     """The mask of the whole sequence, from that of this rank's tokens."""
-    ops, memory = get_platform().ops, get_platform().memory
     length = len(held.slots[group.index])
 
     def whole(name: str, part: Tensor | None) -> Tensor | None:
@@ -43,7 +41,6 @@ def is_out_of_reach(mask: AttentionMask, queries: range, keys: range) -> bool:
 
 def visible(mask: AttentionMask, queries: Array, keys: Array, device: str) -> Tensor | None:
     """[batch or 1, 1, queries or 1, keys], True where a query may look; None if all may. The arrays are positions."""
-    ops, memory = get_platform().ops, get_platform().memory
     causal = mask.causal and keys.max() > queries.min()
     windowed = mask.window is not None and max(queries.max() - keys.min(), keys.max() - queries.min()) >= mask.window
     if not (causal or windowed or mask.document_ids is not None or mask.padding is not None):

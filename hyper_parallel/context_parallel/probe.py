@@ -9,8 +9,7 @@ import numpy as np
 
 from hyper_parallel.context_parallel.collective import Attend
 from hyper_parallel.nn import AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 
 LONGEST_PROBE = 8192  # tokens; a window that is longer cannot be seen
 
@@ -19,7 +18,6 @@ def matching_mask(
     attend: Attend, like: Sequence[Tensor], length: int, candidates: Sequence[AttentionMask], scale: float, label: str
 ) -> AttentionMask:
     """The first candidate under which plain attention gives what the core gives."""
-    platform = get_platform()
     try:  # one key head keeps a long probe small
         inputs = _random(like, length, like[0].shape[1] // like[1].shape[1], 1)
         output = attend(*inputs)
@@ -27,10 +25,10 @@ def matching_mask(
         inputs = _random(like, length, like[0].shape[1], like[1].shape[1])
         output = attend(*inputs)
     for mask in candidates:
-        dense = mask.dense(length, platform.memory.device_of(output))
-        if _is_close(output, platform.ops.attention(*inputs, dense, mask.causal, scale)):
+        dense = mask.dense(length, memory.device_of(output))
+        if _is_close(output, ops.attention(*inputs, dense, mask.causal, scale)):
             steep = _with_large_scores(inputs, scale)
-            if not _is_close(attend(*steep), platform.ops.attention(*steep, dense, mask.causal, scale)):
+            if not _is_close(attend(*steep), ops.attention(*steep, dense, mask.causal, scale)):
                 raise ValueError(
                     f"{label} caps or clamps large attention scores, and this mode would not. Use mode 'ulysses', "
                     "which runs the module itself."
@@ -45,7 +43,7 @@ def matching_mask(
 
 def check_heads_are_alike(attend: Attend, like: Sequence[Tensor], length: int, has_mask: bool, label: str) -> None:
     """Each rank runs the core on other heads: right only if it treats them alike and apart, without draws."""
-    ops, (batch, heads), key_heads = get_platform().ops, like[0].shape[:2], like[1].shape[1]
+    (batch, heads), key_heads = like[0].shape[:2], like[1].shape[1]
     if has_mask:  # it fixes the batch and the length, so only few heads can keep the probe small
         few = min(key_heads, 2)
         query, key, value = _random(like, length, few * heads // key_heads, few, batch)
@@ -81,8 +79,7 @@ def _with_large_scores(like: Sequence[Tensor], scale: float) -> tuple[Tensor, Te
 
 
 def _as(model: Tensor, values: np.ndarray[Any, Any]) -> Tensor:
-    memory = get_platform().memory
-    return get_platform().ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
+    return ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
 
 
 def _random(
@@ -97,7 +94,6 @@ def _random(
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    memory = get_platform().memory
     first, second = memory.to_numpy(actual), memory.to_numpy(expected)
     tolerance = 5e-2 if first.itemsize < 4 else 2e-3  # room for kernels that round their products
     return first.shape == second.shape and np.allclose(np.float32(first), np.float32(second), tolerance, tolerance)

@@ -14,8 +14,8 @@ import numpy as np
 from hyper_parallel.context_parallel.masks import is_out_of_reach, visible
 from hyper_parallel.context_parallel.tokens import Arrangement, rearranging
 from hyper_parallel.nn import AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Incoming, SavingNode, Tensor
+from hyper_parallel.platform import Group, SavingNode, Tensor, autograd, memory, ops
+from hyper_parallel.platform.api import Incoming
 from hyper_parallel.platform.common.collectives import ranges_of, resized, zeros_like
 
 TILE = 512  # tokens along each side of the scores that exist at one time
@@ -25,8 +25,6 @@ _HIDDEN = -1e30  # a hidden key's score; -inf would make NaN of a query that see
 def ring_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scale: float, group: Group, held: Arrangement
 ) -> Tensor:
-    platform = get_platform()
-    ops = platform.ops
     # A window that is shorter than a rank's tokens spreads the work evenly by itself.
     is_lopsided = mask.causal and (mask.window is None or mask.window * group.size > held.length)
     working = Arrangement.of(held.length, group.size, balanced=True) if is_lopsided else held
@@ -34,7 +32,7 @@ def ring_attention(
     if working != held:
         balance = rearranging(group, 2, held, working, "balancing the tokens of ring attention")
         inputs = [balance(tensor) for tensor in inputs]
-    (output,) = platform.autograd.apply(_Ring(group, working, mask, scale), inputs)
+    (output,) = autograd.apply(_Ring(group, working, mask, scale), inputs)
     if working != held:
         output = rearranging(group, 2, working, held, "returning the tokens of ring attention")(output)
     return output
@@ -57,12 +55,11 @@ class _Ring(SavingNode[Tensor]):
     """
 
     def __init__(self, group: Group, held: Arrangement, mask: AttentionMask, scale: float) -> None:
-        self._ops, self._memory = get_platform().ops, get_platform().memory
         self._group, self._held, self._mask, self._scale = group, held, mask, scale
         self._own = tiles_of(held.runs[group.index])
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
-        ops, memory, size = self._ops, self._memory, self._group.size
+        size = self._group.size
         query, block = inputs
         heads, width = block.shape[1], query.shape[3]
         queries = [tile * self._scale for tile in self._folded(query, heads)]
@@ -90,7 +87,7 @@ class _Ring(SavingNode[Tensor]):
         return (memory.copy(output),)
 
     def backward(self, *incoming: Tensor | None) -> Sequence[Tensor]:
-        ops, memory, size = self._ops, self._memory, self._group.size
+        size = self._group.size
         grad, (query, block, output, normalizer) = cast(Tensor, incoming[0]), self.saved
         heads, width, dtypes = block.shape[1], query.shape[3], [memory.dtype_name(query), memory.dtype_name(block)]
         queries = [tile * self._scale for tile in self._folded(query, heads)]
@@ -122,7 +119,7 @@ class _Ring(SavingNode[Tensor]):
         """Start sending the next rank tensors about the blocks of these turns, and receiving those of a turn later."""
         if not items:
             return list
-        group, memory = self._group, self._memory
+        group = self._group
         receives = [
             Incoming(
                 (group.index - 1) % group.size,
@@ -142,9 +139,9 @@ class _Ring(SavingNode[Tensor]):
     ) -> Iterator[tuple[Tensor, Tensor, Iterator[tuple[int, Tensor | None]]]]:
         """The keys and values of each tile of a block, and the tiles of queries that may see them."""
         for tile in tiles_of(self._held.runs[self._owner(turn)]):
-            keys, values = self._ops.split(self._part(block, tile), [width, block.shape[3] - width], 3)
-            meetings = self._meetings(tile.positions, self._memory.device_of(block))
-            yield self._memory.contiguous(keys), self._memory.contiguous(values), meetings
+            keys, values = ops.split(self._part(block, tile), [width, block.shape[3] - width], 3)
+            meetings = self._meetings(tile.positions, memory.device_of(block))
+            yield memory.contiguous(keys), memory.contiguous(values), meetings
 
     def _meetings(self, keys: range, device: str) -> Iterator[tuple[int, Tensor | None]]:
         for index, (_, queries) in enumerate(self._own):
@@ -156,16 +153,16 @@ class _Ring(SavingNode[Tensor]):
         if seen is None:
             return scores
         by_head = scores.reshape((scores.shape[0], -1, len(self._own[index].positions), scores.shape[3]))
-        return self._ops.where(seen, by_head, fill).reshape(scores.shape)
+        return ops.where(seen, by_head, fill).reshape(scores.shape)
 
     def _part(self, tensor: Tensor, tile: Tile) -> Tensor:
         """In float32 at least."""
-        part = self._memory.contiguous(self._ops.narrow(self._memory.alias(tensor), 2, tile.start, len(tile.positions)))
-        return part if self._memory.dtype_name(part) == "float64" else self._ops.cast(part, "float32")
+        part = memory.contiguous(ops.narrow(memory.alias(tensor), 2, tile.start, len(tile.positions)))
+        return part if memory.dtype_name(part) == "float64" else ops.cast(part, "float32")
 
     def _folded(self, tensor: Tensor, heads: int) -> list[Tensor]:
         return [self._part(tensor, tile).reshape((tensor.shape[0], heads, -1, tensor.shape[3])) for tile in self._own]
 
     def _unfolded(self, parts: Sequence[Tensor]) -> Tensor:
         shapes = [(part.shape[0], -1, len(tile.positions), part.shape[3]) for part, tile in zip(parts, self._own)]
-        return self._ops.cat([part.reshape(shape) for part, shape in zip(parts, shapes)], 2)
+        return ops.cat([part.reshape(shape) for part, shape in zip(parts, shapes)], 2)

@@ -15,8 +15,7 @@ from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.core.wrap import computes_as, forward_name
 from hyper_parallel.nn import AttentionCore, AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import named_parameters
 
@@ -57,7 +56,7 @@ class ContextParallel(ParallelStyle):
     def plan(self, site: Site) -> Change:
         if _PLANNED in vars(site.module):
             raise ValueError(f"{site.label} already has a ContextParallel style.")
-        if next(named_parameters(get_platform().modules, site.module), None) is not None:
+        if next(named_parameters(modules, site.module), None) is not None:
             raise TypeError(
                 f"ContextParallel goes on the module that maps queries, keys and values to their attention, but "
                 f"{site.label} has parameters. Move that step into a submodule without any, and name that."
@@ -80,7 +79,7 @@ class _Core:
         return self
 
     def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return get_platform().autograd.untraced(self._attend, module, call, args, kwargs)
+        return autograd.untraced(self._attend, module, call, args, kwargs)
 
     def _attend(self, module: Module, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         style, group, label = self._style, self._group, self._label
@@ -92,7 +91,7 @@ class _Core:
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             output = call(*map(self._turned, (query, key, value)), *rest, **named)
-            if not get_platform().memory.is_tensor(output) or output.ndim != 4:
+            if not memory.is_tensor(output) or output.ndim != 4:
                 raise TypeError(f"Under ContextParallel, {label} must return one tensor, laid out as its queries are.")
             return self._turned(output)
 
@@ -116,10 +115,10 @@ class _Core:
         return self._turned(attention(query, key, value, mask, scale, group, held))
 
     def _turned(self, tensor: Tensor) -> Tensor:
-        return tensor if self._style.sequence_dim == 2 else get_platform().ops.transpose(tensor, 1, 2)
+        return tensor if self._style.sequence_dim == 2 else ops.transpose(tensor, 1, 2)
 
     def _checked(self, inputs: Sequence[Any]) -> list[Tensor]:
-        is_tensor = get_platform().memory.is_tensor
+        is_tensor = memory.is_tensor
         if len(inputs) < 3 or not all(is_tensor(item) and item.ndim == 4 for item in inputs):
             found = [tuple(item.shape) if is_tensor(item) else type(item).__name__ for item in inputs]
             raise TypeError(f"{self._label} must first take queries, keys and values of 4 dimensions, not {found}.")
@@ -141,12 +140,7 @@ class _Core:
             fits = (
                 shape[-1:] == (length,) and (len(shape) < 3 or shape[-2] in (1, length)) and shape[1:-2] in ((), (1,))
             )
-            if (
-                self._is_ours
-                or self._style.mode != "ulysses"
-                or not fits
-                or get_platform().autograd.requires_grad(tensor)
-            ):
+            if self._is_ours or self._style.mode != "ulysses" or not fits or autograd.requires_grad(tensor):
                 raise ValueError(
                     f"{self._label} got a tensor of shape {shape} after its values. Only mode 'ulysses' takes one, for "
                     f"a module of your own: a constant mask over all {length} tokens that is the same for every head. "
@@ -173,6 +167,5 @@ class _Core:
 
 def _unrecorded(function: Callable[..., Any], *args: Any) -> Any:
     """A probe runs once, so neither autograd nor a recompute's list of ops may see it."""
-    autograd = get_platform().autograd
     with autograd.no_grad():
         return autograd.untraced(function, *args)

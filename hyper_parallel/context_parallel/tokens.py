@@ -10,8 +10,7 @@ import numpy as np
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Replicate, Shard, checked_placement
 from hyper_parallel.dtensor.redistribute import redistribute_along
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import LinearMap, filled_ranges, ranges_in, ranges_of
 from hyper_parallel.transport.arrays import Array
@@ -81,7 +80,6 @@ def rearranging(group: Group, dim: int, source: Arrangement, target: Arrangement
 
 
 def _deal(tensor: Tensor, group: Group, dim: int, source: Arrangement, target: Arrangement, doing: str) -> Tensor:
-    memory, ops = get_platform().memory, get_platform().ops
     takers = _holders(target)[source.positions(group.index)]
     givers = _holders(source)[target.positions(group.index)]
     rows = _select(ops.transpose(memory.alias(tensor), 0, dim), 0, np.argsort(takers, kind="stable"))
@@ -98,8 +96,7 @@ def _holders(arrangement: Arrangement) -> Array:
 
 
 def _select(tensor: Tensor, dim: int, indices: Array) -> Tensor:
-    memory = get_platform().memory
-    return get_platform().ops.index_select(tensor, dim, memory.from_numpy(indices, memory.device_of(tensor)))
+    return ops.index_select(tensor, dim, memory.from_numpy(indices, memory.device_of(tensor)))
 
 
 def shard_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, balanced: bool = False) -> Tensor:
@@ -120,7 +117,7 @@ def gather_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, ba
 
 
 def _checked(tensor: Tensor, mesh: DeviceMesh, dim: int, name: str) -> tuple[int, Group]:
-    if not get_platform().memory.is_tensor(tensor):
+    if not memory.is_tensor(tensor):
         raise TypeError(f"{name} takes a plain tensor of this process's framework, not {type(tensor).__name__}.")
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f'{name} takes a 1-D mesh, such as mesh["cp"], not {mesh!r}.')

@@ -15,8 +15,7 @@ from hyper_parallel.core.params import owner_of, write_part
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import from_first_rank
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform import Module, Shape, Tensor, autograd, memory, modules, ops, platform_for
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
@@ -26,7 +25,7 @@ Init = Callable[[str, Shape], Any]
 
 def init_empty_weights() -> AbstractContextManager[object]:
     """Inside, new modules allocate no parameters. Their buffers are real. Shard them, then call `materialize`."""
-    return get_platform().modules.deferred_parameters()
+    return modules.deferred_parameters()
 
 
 def materialize(model: M, *, device: str | None = None, init: Init | Literal[False] | None = None) -> M:
@@ -40,7 +39,6 @@ def materialize(model: M, *, device: str | None = None, init: Init | Literal[Fal
             zeros, for a model that is about to be loaded.
     """
     platform = platform_for(model)
-    memory, modules = platform.memory, platform.modules
     if not (init is None or init is False or callable(init)):
         raise TypeError(f"init must be a function of (name, shape), None or False, not {init!r}.")
     owned = (layout_of(p) for _, p in named_parameters(modules, model) if owner_of(p))
@@ -65,23 +63,20 @@ def materialize(model: M, *, device: str | None = None, init: Init | Literal[Fal
 
 
 def _initial_part(name: str, parameter: Tensor, init: Init | None) -> Tensor | None:
-    platform = get_platform()
-    layout = layout_of(parameter) or Layout(platform.memory.shape_of(parameter))
+    layout = layout_of(parameter) or Layout(memory.shape_of(parameter))
     whole = init(name, layout.shape) if init else None
     if whole is None:
-        whole = platform.modules.initial_value(parameter)
+        whole = modules.initial_value(parameter)
         return None if whole is None else layout.cut(from_first_rank(whole, layout, f"initialising '{name}'"))
     if tuple(np.shape(whole) if isinstance(whole, np.ndarray) else getattr(whole, "shape", ("?",))) != layout.shape:
         given = getattr(whole, "shape", type(whole).__name__)
         raise ValueError(f"init must return an array or tensor of shape {layout.shape} for '{name}', not {given}.")
-    if platform.memory.is_tensor(whole):
+    if memory.is_tensor(whole):
         return layout.cut(whole)
-    return platform.memory.from_numpy(np.asarray(whole).reshape(layout.shape or (1,))[layout.box], "cpu")
+    return memory.from_numpy(np.asarray(whole).reshape(layout.shape or (1,))[layout.box], "cpu")
 
 
 def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
-    platform = get_platform()
-    memory, modules = platform.memory, platform.modules
     wanted = {id(tensor) for tensor in blank.values()}
     floats = {name: tensor for name, tensor in blank.items() if memory.dtype_name(tensor) in FLOAT_DTYPES}
     for tensor in floats.values():  # so that we can tell what no initializer has reached
@@ -96,7 +91,7 @@ def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
     buffers = {one.name: one.tensor for one in named_tensors(model) if not one.is_parameter}
     for name, tensor in floats.items():
         current = buffers.get(name)  # an initializer may have assigned a new one
-        if math.isnan(float(platform.ops.norm([tensor if current is None else current], math.inf))):
+        if math.isnan(float(ops.norm([tensor if current is None else current], math.inf))):
             raise RuntimeError(
                 f"Nothing initialised '{name}'. Give its module a reset_parameters method, or pass materialize an "
                 "init function. For a buffer, build the model under init_empty_weights(), which keeps buffers real."
@@ -106,7 +101,7 @@ def _run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
 def _initializers(module: Module, of_model: Any, seen: set[int]) -> Iterator[tuple[Module, list[Callable[[], Any]]]]:
     """In the order of construction, inner modules first, so that one seed gives the weights of an eager build."""
     seen.add(id(module))
-    for _, child in get_platform().modules.children(module):
+    for _, child in modules.children(module):
         if id(child) not in seen:
             yield from _initializers(child, getattr(child, "_init_weights", of_model), seen)
     methods = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
@@ -118,9 +113,8 @@ def _initializers(module: Module, of_model: Any, seen: set[int]) -> Iterator[tup
 @contextlib.contextmanager
 def _keeping(tensors: list[Tensor]) -> Iterator[None]:
     """An initializer also overwrites what already had values."""
-    memory = get_platform().memory
     copies = list(map(memory.copy, tensors))
-    with get_platform().autograd.no_grad():
+    with autograd.no_grad():
         yield
     for tensor, copy in zip(tensors, copies):
         memory.write(tensor, copy)

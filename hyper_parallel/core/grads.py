@@ -13,8 +13,7 @@ from typing import Any, TypeVar, cast
 from hyper_parallel.core.norms import total_norm
 from hyper_parallel.dtensor.dtensor import full_tensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, get_platform, memory, modules, ops
 from hyper_parallel.platform.common.collectives import zeros_like
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
@@ -31,7 +30,7 @@ class NoGradientsError(TypeError, ValueError):
 
 
 def backward_stores_gradients() -> bool:
-    return get_platform().modules.stores_gradients
+    return modules.stores_gradients
 
 
 def accumulate(totals: dict[K, Tensor | None], grads: Mapping[K, Tensor | None]) -> dict[K, Tensor | None]:
@@ -48,9 +47,8 @@ def summed(total: Tensor | None, grad: Tensor) -> Tensor:
 
 
 def widened(grad: Tensor) -> Tensor:
-    platform = get_platform()
-    grad = platform.memory.contiguous(grad)
-    return platform.ops.cast(grad, "float32") if platform.memory.dtype_name(grad) in HALF_DTYPES else grad
+    grad = memory.contiguous(grad)
+    return ops.cast(grad, "float32") if memory.dtype_name(grad) in HALF_DTYPES else grad
 
 
 def main_grad(parameter: Tensor) -> Tensor | None:
@@ -63,11 +61,11 @@ def stored_gradients(parameters: Sequence[Tensor], advice: str) -> list[Tensor |
     platform, mains = get_platform(), list(map(main_grad, parameters))
     if not backward_stores_gradients() and all(main is None for main in mains):
         raise NoGradientsError(f"{platform.name} keeps no gradients on parameters. {advice}")
-    return [platform.modules.grad(p) if main is None else main for p, main in zip(parameters, mains)]
+    return [modules.grad(p) if main is None else main for p, main in zip(parameters, mains)]
 
 
 def clear_gradient(parameter: Tensor) -> None:
-    get_platform().modules.set_grad(parameter, None)
+    modules.set_grad(parameter, None)
     if main_grad(parameter) is not None:
         cast(Any, parameter).main_grad = None
 
@@ -75,7 +73,6 @@ def clear_gradient(parameter: Tensor) -> None:
 def store_gradient(parameter: Tensor, grad: Tensor) -> None:
     """Do what backward does with the gradient of a leaf, which may be nothing."""
     if backward_stores_gradients():
-        modules = get_platform().modules
         modules.set_grad(parameter, _plus(modules.grad(parameter), grad, parameter))
 
 
@@ -87,7 +84,6 @@ def hold_gradient(parameter: Tensor, grad: Tensor) -> None:
 
 def take_gradient(parameter: Tensor) -> Tensor | None:
     """What was stored or held. With neither, what the framework would give: None on torch, zeros on MindSpore."""
-    modules = get_platform().modules
     grad = vars(parameter).pop(_HELD, None) if (stored := modules.grad(parameter)) is None else stored
     modules.set_grad(parameter, None)
     return zeros_like(parameter) if grad is None and not backward_stores_gradients() else grad
@@ -95,7 +91,6 @@ def take_gradient(parameter: Tensor) -> Tensor | None:
 
 def gradient_places(parameter: Tensor) -> list[Tensor]:
     """The contiguous tensors in which the user will find a gradient, the most exact first."""
-    memory, modules = get_platform().memory, get_platform().modules
     if (grad := modules.grad(parameter)) is not None and not memory.is_contiguous(grad):
         modules.set_grad(parameter, grad := memory.contiguous(grad))
     places = main_grad(parameter), grad, vars(parameter).get(_HELD)
@@ -113,7 +108,6 @@ def changing_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
 
 def _plus(earlier: Tensor | None, grad: Tensor, parameter: Tensor) -> Tensor:
     """In memory of its own, since clipping scales in place."""
-    memory, ops = get_platform().memory, get_platform().ops
     return ops.cast(memory.copy(grad) if earlier is None else summed(earlier, grad), memory.dtype_name(parameter))
 
 
@@ -126,8 +120,7 @@ class Gradients:
     """The gradients of some parameters, wherever the framework keeps them."""
 
     def __init__(self, parameters: Parameters, grads: Grads, caller: str) -> None:
-        platform = get_platform()
-        is_tensor = platform.memory.is_tensor
+        is_tensor = memory.is_tensor
         self._all: list[Tensor] = [parameters] if is_tensor(parameters) else list(parameters)  # type: ignore[arg-type]
         self._stored = self._all if grads is None else []
         if grads is None:
@@ -141,7 +134,6 @@ class Gradients:
         return total_norm(self.pairs, order, pp_mesh)
 
     def scale(self, factor: Tensor) -> None:
-        memory = get_platform().memory
         grads = [grad for _, grad in self.pairs if grad is not None]
         if not backward_stores_gradients():  # autograd may have returned one tensor for two parameters
             grads = list({(memory.storage_key(grad), memory.locate(grad)[-1]): grad for grad in grads}.values())
@@ -152,7 +144,7 @@ class Gradients:
 def _check_match(parameters: Sequence[Tensor], grads: Sequence[Tensor | None], caller: str) -> None:
     if len(parameters) != len(grads):
         raise ValueError(f"{caller} got {len(grads)} gradients for {len(parameters)} parameters. Give one for each.")
-    shape_of = get_platform().memory.shape_of
+    shape_of = memory.shape_of
     for index, (parameter, grad) in enumerate(zip(parameters, grads)):
         if grad is not None and tuple(grad.shape) != shape_of(parameter):
             raise ValueError(

@@ -20,8 +20,7 @@ from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.parts import from_first_rank, gather_whole, padded_part
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform import Module, Shape, Tensor, autograd, guards, memory, modules
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 
 # The names under which modules initialise their weights, Hugging Face's included.
@@ -71,7 +70,7 @@ class Layouts:
 
 @functools.cache
 def install_guards() -> None:
-    get_platform().guards.install(Layouts())
+    guards.install(Layouts())
 
 
 class _StateDictHooks:
@@ -81,12 +80,12 @@ class _StateDictHooks:
         self._module = module
 
     def parameters(self) -> dict[str, Tensor]:
-        table = get_platform().modules.parameter_table(self._module)
+        table = modules.parameter_table(self._module)
         return {name: p for name, p in table.items() if p is not None and _is_cut(p)}
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
-        table, parameters = get_platform().modules.parameter_table(self._module), self.parameters()
+        table, parameters = modules.parameter_table(self._module), self.parameters()
         table.update(dict.fromkeys(parameters))
         try:
             yield
@@ -103,15 +102,15 @@ class _StateDictHooks:
         load_value(self.parameters()[name], value)
 
     def replace(self, name: str, data: Tensor, is_empty: bool) -> None:
-        platform, parameter = get_platform(), self.parameters()[name]
-        owner, device = owner_of(parameter), platform.memory.device_of(data)
+        parameter = self.parameters()[name]
+        owner, device = owner_of(parameter), memory.device_of(data)
         if is_empty and device != "meta":
             write_part(parameter, None, device)
-            platform.guards.act_whole(parameter, True)
+            guards.act_whole(parameter, True)
             if owner:
                 owner.acts_full = True
         else:
-            platform.modules.set_data(parameter, platform.memory.contiguous(data))
+            modules.set_data(parameter, memory.contiguous(data))
             if owner:
                 owner.replaced(parameter, was_deferred=False)
         vars(self._module)[_UNSETTLED].add(name)
@@ -119,7 +118,6 @@ class _StateDictHooks:
 
 def guard_split(root: Module) -> None:
     """After a style has laid out parameters in `root` or below it."""
-    modules = get_platform().modules
     for _, module in named_modules(modules, root):
         if module is root or any(p is not None and layout_of(p) for _, p in modules.parameter_table(module).items()):
             guard_module(module)
@@ -135,7 +133,7 @@ def guard_module(module: Module) -> None:
     guard_initializers(module)
     if "__deepcopy__" not in state:
         before = set(state)
-        get_platform().guards.guard_module(module, hooks)
+        guards.guard_module(module, hooks)
         state["__deepcopy__"] = partial(_deep_copy, module, [*state.keys() - before, "__deepcopy__"])
 
 
@@ -154,15 +152,14 @@ def _initializing(module: Module, call: Method, /, *args: object, **kwargs: obje
 def as_full_tensors(module: Module) -> Iterator[None]:
     """Inside, a split parameter has its whole shape, and what is written to it lands on the right ranks."""
     install_guards()
-    platform = get_platform()
-    split = [p for _, p in named_parameters(platform.modules, module) if layout_of(p) is not None]
-    switched = [parameter for parameter in split if not platform.guards.act_whole(parameter, True)]
+    split = [p for _, p in named_parameters(modules, module) if layout_of(p) is not None]
+    switched = [parameter for parameter in split if not guards.act_whole(parameter, True)]
     try:
         yield
     finally:
         for parameter in switched:
             owner = owner_of(parameter)
-            platform.guards.act_whole(parameter, owner is not None and owner.acts_full)
+            guards.act_whole(parameter, owner is not None and owner.acts_full)
 
 
 def _is_cut(parameter: Tensor) -> bool:
@@ -174,10 +171,10 @@ def _unowned(module: Module) -> dict[str, Tensor]:
     return {name: p for name, p in _StateDictHooks(module).parameters().items() if owner_of(p) is None}
 
 
-def _deep_copy(module: Module, guards: list[str], memo: dict[int, Any]) -> Module:
+def _deep_copy(module: Module, added: list[str], memo: dict[int, Any]) -> Module:
     """A plain copy would lose its parameters' layouts, and its guards would look after the original."""
-    state, table_of = vars(module), get_platform().modules.parameter_table
-    set_aside = {key: state.pop(key) for key in guards}
+    state, table_of = vars(module), modules.parameter_table
+    set_aside = {key: state.pop(key) for key in added}
     try:
         twin = copy.deepcopy(module, memo)
     finally:
@@ -191,21 +188,20 @@ def _deep_copy(module: Module, guards: list[str], memo: dict[int, Any]) -> Modul
 
 def _settling(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if unsettled := vars(module)[_UNSETTLED]:
-        get_platform().autograd.untraced(_settle, module, unsettled)
+        autograd.untraced(_settle, module, unsettled)
     return call(*args, **kwargs)
 
 
 def _settle(module: Module, unsettled: set[str]) -> None:
-    platform, parameters = get_platform(), _unowned(module)
+    parameters = _unowned(module)
     unsettled.intersection_update(parameters)
     for name in sorted(unsettled):
-        platform.guards.act_whole(parameters[name], False)
-        if platform.autograd.requires_grad(parameters[name]):  # a frozen one takes no hook, so it waits
-            platform.guards.watch_gradient(parameters[name], partial(_mark_later, weakref.ref(parameters[name])))
+        guards.act_whole(parameters[name], False)
+        if autograd.requires_grad(parameters[name]):  # a frozen one takes no hook, so it waits
+            guards.watch_gradient(parameters[name], partial(_mark_later, weakref.ref(parameters[name])))
             unsettled.remove(name)
 
 
 def _mark_later(parameter: weakref.ref[Tensor], grad: Tensor | None) -> None:
-    platform = get_platform()
     if (alive := parameter()) is not None:
-        platform.autograd.after_backward(partial(platform.guards.mark_gradients, [alive]))
+        autograd.after_backward(partial(guards.mark_gradients, [alive]))

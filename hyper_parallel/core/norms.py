@@ -7,16 +7,13 @@ from collections.abc import Sequence
 
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, memory, ops
 
 _DOING = "taking the norm of gradients"
 
 
 def total_norm(pairs: Sequence[tuple[Tensor, Tensor | None]], order: float, pp_mesh: DeviceMesh | None) -> Tensor:
     """One norm over all of several tensors, each given after the parameter that it is laid out like."""
-    platform = get_platform()
-    memory, ops = platform.memory, platform.ops
     stages = set(pp_mesh.mesh.ravel().tolist()) if pp_mesh else set()
     alike: dict[tuple[tuple[Group, ...], str], list[Tensor]] = {}
     for parameter, tensor in pairs:
@@ -44,8 +41,6 @@ def total_norm(pairs: Sequence[tuple[Tensor, Tensor | None]], order: float, pp_m
 
 def whole_norms(local: Sequence[Tensor], layouts: Sequence[Layout], order: float) -> list[Tensor]:
     """The norm of each of several tensors, from the norms of this rank's parts."""
-    platform = get_platform()
-    memory, ops = platform.memory, platform.ops
     alike: dict[tuple[Group, ...], list[int]] = {}
     for index, layout in enumerate(layouts):
         alike.setdefault(layout.cutting_groups, []).append(index)
@@ -85,10 +80,9 @@ def _counts(layout: Layout, stages: set[int]) -> bool:
 def _joined(norm: Tensor, groups: Sequence[Group], order: float) -> Tensor:
     for group in groups:
         piece = _on(norm, group.device_type)
-        norm = get_platform().ops.norm(group.all_gather([piece], [(group.size,)], _DOING)(), order)
+        norm = ops.norm(group.all_gather([piece], [(group.size,)], _DOING)(), order)
     return norm
 
 
 def _on(tensor: Tensor, device: str) -> Tensor:
-    memory = get_platform().memory
     return tensor if memory.device_of(tensor) == device else memory.copy(tensor, device)

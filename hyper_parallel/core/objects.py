@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from hyper_parallel.errors import CheckpointError, CheckpointMismatchError, CommunicationError, DamagedCheckpointError
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import get_platform, memory
 from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
@@ -162,7 +162,7 @@ def to_first(value: R) -> list[R]:
 
 def _deal(messages: Sequence[bytes]) -> list[Any]:
     """Send each rank its message, and return what those that are not empty hold."""
-    memory, group = get_platform().memory, get_platform().comm.group(None, "cpu", "verify")
+    group = get_platform().comm.group(None, "cpu", "verify")
     doing, ones, sent = "handing round what verify has seen", [1] * group.size, list(map(len, messages))
     received = memory.to_numpy(group.all_to_all(memory.from_numpy(np.array(sent), "cpu"), ones, ones, doing)()[0])
     # One byte more for each, so that no tensor is empty.

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.core.grads import backward_stores_gradients
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, get_platform, modules
 from hyper_parallel.platform.api.training_state import OptimizerAccess
 from hyper_parallel.platform.common.collectives import zeros_like
 
@@ -40,17 +39,17 @@ def optimizer_access(optimizer: object) -> OptimizerAccess[Tensor]:
 
 def step_optimizer(optimizer: Any, parameters: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     """Update from these gradients, whatever the order of the optimizer's parameters."""
-    by_id, platform = dict(zip(map(id, parameters), grads)), get_platform()
+    by_id = dict(zip(map(id, parameters), grads))
     if isinstance(optimizer, Optimizer):
         optimizer.step([by_id.get(id(p)) for own, _ in optimizer._access().groups() for p in own])
     elif backward_stores_gradients():
         for parameter, grad in zip(parameters, grads):
-            platform.modules.set_grad(parameter, grad)
+            modules.set_grad(parameter, grad)
         optimizer.step()
         for parameter in parameters:
-            platform.modules.set_grad(parameter, None)
+            modules.set_grad(parameter, None)
     else:
-        with platform.autograd.no_grad():  # some of them do nothing while ops are recorded
+        with autograd.no_grad():  # some of them do nothing while ops are recorded
             optimizer(
                 tuple(zeros_like(p) if (grad := by_id.get(id(p))) is None else grad for p in optimizer.parameters)
             )

@@ -8,8 +8,7 @@ from typing import Protocol, runtime_checkable
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.parts import from_first_rank, padded
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Shape, Tensor
+from hyper_parallel.platform import Module, Shape, Tensor, get_platform, memory, modules
 
 _OWNER = "_hyper_parallel_owner"
 
@@ -80,8 +79,8 @@ def shard_parameter(
 
     `cut` adds the new cuts to a layout. The values are those of their rank at index `source`, or with None its own.
     """
-    platform, before = get_platform(), Layout(tuple(parameter.shape))
-    memory, own, layout = platform.memory, cut(before), cut(layout_of(parameter) or before)
+    before = Layout(tuple(parameter.shape))
+    own, layout = cut(before), cut(layout_of(parameter) or before)
     shape = stored_shape or own.local_shape
     if memory.device_of(parameter) == "meta":
         data = memory.zeros(shape, memory.dtype_name(parameter), "meta")
@@ -90,13 +89,13 @@ def shard_parameter(
         data = own.cut(data if source is None else from_first_rank(data, own, doing, source))
         if stored_shape or device not in (None, memory.device_of(data)):
             data = padded(data, shape, device or memory.device_of(data))
-    shard = platform.modules.reshaped_parameter(parameter, data)
+    shard = modules.reshaped_parameter(parameter, data)
     set_layout(shard, layout)
     return shard
 
 
 def replace_parameter(module: Module, name: str, parameter: Tensor) -> None:
-    get_platform().modules.parameter_table(module)[name] = parameter
+    modules.parameter_table(module)[name] = parameter
     if name in vars(module):
         vars(module)[name] = parameter
 
@@ -107,11 +106,10 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
     A caller that fills the memory itself passes None beforehand.
     """
     platform, owner = get_platform(), owner_of(parameter)
-    memory = platform.memory
     if is_deferred := memory.device_of(parameter) == "meta":
         device = owner.device if owner else device or platform.device.available()[0]
         data = memory.zeros(memory.shape_of(parameter), memory.dtype_name(parameter), device)
-        platform.modules.set_data(parameter, data)
+        modules.set_data(parameter, data)
     if part is not None and all(part.shape):
         memory.write(parameter, part)
     if owner:
@@ -122,7 +120,6 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
 
 def load_value(parameter: Tensor, value: object) -> None:
     """Fill a parameter from a DTensor, or from a whole tensor that every rank has."""
-    memory = get_platform().memory
     layout = layout_of(parameter) or Layout(tuple(parameter.shape))
     if not (isinstance(value, DTensor) or memory.is_tensor(value)):
         raise ValueError(f"expected a tensor or a DTensor, not a {type(value).__name__}")

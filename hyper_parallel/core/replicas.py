@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.transport.arrays import Array
 
 
 def leading_values(tensor: Tensor, count: int, *, copy: bool = False) -> Array:
     """The first elements, flat: of a shard, those before its padding. Unless `copy`, they may lie in its memory."""
-    memory = get_platform().memory
     tensor = memory.alias(tensor)
     if memory.device_of(tensor) == "cpu" and memory.is_contiguous(tensor):
         values = memory.host_array(tensor)[:count]

@@ -11,8 +11,7 @@ from hyper_parallel.core.params import load_value
 from hyper_parallel.dtensor import DTensor
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.parts import gather_whole
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, memory, modules, platform_for
 from hyper_parallel.platform.common.walk import join_names, named_modules
 
 
@@ -31,7 +30,6 @@ class NamedTensor(NamedTuple):
 
 def named_tensors(model: Module, *, repeats: bool = False) -> Iterator[NamedTensor]:
     """Each module's parameters, as shards, and then its buffers. With `repeats`, under each of the module's names."""
-    modules = get_platform().modules
     for path, module in named_modules(modules, model, repeats=repeats):
         for table, is_parameter in (modules.parameter_table(module), True), (modules.buffer_table(module), False):
             for key, tensor in table.items():
@@ -43,7 +41,8 @@ def named_tensors(model: Module, *, repeats: bool = False) -> Iterator[NamedTens
 
 def full_state_dict(model: Module) -> dict[str, Any]:
     """Whole copies of the parameters and persistent buffers, in host memory, on every rank. All ranks call it."""
-    memory, wholes = platform_for(model).memory, {}
+    platform_for(model)
+    wholes = {}
     tensors = _tensors(model)
     for name, tensor in tensors.items():
         if memory.device_of(tensor) == "meta":
@@ -61,7 +60,7 @@ def load_full_state_dict(model: Module, state_dict: Mapping[str, Any], *, strict
     What is missing, extra or of another shape is listed before anything changes. Without `strict`, only the last
     is an error. One name of a tied weight is enough.
     """
-    memory = platform_for(model).memory
+    platform_for(model)
     tensors = _tensors(model)
     given = {id(tensor): name for name, tensor in tensors.items() if name in state_dict}
     problems = []

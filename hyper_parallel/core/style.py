@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.core.wrap import Wrapper
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, modules
 from hyper_parallel.platform.common.collectives import filled_ranges
 
 
@@ -91,7 +90,7 @@ def even_cut(site: Site, name: str, dim: int) -> Cut:
 
 
 def whole_shape(site: Site, name: str) -> tuple[int, ...]:
-    parameter = get_platform().modules.parameter_table(site.module).get(name)
+    parameter = modules.parameter_table(site.module).get(name)
     if parameter is None:
         raise ValueError(
             f"{site.label} has no parameter named {name!r} to split. Apply the plan before anything that replaces it, "

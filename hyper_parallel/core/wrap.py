@@ -15,8 +15,7 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import Any, TypeAlias
 
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, guards, modules
 
 Method: TypeAlias = Callable[..., Any]
 Args: TypeAlias = tuple[object, ...]
@@ -50,7 +49,7 @@ def wrap_forward(module: Module, wrapper: Wrapper, slot: WrapSlot = WrapSlot.STY
     if slot is not WrapSlot.RECOMPUTE:
         _wrap_in_class(module, name, wrapper, slot)
     if slot is WrapSlot.FSDP:  # so that the module's own hooks see full weights
-        _wrap_in_class(module, get_platform().modules.call_name, wrapper, slot)
+        _wrap_in_class(module, modules.call_name, wrapper, slot)
 
 
 def wrap_method(module: Module, name: str, wrapper: Wrapper | None, slot: WrapSlot = WrapSlot.STYLE) -> None:
@@ -61,7 +60,7 @@ def wrap_method(module: Module, name: str, wrapper: Wrapper | None, slot: WrapSl
         state[name] = method = _Method(module, name, slot)
         methods = state[_ON_OBJECT] = {**methods, key: method}
         if slot is WrapSlot.FSDP and isinstance(method.own, types.MethodType):
-            get_platform().guards.guard_entry(function := method.__func__)
+            guards.guard_entry(function := method.__func__)
             state[name] = types.MethodType(function, module)
     if method := methods.get(key):
         method.wrapper = wrapper
@@ -79,7 +78,7 @@ def wrappers_of(module: Module, slot: WrapSlot = WrapSlot.STYLE) -> list[Wrapper
 
 def forward_name(module: Module) -> str:
     """Our own layers have a `forward` on every framework."""
-    return "forward" if hasattr(type(module), "_plain_class") else get_platform().modules.forward_name
+    return "forward" if hasattr(type(module), "_plain_class") else modules.forward_name
 
 
 def computes_as(module: Module, origin: type) -> bool:
@@ -108,7 +107,7 @@ def _wrapping(base: type, name: str) -> type:
         return call(*args, **kwargs)
 
     vars(method)["unwrapped"] = getattr(base, name)
-    get_platform().guards.guard_entry(method)
+    guards.guard_entry(method)
     return type(base.__name__, (base,), {name: method, "__module__": base.__module__, "__doc__": base.__doc__})
 
 

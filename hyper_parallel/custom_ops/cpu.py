@@ -12,7 +12,7 @@ from typing import Any
 from hyper_parallel.custom_ops import kernels
 from hyper_parallel.custom_ops.library import Library
 from hyper_parallel.custom_ops.registry import Registry
-from hyper_parallel.platform.api import Platform, Tensor
+from hyper_parallel.platform import Platform, Tensor
 from hyper_parallel.platform.api.ops import AdamWStep
 
 OPS = ("adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.custom_ops import library
-from hyper_parallel.platform.api import Platform, SavingNode, Shape, Tensor
+from hyper_parallel.platform import Platform, SavingNode, Shape, Tensor
 from hyper_parallel.platform.api.ops import AdamWStep
 
 

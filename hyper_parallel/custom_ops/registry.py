@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from hyper_parallel.platform.api import Platform
+from hyper_parallel.platform import Platform
 
 Replacement = Callable[..., Any]
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from hyper_parallel.data.corpus import Samples
 from hyper_parallel.nn import dropout_keys
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.transport.arrays import Array
 
 _ROUNDS = 6
@@ -65,7 +64,7 @@ class Batches:
         if self.positions is not None:  # the model cannot count them itself
             arrays["position_ids"] = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
             arrays = {name: array.take(self.positions, 1) for name, array in arrays.items()}
-        tensors = {name: get_platform().memory.from_numpy(array, self.device) for name, array in arrays.items()}
+        tensors = {name: memory.from_numpy(array, self.device) for name, array in arrays.items()}
         return MicroBatch(tensors.pop("input_ids"), tensors.pop("labels"), tensors)
 
 

@@ -11,8 +11,7 @@ from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_of_axes
 from hyper_parallel.dtensor.parts import broadcast, gather_whole
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, autograd, memory
 from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, ranges_in, resized, shapes_in, zeros_like
 
 
@@ -49,7 +48,7 @@ class DTensor:
         no use here.
         """
         placements = _checked(local_tensor, device_mesh, placements, "DTensor.from_local")
-        if Partial("avg") in placements and "int" in (dtype := get_platform().memory.dtype_name(local_tensor)):
+        if Partial("avg") in placements and "int" in (dtype := memory.dtype_name(local_tensor)):
             raise TypeError(f"The average of {dtype} terms is no integer. Cast them to floats, or use Partial('sum').")
         if shape is None:
             layout = _layout_of_parts(tuple(local_tensor.shape), device_mesh, placements)
@@ -99,16 +98,16 @@ class DTensor:
 
     @property
     def requires_grad(self) -> bool:
-        return get_platform().autograd.requires_grad(self._local)
+        return autograd.requires_grad(self._local)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def detach(self) -> DTensor:
-        return DTensor(get_platform().memory.alias(self._local), self._layout, self.placements, self._mesh)
+        return DTensor(memory.alias(self._local), self._layout, self.placements, self._mesh)
 
     def clone(self) -> DTensor:
-        local = LinearMap(get_platform().memory.copy, keep)(self._local)
+        local = LinearMap(memory.copy, keep)(self._local)
         return DTensor(local, self._layout, self.placements, self._mesh)
 
     def numel(self) -> int:
@@ -162,18 +161,17 @@ class DTensor:
             return gather_whole(self._local, self._layout, "gathering a full tensor")
         whole = self.redistribute(placements=[Replicate()] * len(self.placements))
         local = whole.to_local(grad_placements=grad_placements)
-        memory = get_platform().memory
         is_shared = memory.storage_key(local) == memory.storage_key(self._local)
         return LinearMap(memory.copy, keep)(local) if is_shared else local
 
     def __repr__(self) -> str:
         return (
-            f"DTensor(shape={self.shape}, dtype={get_platform().memory.dtype_name(self._local)}, "
+            f"DTensor(shape={self.shape}, dtype={memory.dtype_name(self._local)}, "
             f"placements={self.placements}, local_shape={tuple(self._local.shape)})"
         )
 
     def __deepcopy__(self, memo: object) -> DTensor:
-        return DTensor(get_platform().memory.copy(self._local), self._layout, self.placements, self._mesh)
+        return DTensor(memory.copy(self._local), self._layout, self.placements, self._mesh)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -215,7 +213,6 @@ def distribute_tensor(
     The gradient that flows back to `tensor` is the whole one, on every rank.
     """
     placements = _checked(tensor, device_mesh, placements, "distribute_tensor", may_be_elsewhere=True)
-    memory = get_platform().memory
     device = memory.device_of(tensor)
     layout = layout_for(tuple(tensor.shape), device_mesh.axes, placements)
     if device == "meta":
@@ -234,7 +231,6 @@ def full_tensor(x: Tensor | DTensor, *, like: Tensor | None = None) -> Tensor:
     """The whole of a parameter, a DTensor or a plain tensor, or of a gradient or state laid out `like` a parameter."""
     if isinstance(x, DTensor):
         return x.full_tensor()
-    memory = get_platform().memory
     for value in (x,) if like is None else (x, like):
         if not memory.is_tensor(value):
             raise TypeError(f"full_tensor takes tensors of this process's framework, not {type(value).__name__}.")
@@ -245,7 +241,6 @@ def full_tensor(x: Tensor | DTensor, *, like: Tensor | None = None) -> Tensor:
 def _checked(
     tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement] | None, name: str, may_be_elsewhere: bool = False
 ) -> tuple[Placement, ...]:
-    memory = get_platform().memory
     if not memory.is_tensor(tensor):
         raise TypeError(f"{name} takes a plain tensor of this process's framework, not {type(tensor).__name__}.")
     if not isinstance(mesh, DeviceMesh):

@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.platform import Group, Shape, Tensor, memory, ops
 from hyper_parallel.platform.common.collectives import chunk_ranges
 
 _ATTRIBUTE = "_hyper_parallel_layout"
@@ -82,21 +81,19 @@ class Layout:
 
     def trim(self, stored: Tensor) -> Tensor:
         """The values of a contiguous stored part without its padding, over the same memory and with no history."""
-        return get_platform().memory.alias(stored, self.local_shape)
+        return memory.alias(stored, self.local_shape)
 
     def cut(self, whole: Tensor) -> Tensor:
         """A copy of this rank's part of the whole, without padding."""
-        platform = get_platform()
         if not self.local_count:
-            memory = platform.memory
             return memory.zeros(self.local_shape, memory.dtype_name(whole), memory.device_of(whole))
-        part = platform.memory.alias(whole)
+        part = memory.alias(whole)
         if self.box and not self.shape:
             part = part.reshape((1,))
         for dim, run in enumerate(self.box):
             if run.stop - run.start != part.shape[dim]:
-                part = platform.ops.narrow(part, dim, run.start, run.stop - run.start)
-        return platform.memory.copy(part)
+                part = ops.narrow(part, dim, run.start, run.stop - run.start)
+        return memory.copy(part)
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self

@@ -9,7 +9,7 @@ from typing import Any
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, checked_placements
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import autograd, memory
 from hyper_parallel.platform.common.tree import tree_leaves
 
 Placements = Sequence[Placement] | None
@@ -78,7 +78,7 @@ def local_map(
             )
         if in_grad_placements and in_grad_placements[index] is not None:
             return arg.to_local(grad_placements=in_grad_placements[index])
-        if not (arg.requires_grad and get_platform().autograd.is_recording()):
+        if not (arg.requires_grad and autograd.is_recording()):
             return arg.to_local()
         return arg.to_local(grad_placements=_gradient_placements(name, index, arg.placements, outputs))
 
@@ -102,7 +102,7 @@ def _gradient_placements(
 
 
 def _wrap(name: str, value: Any, mesh: DeviceMesh, placements: Placements) -> Any:
-    if get_platform().memory.is_tensor(value) == (placements is None):
+    if memory.is_tensor(value) == (placements is None):
         raise ValueError(
             f"{name} returned a {type(value).__name__} where out_placements has {placements}. Give a list of "
             "placements for each tensor, and None for anything else."

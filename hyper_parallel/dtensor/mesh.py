@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group
+from hyper_parallel.platform import Group, get_platform
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.transport.arrays import Array
 

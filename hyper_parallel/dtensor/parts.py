@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from hyper_parallel.dtensor.layout import Layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, memory
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import zeros_like
 
@@ -24,7 +23,6 @@ def broadcast(
     paced: bool = False,
 ) -> Tensor:
     """The values of the rank at index `source` of each of these 1-D meshes, with no history."""
-    memory = get_platform().memory
     for group in [axis.get_group() for axis in axes if axis.size() > 1 and all(tensor.shape)]:
         if not 0 <= source < group.size:
             raise ValueError(f"src_data_rank={source} is not an index into the mesh's ranks {list(group.ranks)}.")
@@ -43,7 +41,6 @@ def from_first_rank(whole: Tensor, layout: Layout, doing: str, source: int = 0) 
 
 def padded(part: Tensor, shape: Shape, device: str) -> Tensor:
     """A new tensor that starts with the values of `part`, and ends in zeros."""
-    memory = get_platform().memory
     stored = memory.zeros(shape, memory.dtype_name(part), device)
     if all(part.shape):
         memory.write(stored, part)
@@ -52,13 +49,11 @@ def padded(part: Tensor, shape: Shape, device: str) -> Tensor:
 
 def padded_part(whole: Tensor, layout: Layout, like: Tensor) -> Tensor:
     """This rank's part of a whole, stored as `like` is."""
-    memory = get_platform().memory
     return padded(layout.cut(whole), memory.shape_of(like), memory.device_of(like))
 
 
 def gather_whole(stored: Tensor, layout: Layout, doing: str) -> Tensor:
     """A copy of the whole, with no history, from each rank's stored part. All ranks of the layout must call it."""
-    memory = get_platform().memory
     if not math.prod(layout.shape):
         return zeros_like(stored, layout.shape)
     device = memory.device_of(stored)

@@ -14,8 +14,7 @@ from typing import cast
 from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, commute
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Shape, Tensor
+from hyper_parallel.platform import Group, Shape, Tensor, memory, ops
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import (
     LinearMap,
@@ -136,19 +135,18 @@ def _gather_and_take(group: Group, dim: int, ranges: Ranges, doing: str) -> Line
 
 def _extreme(group: Group, op: ReduceOp, doing: str) -> LinearMap:
     """The ranks that hold the maximum or minimum share its gradient equally."""
-    platform = get_platform()
     held: list[Tensor] = []
 
     def there(term: Tensor) -> Tensor:
         result = collectives.all_reduce(term, group, doing, op)
         if math.prod(term.shape):
-            held.append(cast(Tensor, platform.memory.alias(term) == result))
+            held.append(cast(Tensor, memory.alias(term) == result))
         return result
 
     def back(grad: Tensor) -> Tensor:
         if not held:
             return grad
-        wins = platform.ops.cast(held[0], platform.memory.dtype_name(grad))
+        wins = ops.cast(held[0], memory.dtype_name(grad))
         return grad * wins / collectives.all_reduce(wins, group, doing)
 
     return LinearMap(there, back)

@@ -10,8 +10,7 @@ import numpy as np
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, Split, layout_of
 from hyper_parallel.dtensor.placements import Partial
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.transport.arrays import Array
 
 Box = tuple[tuple[int, int], ...]
@@ -20,7 +19,7 @@ Box = tuple[tuple[int, int], ...]
 def visualize_sharding(x: DTensor | Tensor) -> str:
     """A table of the blocks of a DTensor or a sharded parameter, and their ranks. All those ranks must call it."""
     if not isinstance(x, DTensor):
-        if not get_platform().memory.is_tensor(x):
+        if not memory.is_tensor(x):
             raise TypeError(f"visualize_sharding takes a DTensor or a parameter, not {type(x).__name__}.")
         if (layout := layout_of(x)) is None:
             return f"shape {tuple(x.shape)}, whole on every rank"
@@ -52,7 +51,7 @@ def _holders(layout: Layout) -> tuple[dict[Box, list[int]], list[int]]:
 
 
 def _gather_rows(rows: Array, split: Split) -> Array:
-    memory, group = get_platform().memory, split.mesh.get_group()
+    group = split.mesh.get_group()
     shape = (group.size * len(rows), rows.shape[1])
     (gathered,) = group.all_gather([memory.from_numpy(rows, group.device_type)], [shape], "drawing a layout")()
     return memory.to_numpy(gathered)

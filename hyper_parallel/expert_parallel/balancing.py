@@ -8,8 +8,7 @@ import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.expert_parallel.router import TINY, Routed, Router, RouterOptions
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.transport.arrays import Array
 
@@ -25,7 +24,7 @@ def router_loss(model: Module) -> Tensor | None:
         routed, router.tally.last = router.tally.last, None
         if routed is not None:
             alike.setdefault((router.options, router.sequence_mesh, tuple(routed.logits.shape)), []).append(routed)
-    untraced = get_platform().autograd.untraced
+    untraced = autograd.untraced
     losses: list[Tensor] = [untraced(_loss, layers, options, mesh) for (options, mesh, _), layers in alike.items()]
     return sum(losses[1:], losses[0]) if losses else None
 
@@ -45,7 +44,7 @@ def balance_experts(
     if not (mesh is None or isinstance(mesh, DeviceMesh)):
         raise TypeError(f"balance_experts takes a mesh from hyper_parallel.init_device_mesh, not {mesh!r}.")
     platform = get_platform()
-    memory, tallies = platform.memory, [router.tally for router in routers.values()]
+    tallies = [router.tally for router in routers.values()]
     hosts = platform.comm.group(None if mesh is None else mesh.mesh.ravel().tolist(), "cpu", "metrics")
     # With the name in it, pipeline stages that add up different layers are told so.
     doing = f"summing the load on the experts of '{next(iter(routers))}' and later layers"
@@ -60,7 +59,7 @@ def balance_experts(
             if memory.dtype_name(bias) == "float32":
                 memory.write(bias, moved)
             else:  # the model was cast, and 16 bits would round the steps away
-                platform.modules.buffer_table(router)["expert_bias"] = moved
+                modules.buffer_table(router)["expert_bias"] = moved
     return loads
 
 
@@ -72,14 +71,13 @@ def forget_load(model: Module) -> None:
 
 def routers_of(model: Module) -> list[tuple[str, Router]]:
     """Each under the name of its layer."""
-    modules = named_modules(platform_for(model).modules, model)
-    return [(name.rpartition(".")[0], module) for name, module in modules if isinstance(module, Router)]
+    found = named_modules(platform_for(model).modules, model)
+    return [(name.rpartition(".")[0], module) for name, module in found if isinstance(module, Router)]
 
 
 def _loss(layers: Sequence[Routed], options: RouterOptions, mesh: DeviceMesh | None) -> Tensor:
     """All layers go through the same few ops, and one collective."""
     platform = get_platform()
-    ops, memory = platform.ops, platform.memory
     logits = ops.cat([layer.logits for layer in layers], 0)
     experts, device = logits.shape[-1], memory.device_of(logits)
     scores = options.scores(logits)

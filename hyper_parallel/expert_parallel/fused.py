@@ -8,16 +8,13 @@ from typing import cast
 
 from hyper_parallel.expert_parallel.dispatch import Chunk
 from hyper_parallel.expert_parallel.plain import selected
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, SavingNode, Tensor
+from hyper_parallel.platform import Group, SavingNode, Tensor, autograd, memory, ops
 
 
 def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> Tensor:
     """What `plain.dispatch_and_combine` gives. `matrices` are gate, up and down, each [experts x hidden, inner]."""
-    platform = get_platform()
-    ops, memory = platform.ops, platform.memory
-    is_recording, kept = platform.autograd.is_recording(), []
-    with platform.autograd.no_grad():
+    is_recording, kept = autograd.is_recording(), []
+    with autograd.no_grad():
         relay, dtype = _Relay(rows, chunks, group, "tokens"), memory.dtype_name(rows)
         for chunk, runs in relay:
             outputs = []
@@ -28,7 +25,7 @@ def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk]
                 kept += [own, gated, lifted] if is_recording else []
             relay.send_back(chunk, outputs)
         output = relay.returned()
-    return platform.autograd.apply(_Backward(output, kept, chunks, group), [rows, *matrices])[0]
+    return autograd.apply(_Backward(output, kept, chunks, group), [rows, *matrices])[0]
 
 
 class _Backward(SavingNode[Tensor]):
@@ -43,7 +40,6 @@ class _Backward(SavingNode[Tensor]):
 
     def backward(self, *incoming: Tensor | None) -> Sequence[Tensor | None]:
         grad, saved, needed = cast(Tensor, incoming[0]), self.saved, self.needed
-        ops, memory = get_platform().ops, get_platform().memory
         dtype, hidden = memory.dtype_name(grad), grad.shape[1]
         matrices = [ops.cast(memory.alias(matrix), dtype) for matrix in saved[:3]]
         kept = (ops.cast(memory.alias(tensor), dtype) for tensor in saved[3:])
@@ -71,7 +67,6 @@ class _Relay:
     """Sends all chunks off at once, hands them over as they arrive, and brings the results back."""
 
     def __init__(self, rows: Tensor, chunks: Sequence[Chunk], group: Group, what: str) -> None:
-        ops, memory = get_platform().ops, get_platform().memory
         self._group, self._what = group, what
         self._nothing = memory.zeros((0, rows.shape[1]), memory.dtype_name(rows), memory.device_of(rows))
         parts = ops.split(memory.contiguous(rows), [sum(chunk.sent) for chunk in chunks], 0)
@@ -88,7 +83,7 @@ class _Relay:
             (rows,) = wait()
             rows = selected(rows, chunk.by_expert.order) if chunk.by_expert else rows
             busy = {expert: count for expert, count in enumerate(chunk.counts) if count}
-            yield chunk, list(zip(busy, get_platform().ops.split(rows, list(busy.values()), 0))) if busy else []
+            yield chunk, list(zip(busy, ops.split(rows, list(busy.values()), 0))) if busy else []
 
     def send_back(self, chunk: Chunk, results: Sequence[Tensor]) -> None:
         rows = self._joined(results)
@@ -99,29 +94,29 @@ class _Relay:
         return self._joined([wait()[0] for wait in self._returns])
 
     def _start(self, rows: Tensor, sent: list[int], received: list[int], doing: str) -> Callable[[], list[Tensor]]:
-        rows = get_platform().memory.contiguous(rows) if rows.shape[0] else self._nothing
+        rows = memory.contiguous(rows) if rows.shape[0] else self._nothing
         return self._group.all_to_all(rows, sent, received, doing)
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
         parts = [part for part in parts if part.shape[0]] or [self._nothing]
-        return parts[0] if len(parts) == 1 else get_platform().ops.cat(parts, 0)
+        return parts[0] if len(parts) == 1 else ops.cat(parts, 0)
 
 
 def _blocks(matrices: Sequence[Tensor], expert: int, rows: Tensor) -> list[Tensor]:
     hidden = rows.shape[1]
-    return [get_platform().ops.narrow(matrix, 0, expert * hidden, hidden) for matrix in matrices]
+    return [ops.narrow(matrix, 0, expert * hidden, hidden) for matrix in matrices]
 
 
 def _swiglu_backward(gated: Tensor, lifted: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """silu(gated) * lifted, which is cheaper to compute again than to keep, and the gradients of its inputs."""
-    sigmoid = get_platform().ops.sigmoid(gated)
+    sigmoid = ops.sigmoid(gated)
     silu = gated * sigmoid
     active = silu * lifted
     return active, grad * (active + sigmoid * (lifted - active)), grad * silu
 
 
 def _stacked(by_expert: dict[int, Tensor], like: Tensor, hidden: int) -> Tensor:
-    memory, experts = get_platform().memory, range(like.shape[0] // hidden)
+    experts = range(like.shape[0] // hidden)
     idle = (hidden, like.shape[1]), memory.dtype_name(like), memory.device_of(like)
     blocks = [by_expert.pop(expert) if expert in by_expert else memory.zeros(*idle) for expert in experts]
-    return blocks[0] if len(blocks) == 1 else get_platform().ops.cat(blocks, 0)
+    return blocks[0] if len(blocks) == 1 else ops.cat(blocks, 0)

@@ -16,8 +16,7 @@ from hyper_parallel.expert_parallel.fused import overlapped
 from hyper_parallel.expert_parallel.plain import selected
 from hyper_parallel.expert_parallel.router import Router, RouterOptions
 from hyper_parallel.nn import Init, Layer, WeightedLayer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import LinearMap, keep, shapes_in
 from hyper_parallel.platform.common.replay import remembered
 from hyper_parallel.transport.arrays import Array
@@ -68,7 +67,7 @@ class Experts(WeightedLayer):
         else:
             rows = overlapped(rows, matrices, dispatch.chunks, spread.mesh.get_group())
         rows = plain.unpermute(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
-        return get_platform().ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
+        return ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
 
     def _plan(self, choices: Array) -> Dispatch:
         counts, spread = np.bincount(choices.ravel(), minlength=self.num_experts), self.spread
@@ -83,7 +82,7 @@ def _copying(outgoing: Permutation, top_k: int) -> LinearMap:
     """A row for each choice, in the order in which they leave."""
 
     def back(grad: Tensor) -> Tensor:
-        return get_platform().ops.sum(plain.selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
+        return ops.sum(plain.selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
 
     return LinearMap(lambda tokens: plain.selected(tokens, outgoing.order // top_k), back)
 
@@ -121,7 +120,6 @@ class MixtureOfExperts(Layer):
 
     def forward(self, hidden: Tensor, padding: Tensor | None = None) -> Tensor:
         """`hidden` is [..., seq, hidden]. Tokens where `padding`, [..., seq], is true count in no loss and no load."""
-        ops, memory = get_platform().ops, get_platform().memory
         shape, size = tuple(hidden.shape), self.experts.hidden_size
         if len(shape) < 2 or shape[-1] != size:
             raise ValueError(f"These experts take hidden states of shape [..., seq, {size}], not {shape}.")
@@ -140,6 +138,6 @@ class MixtureOfExperts(Layer):
     def _mix(self, hidden: Tensor, counted: Array) -> Tensor:
         tokens = hidden.reshape((-1, hidden.shape[-1]))
         # Its shapes change with every choice of the router, so a compiler would gain nothing.
-        routed = get_platform().autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, counted)))
+        routed = autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, counted)))
         output: Tensor = routed.reshape(hidden.shape)
         return output if self.shared_expert is None else output + self.shared_expert(hidden)

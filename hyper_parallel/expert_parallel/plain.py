@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from hyper_parallel.expert_parallel.dispatch import Chunk, Permutation
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, get_platform, memory, ops
 from hyper_parallel.platform.common.collectives import LinearMap
 from hyper_parallel.transport.arrays import Array
 
@@ -27,7 +26,6 @@ def dispatch_and_combine(rows: Tensor, matrices: Sequence[Tensor], chunk: Chunk,
 
 def grouped_swiglu(rows: Tensor, matrices: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     """Each expert on its run of rows. `matrices` are gate, up and down, each [experts x hidden, inner]."""
-    ops, memory = get_platform().ops, get_platform().memory
     if not rows.shape[0]:
         # A row of zeros, so that an idle rank saves and gathers the weights at the same points as its peers.
         idle = grouped_swiglu(ops.sum(rows, 0, keepdim=True), matrices, [1, *counts[1:]])
@@ -42,8 +40,7 @@ def grouped_swiglu(rows: Tensor, matrices: Sequence[Tensor], counts: Sequence[in
 
 
 def selected(rows: Tensor, indices: Array) -> Tensor:
-    memory = get_platform().memory
-    return get_platform().ops.index_select(rows, 0, memory.from_numpy(indices, memory.device_of(rows)))
+    return ops.index_select(rows, 0, memory.from_numpy(indices, memory.device_of(rows)))
 
 
 def permute(permutation: Permutation) -> LinearMap:

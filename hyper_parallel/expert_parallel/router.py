@@ -10,8 +10,7 @@ import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.nn import Init, WeightedLayer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.replay import is_replaying, remembered
 from hyper_parallel.transport.arrays import Array
 
@@ -39,7 +38,6 @@ class RouterOptions:
                 raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
 
     def scores(self, logits: Tensor) -> Tensor:
-        ops = get_platform().ops
         return ops.softmax(logits, -1) if self.score_function == "softmax" else ops.sigmoid(logits)
 
 
@@ -72,12 +70,10 @@ class Router(WeightedLayer):
         self.sequence_mesh: DeviceMesh | None = None  # the ranks that hold the other tokens of these sequences
         self.add_parameter("weight", (num_experts, hidden_size))
         if options.bias_update_rate:
-            self.register_buffer("expert_bias", get_platform().memory.zeros((num_experts,), "float32", "cpu"))
+            self.register_buffer("expert_bias", memory.zeros((num_experts,), "float32", "cpu"))
 
     def forward(self, tokens: Tensor, counted: Array) -> tuple[Tensor, Array]:
         """For [sequences x length, hidden] tokens, the weights and the numbers of their experts: [tokens, top_k]."""
-        platform = get_platform()
-        ops, memory = platform.ops, platform.memory
         logits = ops.cast(ops.linear(tokens, self.weight), "float32")
         scores = self.options.scores(logits)
         # Remembered, because a replay that rounds otherwise must not break a near tie the other way.
@@ -86,7 +82,7 @@ class Router(WeightedLayer):
         if self.options.normalize:
             weights = weights / (ops.sum(weights, -1, keepdim=True) + TINY)
         logits = logits.reshape((*counted.shape, self.num_experts))
-        if not is_replaying() and platform.autograd.backward_id() is None:  # the framework's own recompute too
+        if not is_replaying() and autograd.backward_id() is None:  # the framework's own recompute too
             self._note(logits, choices, counted)
         elif not (is_replaying() or self.tally.was_recorded):
             raise RuntimeError(
@@ -96,15 +92,14 @@ class Router(WeightedLayer):
         return ops.cast(weights, memory.dtype_name(tokens)), choices
 
     def _choose(self, scores: Tensor) -> Array:
-        platform = get_platform()
         biased = scores + self.expert_bias if self.options.bias_update_rate else scores
-        return platform.memory.to_numpy(platform.ops.topk(biased, self.options.top_k)[1])
+        return memory.to_numpy(ops.topk(biased, self.options.top_k)[1])
 
     def _note(self, logits: Tensor, choices: Array, counted: Array) -> None:
         sequences, experts = len(counted), self.num_experts
         cells = choices.reshape(*counted.shape, -1) + experts * np.arange(sequences)[:, None, None]
         counts = np.bincount(cells[counted].ravel(), minlength=sequences * experts).reshape(sequences, experts)
         self.tally.last = Routed(logits, counts, counted)
-        if get_platform().autograd.is_recording():
+        if autograd.is_recording():
             self.tally.load += counts.sum(0)
             self.tally.was_recorded = True

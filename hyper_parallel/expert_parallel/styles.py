@@ -14,8 +14,7 @@ from hyper_parallel.dtensor import Partial, Replicate
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
 from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, modules
 from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.transport.arrays import Array
 
@@ -47,7 +46,7 @@ class ExpertParallel(ParallelStyle):
         if count < ranks:
             raise ValueError(f"{site.label} has {count} experts, too few for {ranks} ranks. Use a smaller mesh.")
         others = set(site.mesh.mesh.tolist()) - {site.mesh.get_rank()}
-        for _, matrix in get_platform().modules.parameter_table(experts).items():
+        for _, matrix in modules.parameter_table(experts).items():
             for split in ((matrix is not None and layout_of(matrix)) or Layout(())).splits:
                 if split.dim == 0:
                     raise ValueError(f"{site.label} is already sharded. Apply ExpertParallel before fully_shard.")
@@ -90,7 +89,7 @@ class RouterContextParallel(ParallelStyle):
 def _spread_out(experts: Experts, spread: Spread) -> None:
     if experts.spread is not None:  # the plan matched both the layer and its experts
         return
-    table, size = get_platform().modules.parameter_table(experts), experts.hidden_size
+    table, size = modules.parameter_table(experts), experts.hidden_size
     rows = [range(run.start * size, run.stop * size) for run in spread.owned]
     for name in MATRICES:
         matrix = table[name]

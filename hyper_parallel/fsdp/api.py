@@ -16,8 +16,7 @@ from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
 from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
 from hyper_parallel.fsdp.param_group import FSDPParamGroup, group_of
 from hyper_parallel.fsdp.policies import FSDPOptions, MixedPrecisionPolicy, OffloadPolicy
-from hyper_parallel.platform import platform_for
-from hyper_parallel.platform.api import Group, Module, Platform, Tensor
+from hyper_parallel.platform import Group, Module, Tensor, get_platform, guards, memory, modules, platform_for
 from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
 
@@ -52,13 +51,14 @@ def fully_shard(
     roots: list[Module] = list(module) if isinstance(module, (list, tuple)) else [module]
     if not roots:
         raise ValueError("fully_shard needs a module, or a list of at least one.")
-    platform, *_ = map(platform_for, roots)
+    for root in roots:
+        platform_for(root)
     _check_options(reshard_after_forward, mp_policy, offload_policy)
-    ignored = {id(parameter) for parameter in _checked_ignored(platform, ignored_params)}
-    mesh = _checked_mesh(platform, mesh)
-    members, inner = _members(platform, roots)
-    _check_unsharded(platform, roots, members)
-    _check_parameters(platform, members, mesh, ignored)
+    ignored = {id(parameter) for parameter in _checked_ignored(ignored_params)}
+    mesh = _checked_mesh(mesh)
+    members, inner = _members(roots)
+    _check_unsharded(roots, members)
+    _check_parameters(members, mesh, ignored)
 
     # Counted for each mesh: replicas compare labels too, and their shard groups may have served other models.
     number = next(_numbers.setdefault(mesh.get_group(-1), {}).setdefault(mesh.mesh.tobytes(), itertools.count(1)))
@@ -72,17 +72,17 @@ def fully_shard(
         guard_initializers(member)
     unit.params.settle()
     for _, member in members:
-        platform.guards.refresh(member)
+        guards.refresh(member)
         follow_shards(member)
     below = [other for child in inner for other in unit_of(child).family]
     unit.family = list(dict.fromkeys([unit, *unit.tied_groups, *below]))
     for root in roots:
-        _name_inner_units(platform, root)
+        _name_inner_units(root)
         make_sharded(root, unit)
     return module
 
 
-def _members(platform: Platform, roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Module]]:
+def _members(roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Module]]:
     """The modules of the new unit with their names, and the sharded modules at which it ends."""
     members: dict[int, tuple[str, Module]] = {}
     inner: list[Module] = []
@@ -93,12 +93,11 @@ def _members(platform: Platform, roots: Sequence[Module]) -> tuple[list[tuple[st
             inner.append(module)
         elif id(module) not in members:
             members[id(module)] = path, module
-            stack += reversed([(join_names(path, name), child) for name, child in platform.modules.children(module)])
+            stack += reversed([(join_names(path, name), child) for name, child in modules.children(module)])
     return list(members.values()), inner
 
 
 def _take_parameters(unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: set[int]) -> None:
-    modules = unit.platform.modules
     table, statistics = modules.parameter_table(module), modules.statistics(module)
     for name, value in list(table.items()):
         if value is None or id(value) in ignored or name in statistics:
@@ -125,7 +124,7 @@ def _take_parameters(unit: FSDPParamGroup, path: str, module: Module, mesh: Devi
 
 def _share_buffers(unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh) -> None:
     """Give buffers the first rank's values and the mesh's device. From then on each rank keeps its own."""
-    memory, table = unit.platform.memory, unit.platform.modules.buffer_table(module)
+    table = modules.buffer_table(module)
     layout = Layout(())
     for axis in mesh.axes:
         layout = layout.replicated(axis)
@@ -139,9 +138,8 @@ def _share_buffers(unit: FSDPParamGroup, path: str, module: Module, mesh: Device
             memory.write(buffer, values)
 
 
-def _name_inner_units(platform: Platform, root: Module) -> None:
-    modules = [(path, module) for path, module in named_modules(platform.modules, root) if path]
-    for path, module in reversed(modules):
+def _name_inner_units(root: Module) -> None:
+    for path, module in reversed(list(named_modules(modules, root))[1:]):
         if isinstance(module, FSDPModule):
             unit_of(module).options.label = f"'{path}'"
 
@@ -155,12 +153,12 @@ def _check_options(reshard: object, mp: object, offload: object) -> None:
             raise TypeError(f"{option} must be a hyper_parallel.{kind.__name__}, not a {given}.")
 
 
-def _check_unsharded(platform: Platform, roots: Sequence[Module], members: list[tuple[str, Module]]) -> None:
-    tables = [platform.modules.parameter_table(member) for _, member in members]
+def _check_unsharded(roots: Sequence[Module], members: list[tuple[str, Module]]) -> None:
+    tables = [modules.parameter_table(member) for _, member in members]
     taken = [parameter for table in tables if isinstance(table, GatheringTable) for parameter in table.sharded.values()]
     # A member may also be sharded because another unit shares it. Only a unit that contains the root is an error.
     owners = [module for unit in {group_of(parameter) for parameter in taken} for module in unit.modules]
-    enclosed = {id(module) for owner in owners for _, module in named_modules(platform.modules, owner)}
+    enclosed = {id(module) for owner in owners for _, module in named_modules(modules, owner)}
     for root in roots:
         name = type(root).__name__
         if isinstance(root, FSDPModule) or sum(root is other for other in roots) > 1:
@@ -169,17 +167,17 @@ def _check_unsharded(platform: Platform, roots: Sequence[Module], members: list[
             raise ValueError(f"A parent of this {name} is already sharded. Apply fully_shard to inner modules first.")
 
 
-def _checked_ignored(platform: Platform, ignored: Iterable[Tensor] | None) -> list[Tensor]:
-    parameters = [] if ignored is None else [ignored] if platform.memory.is_tensor(ignored) else list(ignored)
+def _checked_ignored(ignored: Iterable[Tensor] | None) -> list[Tensor]:
+    parameters = [] if ignored is None else [ignored] if memory.is_tensor(ignored) else list(ignored)
     for parameter in parameters:
-        if not platform.memory.is_tensor(parameter):
+        if not memory.is_tensor(parameter):
             raise TypeError(f"ignored_params holds parameters, not a {type(parameter).__name__}.")
     return parameters
 
 
-def _checked_mesh(platform: Platform, mesh: object) -> DeviceMesh:
+def _checked_mesh(mesh: object) -> DeviceMesh:
     if mesh is None:
-        return init_device_mesh(platform.device.available()[0], (get_world_size(),))
+        return init_device_mesh(get_platform().device.available()[0], (get_world_size(),))
     if not isinstance(mesh, DeviceMesh):
         if not (hasattr(mesh, "device_type") and hasattr(mesh, "mesh") and hasattr(mesh, "mesh_dim_names")):
             raise TypeError(f"mesh must come from hyper_parallel.init_device_mesh, not be a {type(mesh).__name__}.")
@@ -191,22 +189,20 @@ def _checked_mesh(platform: Platform, mesh: object) -> DeviceMesh:
     return mesh
 
 
-def _check_parameters(
-    platform: Platform, members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int]
-) -> None:
+def _check_parameters(members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int]) -> None:
     """Before anything is changed."""
     others = set(mesh.mesh.ravel().tolist()) - {mesh.get_rank()}
     for path, module in members:
-        if platform.guards.is_compiled_whole(module) and any(named_parameters(platform.modules, module)):
+        if guards.is_compiled_whole(module) and any(named_parameters(modules, module)):
             raise ValueError(
                 f"The forward of {path or type(module).__name__!r} is compiled by jit, which would take its gathered "
                 "weights for constants. Remove jit, or apply it to a function that gets the weights as arguments."
             )
-        for name, value in platform.modules.parameter_table(module).items():
+        for name, value in modules.parameter_table(module).items():
             if value is None or id(value) in ignored or fsdp_param_of(value):
                 continue
             try:
-                platform.memory.dtype_name(value), tuple(value.shape)
+                memory.dtype_name(value), tuple(value.shape)
             except (RuntimeError, TypeError) as error:
                 raise ValueError(f"'{join_names(path, name)}' cannot be sharded: {error}") from None
             for split in (layout_of(value) or Layout(())).splits:

@@ -21,15 +21,13 @@ from hyper_parallel.fsdp.collectives import DEFERRING, Reductions
 from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace, group_of
 from hyper_parallel.fsdp.unsharded import BackwardHold, UserHold, drop_prefetches
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, guards, memory, ops
 
 _running: dict[int, Backward] = {}  # more than one under reentrant recompute
 
 
 class Backward:
     def __init__(self) -> None:
-        self._platform = get_platform()
         self._cursors: dict[int, tuple[Trace, int]] = {}
         self._reductions = Reductions()
         self._visited: dict[FSDPParamGroup, None] = {}
@@ -149,14 +147,14 @@ class Backward:
 
     def _fitted(self, parameter: FSDPParam, grad: Tensor) -> Tensor:
         """On the shard's device and in its dtype."""
-        options, platform = parameter.options, self._platform
+        options = parameter.options
         if options.shard_device != options.device:
-            grad = platform.memory.copy(grad, options.shard_device)
+            grad = memory.copy(grad, options.shard_device)
         if options.keeps_main_grad:
             if parameter not in self._commits:
-                self._commits[parameter] = platform.guards.begin_main_grad(parameter.shard)
+                self._commits[parameter] = guards.begin_main_grad(parameter.shard)
             accumulate(self._main_grads, {parameter: parameter.hooked(widened(grad))})
-        return grad if platform.memory.dtype_name(grad) == parameter.dtype else platform.ops.cast(grad, parameter.dtype)
+        return grad if memory.dtype_name(grad) == parameter.dtype else ops.cast(grad, parameter.dtype)
 
     def _store(self, grads: ParamGrads) -> ParamGrads:
         """Do what autograd does with the gradient of a leaf."""
@@ -172,7 +170,7 @@ class Backward:
         for parameter, total in self._main_grads.items():
             assert total is not None
             self._commits[parameter](total)
-        self._platform.guards.mark_gradients([parameter.shard for parameter in self._delivered])
+        guards.mark_gradients([parameter.shard for parameter in self._delivered])
 
     def _release(self) -> None:
         for unit in self._visited:
@@ -182,7 +180,6 @@ class Backward:
 
 
 def current_backward() -> Backward | None:
-    autograd = get_platform().autograd
     key = autograd.backward_id()
     if key is None:
         return None

@@ -11,8 +11,7 @@ import numpy as np
 from hyper_parallel.core.grads import accumulate
 from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
 from hyper_parallel.fsdp.param_group import FSDPParamGroup
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
 # Units that hold gradients back. A dict, because ranks must go through them in the same order.
@@ -125,7 +124,7 @@ def _filled(
     unit: FSDPParamGroup, grads: ParamGrads, widen: bool, *, whole: bool
 ) -> tuple[list[Tensor], tuple[int, ...]]:
     """Contiguous gradients in the dtypes to reduce in, with zeros at the unused positions, and those positions."""
-    memory, cast = unit.platform.memory, unit.platform.ops.cast
+    cast = ops.cast
     used = [memory.contiguous(grad) for grad in grads.values() if grad is not None]
     if len(used) == len(grads) and not (unit.options.reduce_dtype or widen):
         return used, ()
@@ -148,16 +147,15 @@ def _reduce_dtype(unit: FSDPParamGroup, parameter: FSDPParam, widen: bool) -> st
 
 def _usage(unit: FSDPParamGroup, tensors: list[Tensor], unused: tuple[int, ...], copies: int) -> Tensor:
     """A flag for each weight, which rides along with the gradients. Its sum says whether any rank used it."""
-    dtype = unit.platform.memory.dtype_name(tensors[0])
+    dtype = memory.dtype_name(tensors[0])
     return _flags(len(tensors), unused, copies, dtype, unit.options.device, unit.options.divide_factor)
 
 
 @functools.lru_cache(maxsize=1024)
 def _flags(count: int, unused: tuple[int, ...], copies: int, dtype: str, device: str, factor: float) -> Tensor:
-    platform = get_platform()
     flags = np.full((copies, count), max(1.0, factor), np.float32)  # so that the division cannot round it to zero
     flags[:, list(unused)] = 0
-    return platform.ops.cast(platform.memory.from_numpy(flags.ravel(), device), dtype)
+    return ops.cast(memory.from_numpy(flags.ravel(), device), dtype)
 
 
 def _unless_unused(
@@ -170,7 +168,7 @@ def _unless_unused(
         results: ParamGrads = dict(zip(parameters, tensors))
         if unused:  # reading the flags stalls a device, so only then
             has_flags = len(tensors) > len(parameters)
-            usage = get_platform().memory.to_numpy(tensors[-1]) if has_flags else np.zeros(len(parameters))
+            usage = memory.to_numpy(tensors[-1]) if has_flags else np.zeros(len(parameters))
             results.update({parameters[i]: None for i in unused if not usage[i]})
         return results
 

@@ -22,8 +22,7 @@ from hyper_parallel.fsdp.nodes import Gather, SwappedWeight, Wait
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
 from hyper_parallel.fsdp.unsharded import BackwardHold, drop_prefetches
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, autograd, memory
 
 _LARGEST_COMPARED = 1 << 20
 
@@ -31,7 +30,6 @@ _LARGEST_COMPARED = 1 << 20
 class Forward:
     def __init__(self, units: Sequence[FSDPParamGroup], root: FSDPParamGroup | None = None) -> None:
         """`units` are those that it expects to use. One that it comes across later costs a further Wait."""
-        self._platform = get_platform()
         self._expected, self._root = [unit for unit in units if unit.parameters], root
         self._backward = current_backward()  # set in a recompute
         self._trace: Trace = []
@@ -45,7 +43,6 @@ class Forward:
 
     def pre_forward(self, unit: FSDPParamGroup, inputs_need_gradients: Callable[[], bool] = bool) -> Call:
         """Gather a unit and show its weights to its modules."""
-        memory, autograd = self._platform.memory, self._platform.autograd
         if unit not in self._prepared:
             self._prepare([unit] if self._prepared else list(dict.fromkeys([*self._expected, unit])))
         call, is_recording = Call(unit), autograd.is_recording()
@@ -91,7 +88,6 @@ class Forward:
                     raise _written(unit, unit.parameters[index].name)
 
     def swap(self, saved: Tensor) -> SwappedWeight | None:
-        memory = self._platform.memory
         found = self._swappable.get(memory.storage_key(saved))
         if found is None:
             return None
@@ -113,7 +109,7 @@ class Forward:
         if is_first:
             forget_failed_work()
         # With nothing to train there is no Wait, and so no fence at the end of a backward.
-        may_share = not self._platform.autograd.is_recording() or any(unit.params.trainable() for unit in units)
+        may_share = not autograd.is_recording() or any(unit.params.trainable() for unit in units)
         sharing: dict[Group, list[FSDPParamGroup]] = {}
         moved: set[Group] = set()
         for unit in units:
@@ -167,13 +163,13 @@ class Forward:
                 parameter.trusts_next_gradient &= self._backward is not None
             wait = Wait(self._trace, units, parameters, replayed=self._backward is not None)
             wait.on_backward = self.on_backward
-            (token,) = self._platform.autograd.apply(wait, [parameter.shard for parameter in parameters])
+            (token,) = autograd.apply(wait, [parameter.shard for parameter in parameters])
             self._links.update({other: (wait, token, own) for other, own in covered.items()})
         return self._links[unit][:2]
 
 
 def refuse_written(unit: FSDPParamGroup, versions: list[int], weights: Sequence[Tensor]) -> None:
-    now = unit.platform.memory.versions(weights)
+    now = memory.versions(weights)
     if now != versions:
         name = next(parameter.name for parameter, old, new in zip(unit.parameters, versions, now) if old != new)
         raise _written(unit, name)
@@ -188,7 +184,6 @@ def _written(unit: FSDPParamGroup, name: str) -> RuntimeError:
 
 def _frozen_contents(unit: FSDPParamGroup, weights: Sequence[Tensor]) -> dict[int, bytes]:
     """Modules keep running state in frozen parameters, and no version counter sees `ops.assign` or `.data`."""
-    memory = unit.platform.memory
     return {
         index: memory.to_numpy(memory.alias(weights[index])).tobytes()
         for index in _frozen(unit, unit.params.trainable())
@@ -203,6 +198,5 @@ def _frozen(unit: FSDPParamGroup, trainable: list[FSDPParam]) -> list[int]:
 
 def _on_any_rank(group: Group, flag: bool, first: FSDPParamGroup) -> bool:
     """Also a fence: once all ranks have answered, all have finished writing their shards."""
-    memory = get_platform().memory
     own = memory.zeros((1,), "float32", group.device_type)
     return bool(memory.to_numpy(group.all_reduce([own + 1 if flag else own], first.options.gathering)()[0])[0])

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from hyper_parallel.fsdp.backward import Backward, forget_failed_work
 from hyper_parallel.fsdp.forward import Forward, refuse_written
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory, modules
 
 
 class _Scope:
@@ -21,7 +20,6 @@ class _Scope:
         self._linked: tuple[Forward, list[Call]] | None = None
 
     def link(self) -> None:
-        autograd = get_platform().autograd
         if self._linked is None and autograd.is_recording() and autograd.backward_id() is None:
             forward = Forward(self._units)
             forward.on_backward = self.unlink
@@ -37,7 +35,7 @@ class _Scope:
 @contextlib.contextmanager
 def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
     units = [unit for unit in units if unit.parameters and not (unit.scope or unit.unsharded.is_open)]
-    scope, memory = _Scope(units), get_platform().memory
+    scope = _Scope(units)
     try:
         weights = [unit.unsharded.hold_for_user().weights() for unit in units]
         versions = [(memory.versions(own), unit.params.stamp()) for unit, own in zip(units, weights)]
@@ -58,8 +56,7 @@ class HeldLeaves:
     """Whole weights as leaves of their own, for a caller that runs backward itself."""
 
     def __init__(self, units: Sequence[FSDPParamGroup]) -> None:
-        platform = get_platform()
-        requires_grad = platform.autograd.requires_grad
+        requires_grad = autograd.requires_grad
         forget_failed_work()
         self._units = [unit for unit in units if unit.parameters and not unit.unsharded.is_open]
         self._parameters = [p for unit in self._units for p in unit.parameters if requires_grad(p.shard)]
@@ -67,7 +64,7 @@ class HeldLeaves:
         self.weights: list[Tensor] = []
         for unit in self._units:
             leaves = [
-                platform.modules.new_parameter(weight) if requires_grad(shard) else weight
+                modules.new_parameter(weight) if requires_grad(shard) else weight
                 for weight, shard in zip(unit.unsharded.hold_for_user().weights(), unit.params.shards)
             ]
             unit.reshard()

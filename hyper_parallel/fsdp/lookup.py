@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
 from hyper_parallel.fsdp.param_group import group_of
 from hyper_parallel.fsdp.state import look_up
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, memory, modules
 
 _DEEPEST = 3
 
@@ -57,7 +56,7 @@ class GatheringTable(dict[str, "Tensor | None"]):
 
 
 def follow_shards(module: Module) -> None:
-    modules, state = get_platform().modules, vars(module)
+    state = vars(module)
     tables = modules.parameter_table(module), modules.buffer_table(module)
     for name, value in list(state.items()):
         if not any(value is table for table in tables) and _holds_original(value, _DEEPEST):
@@ -65,7 +64,7 @@ def follow_shards(module: Module) -> None:
 
 
 def _sharded(value: Any) -> FSDPParam | None:
-    return fsdp_param_of(value) if get_platform().memory.is_tensor(value) else None
+    return fsdp_param_of(value) if memory.is_tensor(value) else None
 
 
 def _stored(container: Any) -> list[Any]:

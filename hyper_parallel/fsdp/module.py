@@ -15,8 +15,7 @@ from hyper_parallel.fsdp.collectives import DEFERRING
 from hyper_parallel.fsdp.gathered import HeldLeaves, gathering
 from hyper_parallel.fsdp.param_group import FSDPParamGroup
 from hyper_parallel.fsdp.state import FSDPState
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.walk import named_modules
 
 
@@ -58,7 +57,7 @@ class FSDPModule:
             unit.options.divide_factor = float(factor)
             for state, _, _ in unit.unsharded.sites:
                 state.pop(AVERAGED_OVER, None)
-        for _, module in named_modules(get_platform().modules, self) if recurse else ():
+        for _, module in named_modules(modules, self) if recurse else ():
             if AVERAGED_OVER in vars(module):  # experts that were left unsharded
                 vars(module)[AVERAGED_OVER] = float(factor)
 

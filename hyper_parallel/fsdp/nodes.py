@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from hyper_parallel.fsdp.backward import Backward, current_backward
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory
 from hyper_parallel.platform.api.tensor import Location
 
 
@@ -20,7 +19,7 @@ class Wait:
     def __init__(self, trace: Trace, units: list[FSDPParamGroup], parameters: list[FSDPParam], replayed: bool) -> None:
         self._trace, self._position = trace, len(trace)
         self._units, self._parameters, self._replayed = units, parameters, replayed
-        self._zero = get_platform().memory.zeros((1,), "float32", units[0].options.device)
+        self._zero = memory.zeros((1,), "float32", units[0].options.device)
         self._is_called = False
         self.on_backward: Callable[[], None] | None = None
 
@@ -30,11 +29,11 @@ class Wait:
         return None if was_called else self._zero
 
     def forward(self, *shards: Tensor) -> Sequence[Tensor]:
-        return (get_platform().memory.alias(self._zero),)
+        return (memory.alias(self._zero),)
 
     def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
         self._is_called = False
-        delivered: list[Tensor | None] = get_platform().autograd.untraced(self._deliver)
+        delivered: list[Tensor | None] = autograd.untraced(self._deliver)
         return delivered
 
     def _deliver(self) -> list[Tensor | None]:
@@ -50,14 +49,14 @@ class Gather:
         self._trace, self._call, self._wait = trace, call, wait
 
     def forward(self, *token: Tensor) -> Sequence[Tensor]:
-        return list(map(self._call.unit.platform.memory.alias, self._call.weights))
+        return list(map(memory.alias, self._call.weights))
 
     def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
         call = self._call
         trainable = dict(zip(call.unit.parameters, grads))
         if len(trainable) != len(call.trainable):
             trainable = {parameter: trainable[parameter] for parameter in call.trainable}
-        call.unit.platform.autograd.untraced(_running_backward().reduce, self._trace, call, trainable)
+        autograd.untraced(_running_backward().reduce, self._trace, call, trainable)
         return (self._wait.token_gradient(),)
 
 
@@ -72,8 +71,8 @@ class SwappedWeight:
     def __call__(self) -> Tensor:
         unit = self._call.unit
         if (held := unit.unsharded.for_backward) and held.call is self._call:
-            return unit.platform.memory.view_at(held.weights[self._index], self._location)
-        return unit.platform.autograd.untraced(self._restore)
+            return memory.view_at(held.weights[self._index], self._location)
+        return autograd.untraced(self._restore)
 
     def _restore(self) -> Tensor:
         call, weights = self._call, self._call.weights
@@ -81,7 +80,7 @@ class SwappedWeight:
             if backward := current_backward():
                 backward.advance(self._trace, call.closed_at)
             weights = backward.hold(call.unit).weights if backward else call.unit.unsharded.wait_for_unshard()
-        return call.unit.platform.memory.view_at(weights[self._index], self._location)
+        return memory.view_at(weights[self._index], self._location)
 
 
 def _running_backward() -> Backward:

@@ -10,8 +10,7 @@ from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import gather_whole, padded_part
 from hyper_parallel.fsdp.policies import FSDPOptions
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, guards, memory, modules, ops
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
 _ATTRIBUTE = "_hyper_parallel_sharded"
@@ -21,14 +20,12 @@ class FSDPParam:
     """`shard` is the native leaf. `shape` is what the module computes with: all that tensor parallel left here."""
 
     def __init__(self, original: Tensor, name: str, options: FSDPOptions, mesh: DeviceMesh, may_cast: bool) -> None:
-        platform = get_platform()
-        memory = platform.memory
         self.name, self.options, self.may_cast = name, options, may_cast
         self.shape, self.dtype = tuple(original.shape), memory.dtype_name(original)
         rows = (self.shape or (1,))[0]
         # Equal on all ranks and never empty: collectives need the one, and MindSpore's optimizers the other.
         self.shard_shape = (max(1, -(-rows // mesh.shape[-1])), *self.shape[1:])
-        self._hooks = platform.guards.take_gradient_hooks(original)
+        self._hooks = guards.take_gradient_hooks(original)
         doing = f"sharding '{name}' of shape {self.shape}"
         self.layout = _cut_by(mesh, layout_of(original) or Layout(self.shape))
         self.shard = shard_parameter(
@@ -39,7 +36,7 @@ class FSDPParam:
         self.delivered: Tensor | None = None  # what the engine has handed to autograd, until the leaf gets it
         self.trusts_next_gradient = False
         self.is_watched = False
-        if platform.autograd.requires_grad(self.shard):
+        if autograd.requires_grad(self.shard):
             self.watch()
 
     def __deepcopy__(self, memo: object) -> FSDPParam:
@@ -48,7 +45,7 @@ class FSDPParam:
     def watch(self) -> None:
         """Check the gradients that reach the shard. A frozen one takes no hook, so this waits until it is trained."""
         if not self.is_watched:
-            get_platform().guards.watch_gradient(self.shard, self._check_gradient)
+            guards.watch_gradient(self.shard, self._check_gradient)
             self.is_watched = True
 
     def hooked(self, grad: Tensor) -> Tensor:
@@ -77,8 +74,6 @@ class FSDPParam:
     def _is_explained(self, grad: Tensor, delivered: Tensor | None) -> bool:
         if self.options.allows_shard_gradients or self.trusts_next_gradient:
             return True
-        platform = get_platform()
-        memory, ops = platform.memory, platform.ops
         if delivered is None:
             return not float(ops.norm([grad], 1))
         if memory.storage_key(grad) == memory.storage_key(delivered):
@@ -96,7 +91,7 @@ class FSDPParams:
     """The shards of one unit, and the gradients that it holds back from them. It is their `ParamOwner`."""
 
     def __init__(self, options: FSDPOptions) -> None:
-        self.platform, self.options, self.device = get_platform(), options, options.shard_device
+        self.options, self.device = options, options.shard_device
         self.parameters: list[FSDPParam] = []
         self.shards: list[Tensor] = []
         self.compute_dtypes: list[str] = []
@@ -130,10 +125,10 @@ class FSDPParams:
     def stop_acting_full(self) -> None:
         self.acts_full = False
         for shard in self.shards:
-            self.platform.guards.act_whole(shard, False)
+            guards.act_whole(shard, False)
 
     def trainable(self) -> list[FSDPParam]:
-        requires_grad = self.platform.autograd.requires_grad
+        requires_grad = autograd.requires_grad
         return [parameter for parameter in self.parameters if requires_grad(parameter.shard)]
 
     def add(self, parameter: FSDPParam) -> None:
@@ -143,7 +138,6 @@ class FSDPParams:
 
     def settle(self) -> None:
         """Move fresh shards to where they will stay. All ranks call it together."""
-        memory, modules = self.platform.memory, self.platform.modules
         if not self.shards or any(memory.device_of(shard) == "meta" for shard in self.shards):
             return
         self._describe()
@@ -172,7 +166,7 @@ class FSDPParams:
 
     def inspect(self) -> bool:
         """Notice what the user has done to the shards. True if they all still lie in the pages that ranks share."""
-        keys = list(map(self.platform.memory.storage_key, self.shards))
+        keys = list(map(memory.storage_key, self.shards))
         if keys != self._keys or not all(keys):
             for parameter in self.parameters:
                 self._check(parameter)
@@ -182,11 +176,11 @@ class FSDPParams:
 
     def stamp(self) -> list[int]:
         """Changes when the framework sees a shard change."""
-        return [*self.platform.memory.versions(self.shards), self._writes]
+        return [*memory.versions(self.shards), self._writes]
 
     def _describe(self) -> None:
         for parameter in self.parameters:
-            parameter.dtype = self.platform.memory.dtype_name(parameter.shard)
+            parameter.dtype = memory.dtype_name(parameter.shard)
         self.compute_dtypes = [
             self.options.param_dtype if self.options.param_dtype and p.may_cast and p.dtype in FLOAT_DTYPES else p.dtype
             for p in self.parameters
@@ -195,7 +189,6 @@ class FSDPParams:
         self.converts = casts or self.options.shard_device != self.options.device
 
     def _check(self, parameter: FSDPParam) -> None:
-        memory = self.platform.memory
         name, device = f"'{parameter.name}' of {self.options.label}", memory.device_of(parameter.shard)
         if device == "meta":
             raise RuntimeError(f"{name} is still on meta. Call hyper_parallel.materialize(model) after fully_shard.")

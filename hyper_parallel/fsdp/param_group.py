@@ -8,8 +8,7 @@ from typing import NoReturn, Protocol
 from hyper_parallel.fsdp.param import FSDPParam, FSDPParams
 from hyper_parallel.fsdp.policies import FSDPOptions
 from hyper_parallel.fsdp.unsharded import Unsharded
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor
 
 _GROUP = "_hyper_parallel_param_group"
 
@@ -24,7 +23,7 @@ class GatheredScope(Protocol):
 
 class FSDPParamGroup:
     def __init__(self, modules: Sequence[Module], options: FSDPOptions) -> None:
-        self.platform, self.modules, self.options = get_platform(), modules, options
+        self.modules, self.options = modules, options
         self.params = FSDPParams(options)
         self.unsharded = Unsharded(self.params)
         self.parameters = self.params.parameters

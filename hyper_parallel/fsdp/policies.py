@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
@@ -67,7 +67,7 @@ class FSDPOptions:
 def _float_dtype(policy: MixedPrecisionPolicy, field: str) -> str | None:
     """The name of one of a policy's dtypes."""
     dtype = getattr(policy, field)
-    name = None if dtype is None else get_platform().memory.dtype_name(dtype)
+    name = None if dtype is None else memory.dtype_name(dtype)
     if name is not None and name not in FLOAT_DTYPES:
         raise ValueError(f"MixedPrecisionPolicy.{field} must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
     return name

@@ -12,7 +12,7 @@ from hyper_parallel.fsdp.backward import current_backward
 from hyper_parallel.fsdp.forward import Forward
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, group_of
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
@@ -30,7 +30,7 @@ class FSDPState:
     def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
         if self.is_running:  # the call has led to forward
             return call(*args, **kwargs)
-        untraced = self.unit.platform.autograd.untraced
+        untraced = autograd.untraced
         frame = untraced(_Frame, self, args, kwargs)
         try:
             output = call(*frame.args, **frame.kwargs)
@@ -66,7 +66,6 @@ class _Frame:
                 self._calls.append(_stack.lingering.pop(unit))
             for needed in (*unit.tied_groups, unit):
                 self.open(needed)
-            autograd = unit.platform.autograd
             # Our hook would hide one that is already active: an outer frame's, or that of a recompute.
             if any(call.regathers for call in self._calls) and not autograd.is_swapping():
                 self._hook = autograd.swap_saved(self.forward.swap)
@@ -111,13 +110,12 @@ class _Frame:
             self.forward.end()
 
     def _inputs_need_gradients(self) -> bool:
-        return any(map(self._state.unit.platform.autograd.requires_grad, tree_leaves((self.args, self.kwargs))))
+        return any(map(autograd.requires_grad, tree_leaves((self.args, self.kwargs))))
 
 
 def look_up(parameter: FSDPParam) -> Tensor:
     """What `module.weight` gives while its unit is closed: the whole weight if we can gather it, else the shard."""
     unit = group_of(parameter)
-    autograd = unit.platform.autograd
     if not (_stack.frames or unit.unsharded.for_user or unit.unsharded.is_open or autograd.backward_id() is not None):
         autograd.untraced(_refuse_lone_call, parameter)
         return parameter.shard
@@ -128,7 +126,7 @@ def look_up(parameter: FSDPParam) -> Tensor:
 def _refuse_lone_call(parameter: FSDPParam) -> None:
     """A part of a unit, called alone, would compute with shards. A hook on each part would slow every forward."""
     unit, frame = group_of(parameter), inspect.currentframe()
-    names = ("forward", unit.platform.modules.forward_name)
+    names = ("forward", modules.forward_name)
     for _ in range(_CALLERS):
         if frame is None:
             return
@@ -153,7 +151,7 @@ def _whole_weight(parameter: FSDPParam) -> Tensor:
     if unit.unsharded.is_open:
         return next(cast(Tensor, attributes[name]) for attributes, name, at in unit.unsharded.sites if at == index)
     backward = current_backward()
-    if not unit.platform.autograd.is_recording():
+    if not autograd.is_recording():
         if held := unit.unsharded.for_user:
             return held.weights()[index]
         return (backward.hold(unit).weights if backward else unit.params.shards)[index]
@@ -171,5 +169,4 @@ def _whole_weight(parameter: FSDPParam) -> Tensor:
 def _cast(unit: FSDPParamGroup, value: V, dtype: str | None) -> V:
     if dtype is None:
         return value
-    memory, ops = unit.platform.memory, unit.platform.ops
     return tree_map(lambda t: ops.cast(t, dtype) if memory.dtype_name(t) in FLOAT_DTYPES else t, value)

@@ -22,7 +22,7 @@ from functools import partial
 from typing import TypeAlias
 
 from hyper_parallel.fsdp.param import FSDPParams
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 
 Arrival: TypeAlias = Callable[[], list[Tensor]]
 
@@ -61,7 +61,7 @@ class UserHold:
 
     def expect_update(self) -> None:
         """Gradients have been handed out, and many updates leave no trace in a version counter."""
-        self._snapshots = self._snapshots or list(map(self._params.platform.memory.copy, self._params.shards))
+        self._snapshots = self._snapshots or list(map(memory.copy, self._params.shards))
 
     def weights(self) -> list[Tensor]:
         """Gathers again if the shards have changed."""
@@ -74,7 +74,6 @@ class UserHold:
 
     def _differs_from_snapshots(self) -> bool:
         params = self._params
-        memory, ops = params.platform.memory, params.platform.ops
         changes = [
             ops.cast(memory.alias(shard), "float32") - ops.cast(snapshot, "float32")
             for shard, snapshot in zip(params.shards, self._snapshots)
@@ -145,7 +144,6 @@ class Unsharded:
 def all_gather_shards(params: FSDPParams) -> Arrival:
     pieces, options = params.shards, params.options
     if params.converts:
-        memory, ops = params.platform.memory, params.platform.ops
         move = memory.alias if params.device == options.device else partial(memory.copy, device=options.device)
         pieces = [ops.cast(move(shard), dtype) for shard, dtype in zip(pieces, params.compute_dtypes)]
     return options.shard_group.all_gather(

@@ -12,8 +12,7 @@ import numpy as np
 
 from hyper_parallel.models.llama import Attention, Llama
 from hyper_parallel.nn import AttentionCore, AttentionMask
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.transport.arrays import Array
 
@@ -61,11 +60,9 @@ def generate(model: Any, prompt: Sequence[int], sampling: Sampling, context: int
 
 
 def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple[Array, Any]:
-    platform = get_platform()
-    memory = platform.memory
-    device = memory.device_of(next(named_parameters(platform.modules, model))[1])
+    device = memory.device_of(next(named_parameters(modules, model))[1])
     ids = memory.from_numpy(np.array([tokens], np.int64), device)
-    with platform.autograd.no_grad():
+    with autograd.no_grad():
         if isinstance(model, Llama):
             logits = model(ids, memory.from_numpy(np.arange(start, start + len(tokens)), device))
         else:  # a transformers model
@@ -84,7 +81,6 @@ class _RememberingCore(AttentionCore):
         self._past: dict[str, Tensor] = {}
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        ops = get_platform().ops
         if self._past:
             key, value = ops.cat([self._past["key"], key], 2), ops.cat([self._past["value"], value], 2)
             if mask and mask.window and key.shape[2] > mask.window:
@@ -96,7 +92,7 @@ class _RememberingCore(AttentionCore):
 
 @contextlib.contextmanager
 def _remembering(model: Any) -> Iterator[None]:
-    cores = [(m, m.core) for _, m in named_modules(get_platform().modules, model) if isinstance(m, Attention)]
+    cores = [(m, m.core) for _, m in named_modules(modules, model) if isinstance(m, Attention)]
     for attention, _ in cores:
         attention.core = _RememberingCore()
     try:

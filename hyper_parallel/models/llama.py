@@ -13,8 +13,8 @@ import numpy as np
 from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.rope import rope_frequencies
 from hyper_parallel.nn import AttentionCore, AttentionMask, Dropout, Embedding, Init, Layer, LayerList, Linear, RMSNorm
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import DTypeLike, Tensor
+from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform.api import DTypeLike
 
 
 class Attention(Layer):
@@ -32,11 +32,10 @@ class Attention(Layer):
         self.o_proj = Linear(queries * self.head_dim, size, config.o_bias, init=init / "o_proj")
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        ops = get_platform().ops
         query, key, value = (self._heads(project(hidden)) for project in (self.q_proj, self.k_proj, self.v_proj))
         if self.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
-        dtype = get_platform().memory.dtype_name(value)
+        dtype = memory.dtype_name(value)
         cos, sin = ops.cast(cos, dtype), ops.cast(sin, dtype)
         mixed = self.core(ops.rotary(query, cos, sin), ops.rotary(key, cos, sin), value, mask)
         batch, heads, length, width = mixed.shape
@@ -45,9 +44,7 @@ class Attention(Layer):
 
     def _heads(self, projected: Tensor) -> Tensor:
         batch, length, width = projected.shape
-        return get_platform().ops.transpose(
-            projected.reshape((batch, length, width // self.head_dim, self.head_dim)), 1, 2
-        )
+        return ops.transpose(projected.reshape((batch, length, width // self.head_dim, self.head_dim)), 1, 2)
 
 
 class FeedForward(Layer):
@@ -58,7 +55,7 @@ class FeedForward(Layer):
         self.down_proj = Linear(inner_size, size, bias, init=init / "down_proj")
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(get_platform().ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+        output: Tensor = self.down_proj(ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
         return output
 
 
@@ -130,7 +127,6 @@ class Decoder(Layer):
         return hidden
 
     def _rotation(self, inputs: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
-        ops, memory = get_platform().ops, get_platform().memory
         device = memory.device_of(inputs)
         if position_ids is None:
             position_ids = memory.from_numpy(np.arange(inputs.shape[1], dtype=np.float32), device)
@@ -163,7 +159,7 @@ class Llama(Layer):
             raise ValueError(
                 f"The model has layers 0 to {config.num_hidden_layers - 1}, so it lacks some of {numbers}."
             )
-        init = Init(seed, "", config.initializer_range, get_platform().memory.dtype_name(dtype))
+        init = Init(seed, "", config.initializer_range, memory.dtype_name(dtype))
         built = {number: self.build_layer(init / "model" / "layers" / number) for number in numbers}
         self.model = Decoder(config, init / "model", built, first, last)
         if last:

@@ -10,8 +10,7 @@ from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 from hyper_parallel.expert_parallel import ExpertParallel, ExpertTensorParallel, MixtureOfExperts, RouterContextParallel
 from hyper_parallel.models.llama import FeedForward, Llama
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, modules
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel import (
     ColwiseParallel,
@@ -39,7 +38,7 @@ def tensor_parallel_plan(
     plan: dict[str, ParallelStyle] = {}
     if hasattr(decoder, "embed_tokens"):
         plan["model.embed_tokens"] = RowwiseParallel(output_layouts=between)
-    for number, layer in get_platform().modules.children(decoder.layers):
+    for number, layer in modules.children(decoder.layers):
         styles: dict[str, ParallelStyle] = {
             "self_attn.q_proj": ColwiseParallel(input_layouts=between, heads=heads),
             "self_attn.[kv]_proj": ColwiseParallel(input_layouts=between, heads=heads, kv_heads=kv_heads),
@@ -92,8 +91,7 @@ def _feed_forward_plan(name: str, between: Placement) -> dict[str, ParallelStyle
 
 
 def _mixtures(model: Llama) -> list[str]:
-    modules = named_modules(get_platform().modules, model)
-    return [name for name, module in modules if isinstance(module, MixtureOfExperts)]
+    return [name for name, module in named_modules(modules, model) if isinstance(module, MixtureOfExperts)]
 
 
 class _OnWholeSequence(ParallelStyle):
@@ -123,7 +121,7 @@ class _GlobalPositions(ParallelStyle):
         **kwargs: Any,
     ) -> Any:
         if position_ids is None and inputs.ndim > 1:
-            memory, group = get_platform().memory, mesh.get_group()
+            group = mesh.get_group()
             held = Arrangement.found(group, inputs.shape, 1, self._balanced, "the model's input")
             position_ids = memory.from_numpy(held.positions(group.index), memory.device_of(inputs))
         return call(inputs, position_ids, *args, **kwargs)

@@ -12,7 +12,7 @@ from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
 from hyper_parallel.models.moe import MoE
 from hyper_parallel.models.spec import ModelSpec, Part
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module
 from hyper_parallel.tensor_parallel.parallelize import Plan
 
 

@@ -6,7 +6,7 @@ from hyper_parallel.expert_parallel import MixtureOfExperts, RouterOptions
 from hyper_parallel.models.config import MoEConfig
 from hyper_parallel.models.llama import DecoderLayer, FeedForward, Llama
 from hyper_parallel.nn import AttentionMask, Init, Layer
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor
 
 
 class MoEDecoderLayer(DecoderLayer):

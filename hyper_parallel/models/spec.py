@@ -12,8 +12,7 @@ from hyper_parallel.core.wrap import forward_name
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.expert_parallel.balancing import router_loss
 from hyper_parallel.models.config import LlamaConfig, ModelConfig, MoEConfig
-from hyper_parallel.platform import NAMES
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import NAMES, Module, Tensor
 from hyper_parallel.recompute.wrap import blocks_of
 from hyper_parallel.tensor_parallel.parallelize import Plan
 from hyper_parallel.transport.wire import Json

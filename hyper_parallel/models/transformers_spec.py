@@ -11,8 +11,7 @@ from hyper_parallel.models.config import ModelConfig, MoEConfig
 from hyper_parallel.models.huggingface.export import config_of, transformers_config
 from hyper_parallel.models.huggingface.source import Source, hf_library
 from hyper_parallel.models.spec import ModelSpec, Part
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, modules
 from hyper_parallel.transport.wire import Json
 
 
@@ -23,7 +22,7 @@ class TransformersSpec(ModelSpec):
         return new_transformers_model(config)
 
     def blocks(self, model: Module) -> Iterator[Module]:
-        for _, child in get_platform().modules.children(model):
+        for _, child in modules.children(model):
             if type(child).__name__ == "ModuleList":
                 yield from (block for block in cast(list[Module], child) if type(block).__name__ != "ModuleList")
             else:

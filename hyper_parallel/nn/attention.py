@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hyper_parallel.nn.layer import Layer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +27,12 @@ class AttentionMask:
 
     def dense(self, length: int, device: str) -> Tensor | None:
         """All rules but `causal`, as a boolean tensor that is True where a query may look. None if there are none."""
-        platform, rules = get_platform(), []
+        rules = []
         if self.window is not None and self.window < length:
             reach = np.tri(length, k=self.window - 1, dtype=bool)
-            rules.append(platform.memory.from_numpy((reach & reach.T)[None, None], device))
+            rules.append(memory.from_numpy((reach & reach.T)[None, None], device))
         if (ids := self.document_ids) is not None:
-            rules.append(platform.ops.equal(ids.reshape((-1, 1, length, 1)), ids.reshape((-1, 1, 1, length))))
+            rules.append(ops.equal(ids.reshape((-1, 1, length, 1)), ids.reshape((-1, 1, 1, length))))
         if self.padding is not None:
             rules.append(~self.padding.reshape((-1, 1, 1, length)))
         return functools.reduce(operator.and_, rules) if rules else None
@@ -43,6 +42,6 @@ class AttentionCore(Layer):
     """Attention on [batch, heads, seq, head_dim], with as many key heads or fewer. It is causal by default."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        platform, mask = get_platform(), mask or AttentionMask()
-        dense = mask.dense(key.shape[2], platform.memory.device_of(query))
-        return platform.ops.attention(query, key, value, dense, mask.causal)
+        mask = mask or AttentionMask()
+        dense = mask.dense(key.shape[2], memory.device_of(query))
+        return ops.attention(query, key, value, dense, mask.causal)

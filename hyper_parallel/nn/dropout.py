@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hyper_parallel.nn.layer import Init, Layer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.transport.arrays import Array
 
 _RANGE = 1 << 24  # of a key; the product of two is exact in any kernel, even one that goes through float64
@@ -39,7 +38,6 @@ class Dropout(Layer):
                 f"Dropout '{self.init.name}' needs one key a token, but got keys of shape {tuple(keys.shape)} for an "
                 f"input of shape {tuple(input.shape)}. Cut the keys as the tokens were cut."
             )
-        ops, memory = get_platform().ops, get_platform().memory
         salts = self.init.generator().integers(1, _PRIME, (2, input.shape[-1]))
         factor, offset = (memory.from_numpy(salt, memory.device_of(input)) for salt in salts)
         mixed = (keys.reshape((*keys.shape, 1)) * factor + offset) % _PRIME

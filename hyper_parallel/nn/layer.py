@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from typing_extensions import Self
 
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape, modules
 from hyper_parallel.platform.common.walk import join_names
 from hyper_parallel.transport.arrays import Array
 
@@ -52,7 +51,7 @@ class Layer:
     """Subclass it, call `super().__init__()` and define `forward`. An instance is also an `nn.Module` or a `Cell`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        base: Any = get_platform().modules.base
+        base: Any = modules.base
         plain: type = cls
         layer: Self = base.__new__(cls if issubclass(cls, base) else _native_class(plain))
         return layer
@@ -94,12 +93,11 @@ class LayerList(Layer):
         setattr(self, str(list(self._by_number())[index] if index < 0 else index), layer)
 
     def _by_number(self) -> dict[int, Any]:
-        return dict(sorted((int(name), child) for name, child in get_platform().modules.children(self)))
+        return dict(sorted((int(name), child) for name, child in modules.children(self)))
 
 
 @functools.cache
 def _native_class(plain: type) -> type:
-    modules = get_platform().modules
     members = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "_plain_class": plain}
     if modules.forward_name != "forward":
         members[modules.forward_name] = _call_forward

@@ -9,8 +9,7 @@ import numpy as np
 
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.nn.layer import Init, Layer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, memory, modules, ops
 from hyper_parallel.transport.arrays import Array
 
 
@@ -26,7 +25,7 @@ class WeightedLayer(Layer):
         """Normally distributed, unless it is filled with one value."""
         draw = partial((self.init / name).normal, shape) if fill is None else partial(np.full, shape, fill, np.float32)
         self._draws[name] = draw
-        parameter, initialized = get_platform().modules.lazy_parameter(shape, self.init.dtype, draw)
+        parameter, initialized = modules.lazy_parameter(shape, self.init.dtype, draw)
         setattr(self, name, parameter)
         if not initialized:
             self._reset(name)
@@ -36,14 +35,13 @@ class WeightedLayer(Layer):
             self._reset(name)
 
     def _reset(self, name: str) -> None:
-        platform = get_platform()
-        parameter = platform.modules.parameter_table(self)[name]
-        if parameter is None or platform.memory.device_of(parameter) == "meta":
+        parameter = modules.parameter_table(self)[name]
+        if parameter is None or memory.device_of(parameter) == "meta":
             return
         values, layout = self._draws[name](), layout_of(parameter)
         part = values if layout is None else values[layout.box]
         if part.size:
-            platform.memory.write(parameter, platform.memory.host_tensor(np.ascontiguousarray(part)))
+            memory.write(parameter, memory.host_tensor(np.ascontiguousarray(part)))
 
 
 class Linear(WeightedLayer):
@@ -60,7 +58,7 @@ class Linear(WeightedLayer):
             self.bias = None
 
     def forward(self, input: Tensor) -> Tensor:
-        return get_platform().ops.linear(input, self.weight, self.bias)
+        return ops.linear(input, self.weight, self.bias)
 
 
 class Embedding(WeightedLayer):
@@ -72,7 +70,7 @@ class Embedding(WeightedLayer):
         self.add_parameter("weight", (num_embeddings, embedding_dim))
 
     def forward(self, input: Tensor) -> Tensor:
-        return get_platform().ops.embedding(input, self.weight)
+        return ops.embedding(input, self.weight)
 
 
 class RMSNorm(WeightedLayer):
@@ -84,4 +82,4 @@ class RMSNorm(WeightedLayer):
         self.add_parameter("weight", (size,), fill=1)
 
     def forward(self, input: Tensor) -> Tensor:
-        return get_platform().ops.rms_norm(input, self.weight, self.eps)
+        return ops.rms_norm(input, self.weight, self.eps)

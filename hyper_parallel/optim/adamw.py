@@ -8,8 +8,7 @@ from typing import Any
 
 from hyper_parallel.core.grads import clear_gradient, stored_gradients
 from hyper_parallel.core.optimizer import Optimizer
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, get_platform, memory, ops
 from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.api.training_state import (
     ADAM_KEYS,
@@ -38,7 +37,7 @@ class AdamW(Optimizer):
         self.defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         self.param_groups: list[dict[str, Any]] = []
         self.state: dict[int, dict[str, Any]] = {}  # by id(parameter): "step", "exp_avg" and "exp_avg_sq"
-        given: list[Any] = [parameters] if get_platform().memory.is_tensor(parameters) else list(parameters)
+        given: list[Any] = [parameters] if memory.is_tensor(parameters) else list(parameters)
         if not given:
             raise ValueError("AdamW got no parameters. Pass the model's, and not an iterator that is used up.")
         for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
@@ -50,7 +49,7 @@ class AdamW(Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        is_tensor = get_platform().memory.is_tensor
+        is_tensor = memory.is_tensor
         added = [group["params"]] if is_tensor(group["params"]) else list(group["params"])
         if strays := [type(parameter).__name__ for parameter in added if not is_tensor(parameter)]:
             raise TypeError(f"AdamW takes {get_platform().name} parameters, but got a {strays[0]}.")
@@ -63,19 +62,18 @@ class AdamW(Optimizer):
 
     def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
         """Update from `grads` if given, else from each parameter's `main_grad`, else from its `grad`."""
-        platform = get_platform()
         pending = iter(self._gradients(grads))
         for group in self.param_groups:
             batches: dict[tuple[int, str], list[tuple[Tensor, Tensor, dict[str, Any]]]] = {}
             for parameter, grad in zip(group["params"], pending):
                 if grad is not None:
                     state = self.state.get(id(parameter)) or self._new_state(parameter)
-                    key = int(state["step"]) + 1, platform.memory.device_of(parameter)
+                    key = int(state["step"]) + 1, memory.device_of(parameter)
                     batches.setdefault(key, []).append((parameter, grad, state))
             for (number, _), batch in batches.items():
                 parameters, gradients, states = zip(*batch)
                 moments = [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states]
-                platform.ops.adamw(parameters, gradients, *moments, _settings(group, number))
+                ops.adamw(parameters, gradients, *moments, _settings(group, number))
                 for state in states:
                     state["step"] = number
 
@@ -88,7 +86,7 @@ class AdamW(Optimizer):
 
     def _gradients(self, grads: Sequence[Tensor | None] | None) -> list[Tensor | None]:
         """Checked before anything changes: the kernels trust the shapes."""
-        platform, parameters = get_platform(), self.parameters
+        parameters = self.parameters
         if grads is None:
             grads = stored_gradients(parameters, "Pass those that value_and_grad returned: optimizer.step(grads).")
         if len(grads) != len(parameters):
@@ -99,9 +97,9 @@ class AdamW(Optimizer):
         for index, (parameter, grad) in enumerate(zip(parameters, grads)):
             if grad is None:
                 continue
-            if platform.memory.device_of(parameter) == "meta":
+            if memory.device_of(parameter) == "meta":
                 raise ValueError(f"Parameter {index} has no memory yet. Call materialize(model) first.")
-            state, shape = self.state.get(id(parameter)), platform.memory.alias(parameter).shape
+            state, shape = self.state.get(id(parameter)), memory.alias(parameter).shape
             others = {"gradient": grad, **{key: state[key] for key in ("exp_avg", "exp_avg_sq") if state}}
             for name, other in others.items():
                 if other.shape != shape:
@@ -112,7 +110,6 @@ class AdamW(Optimizer):
         return list(grads)
 
     def _new_state(self, parameter: Tensor) -> dict[str, Any]:
-        memory = get_platform().memory
         dtype = "float64" if memory.dtype_name(parameter) == "float64" else "float32"
         shape = tuple(memory.alias(parameter).shape)
         first, second = (memory.zeros(shape, dtype, memory.device_of(parameter)) for _ in range(2))
@@ -134,11 +131,11 @@ class _Access:
     kind = "adam"
 
     def __init__(self, optimizer: AdamW) -> None:
-        self._optimizer, self._memory = optimizer, get_platform().memory
+        self._optimizer = optimizer
 
     def groups(self) -> list[tuple[list[Tensor], GroupInfo]]:
         return [
-            (list(group["params"]), GroupInfo(numeric_options(group, self._memory.is_tensor), ADAM_KEYS))
+            (list(group["params"]), GroupInfo(numeric_options(group, memory.is_tensor), ADAM_KEYS))
             for group in self._optimizer.param_groups
         ]
 
@@ -151,7 +148,7 @@ class _Access:
         return ParameterState(state, scalars)
 
     def state_dtype(self, parameter: Tensor) -> str | None:
-        return "float64" if self._memory.dtype_name(parameter) == "float64" else "float32"
+        return "float64" if memory.dtype_name(parameter) == "float64" else "float32"
 
     def restore(self, states: list[tuple[Tensor, ParameterState[Tensor]]]) -> None:
         for parameter, state in states:

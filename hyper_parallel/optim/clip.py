@@ -8,8 +8,7 @@ from typing import TypeVar, cast
 
 from hyper_parallel.core.grads import Gradients, Grads, Parameters
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, ops
 
 L = TypeVar("L", bound=Tensor)
 
@@ -36,7 +35,7 @@ def clip_grad_norm_(
     if error_if_nonfinite and not math.isfinite(float(norm)):
         raise RuntimeError(f"The norm of the gradients is {float(norm)}, so they cannot be clipped.")
     if max_norm != math.inf:
-        gradients.scale(get_platform().ops.clamp_max((norm + 1e-6) ** -1.0 * float(max_norm), 1.0))
+        gradients.scale(ops.clamp_max((norm + 1e-6) ** -1.0 * float(max_norm), 1.0))
     return norm
 
 
@@ -66,7 +65,7 @@ class LossScaler:
         return self._scale
 
     def scale(self, loss: L) -> L:
-        return cast(L, get_platform().ops.cast(loss, "float32") * self._scale)
+        return cast(L, ops.cast(loss, "float32") * self._scale)
 
     def unscale_(self, parameters: Parameters, *, grads: Grads = None, pp_mesh: DeviceMesh | None = None) -> bool:
         """Undo the scale in place, adapt it, and say whether all ranks' gradients are finite. Call it once a step."""

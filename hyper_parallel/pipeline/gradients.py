@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from hyper_parallel.core.grads import accumulate, hold_gradient
 from hyper_parallel.core.params import HeldWeights, HoldsWeights
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform import Module, Tensor, memory, modules
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
 
 def hold_sharded_weights(stages: Sequence[PipelineStage], cleanup: ExitStack) -> list[HeldWeights]:
     """Gather the stages' sharded weights, until `cleanup` closes."""
-    holders = {id(module): module for stage in stages for module in _holders(stage.platform, stage.submod)}
+    holders = {id(module): module for stage in stages for module in _holders(stage.submod)}
     held = []
     for module in holders.values():
         held.append(module.hold_weights())
@@ -23,27 +23,27 @@ def hold_sharded_weights(stages: Sequence[PipelineStage], cleanup: ExitStack) ->
     return held
 
 
-def _holders(platform: Platform, module: Module) -> Iterator[HoldsWeights]:
+def _holders(module: Module) -> Iterator[HoldsWeights]:
     # `isinstance` with a protocol takes longer than a small layer's forward.
     if hasattr(type(module), "hold_weights") and isinstance(module, HoldsWeights):
         yield module
     else:
-        for _, child in platform.modules.children(module):
-            yield from _holders(platform, child)
+        for _, child in modules.children(module):
+            yield from _holders(child)
 
 
 class GradientSums:
     """Gradients of 16-bit weights are summed in float32, except where the framework adds them to `.grad` itself."""
 
     def __init__(self, stages: Sequence[PipelineStage], parameters: list[list[Tensor]], held: list[HeldWeights]):
-        self._platform, self._held, self._parameters = stages[0].platform, held, parameters
+        self._held, self._parameters = held, parameters
         stand_ins = {id(shard): weight for group in held for shard, weight in zip(group.shards, group.weights)}
         self.leaves = {
             stage.stage_index: [stand_ins.get(id(parameter), parameter) for parameter in own]
             for stage, own in zip(stages, parameters)
         }
         self._sums: dict[int, Tensor | None] = {}
-        dtype_name = self._platform.memory.dtype_name
+        dtype_name = memory.dtype_name
         halves = {id(weight) for weight in stand_ins.values() if dtype_name(weight) in HALF_DTYPES}
         self._to_widen = {stage: [w for w in leaves if id(w) in halves] for stage, leaves in self.leaves.items()}
 
@@ -64,7 +64,6 @@ class GradientSums:
                 hold_gradient(parameter, grad)
 
     def _collect(self, leaves: Sequence[Tensor]) -> None:
-        modules = self._platform.modules
         for leaf in leaves:
             if (grad := modules.grad(leaf)) is not None:
                 accumulate(self._sums, {id(leaf): grad})

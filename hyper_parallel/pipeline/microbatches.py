@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_parallel.platform.api import Platform, Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.platform.common.tree import tree_map
 
 
@@ -14,7 +14,7 @@ class Microbatches(list[Any]):
     """An argument that is already cut: one value for each micro-batch, of any shapes."""
 
 
-def split(platform: Platform, value: Any, dim: int | None, count: int, name: str) -> Sequence[Any]:
+def split(value: Any, dim: int | None, count: int, name: str) -> Sequence[Any]:
     """`count` values. Tensors, also inside containers, are cut along `dim`; the rest is repeated."""
     if isinstance(value, Microbatches):
         if len(value) != count:
@@ -32,7 +32,7 @@ def split(platform: Platform, value: Any, dim: int | None, count: int, name: str
                 "a larger batch or fewer micro-batches."
             )
         run = even_run(tensor.shape[dim], count, index)
-        return platform.ops.narrow(tensor, dim, run.start, len(run))
+        return ops.narrow(tensor, dim, run.start, len(run))
 
     return [tree_map(functools.partial(piece, index), value) for index in range(count)]
 
@@ -51,18 +51,18 @@ def chunk_dim(spec: object) -> int | None:
     raise TypeError(f"A chunk spec is the dim to cut along, or None to pass the value whole, not {spec!r}.")
 
 
-def merge(platform: Platform, values: Sequence[Any]) -> Any:
+def merge(values: Sequence[Any]) -> Any:
     """Join the micro-batches' outputs along dim 0. What does not fit together stays as `Microbatches`."""
     first = values[0]
-    if all(platform.memory.is_tensor(value) for value in values):
+    if all(memory.is_tensor(value) for value in values):
         if len({(value.ndim, tuple(value.shape[1:])) for value in values}) == 1:
-            return platform.ops.cat([value if value.ndim else value.reshape((1,)) for value in values], 0)
+            return ops.cat([value if value.ndim else value.reshape((1,)) for value in values], 0)
     elif all(type(value) is type(first) for value in values):
         if first is None:
             return None
         if isinstance(first, dict) and all(value.keys() == first.keys() for value in values):
-            return {key: merge(platform, [value[key] for value in values]) for key in first}
+            return {key: merge([value[key] for value in values]) for key in first}
         if isinstance(first, (tuple, list)) and all(len(value) == len(first) for value in values):
-            joined = [merge(platform, column) for column in zip(*values)]
+            joined = [merge(column) for column in zip(*values)]
             return getattr(first, "_make", type(first))(joined)
     return Microbatches(values)

@@ -19,7 +19,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.pipeline.actions import Message
-from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, Tensor
+from hyper_parallel.platform import Group, Shape, Tensor, memory
+from hyper_parallel.platform.api import Incoming
 from hyper_parallel.transport.arrays import DTYPES
 
 HEADER_WORDS = 512  # a tensor takes two, and one for each dimension
@@ -55,8 +56,8 @@ class _Route:
 
 
 class P2PCommunicator:
-    def __init__(self, group: Group, memory: Memory, static_shapes: bool) -> None:
-        self._group, self._memory, self._static = group, memory, static_shapes
+    def __init__(self, group: Group, static_shapes: bool) -> None:
+        self._group, self._static = group, static_shapes
         self._routes: dict[tuple[int, int], _Route] = {}
         self._headers: dict[tuple[int, int], tuple[Specs, Tensor]] = {}
         self._sends: deque[Callable[[], object]] = deque()
@@ -76,13 +77,13 @@ class P2PCommunicator:
                 f"With static_shapes=True all micro-batches of a step must be alike, but {message} are {_shown(specs)} "
                 f"after {_shown(route.expected)}. Pad the batch, or leave static_shapes off."
             )
-        payload = [self._memory.contiguous(t) for t in tensors if t is not None and all(t.shape)]
+        payload = [memory.contiguous(t) for t in tensors if t is not None and all(t.shape)]
         if route.is_fixed:
             batches = [payload]
         elif _buffers(specs) == _buffers(route.expected):
             batches = [[self._header(message, specs), *payload]]
         else:
-            filler = [self._memory.zeros(*buffer, self._group.device_type) for buffer in _buffers(route.expected)]
+            filler = [memory.zeros(*buffer, self._group.device_type) for buffer in _buffers(route.expected)]
             batches = [[self._header(message, specs), *filler], payload]
         route.note(specs, self._static)
         if self._group.queues_messages:
@@ -118,7 +119,7 @@ class P2PCommunicator:
             return
         (message, peer, wait), self._unread = self._unread, None
         header, *tensors = wait()
-        route, specs = self._route(message), decode(self._memory.to_numpy(header).tolist())
+        route, specs = self._route(message), decode(memory.to_numpy(header).tolist())
         if _buffers(specs) == _buffers(route.expected):
             self._arrivals[message] = lambda: self._parcel(specs, tensors)
         else:
@@ -137,7 +138,7 @@ class P2PCommunicator:
         return self._group.exchange((), incoming, f"receiving {message}") if incoming else list
 
     def _parcel(self, specs: Specs, received: list[Tensor]) -> Parcel:
-        filled, zeros, device = iter(received), self._memory.zeros, self._group.device_type
+        filled, zeros, device = iter(received), memory.zeros, self._group.device_type
         return Parcel(
             specs, [s and (next(filled) if math.prod(s.shape) else zeros(s.shape, s.dtype, device)) for s in specs]
         )
@@ -148,7 +149,7 @@ class P2PCommunicator:
     def _header(self, message: Message, specs: Specs) -> Tensor:
         kept = self._headers.get(message[:2])
         if kept is None or kept[0] != specs:
-            header = self._memory.from_numpy(np.array(encode(specs), np.int64), self._group.device_type)
+            header = memory.from_numpy(np.array(encode(specs), np.int64), self._group.device_type)
             kept = self._headers[message[:2]] = specs, header
         return kept[1]
 

@@ -16,7 +16,7 @@ from hyper_parallel.pipeline.gradients import GradientSums
 from hyper_parallel.pipeline.p2p import P2PCommunicator, Parcel, Spec
 from hyper_parallel.pipeline.program import Instruction, Receive, Send
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform.api import Memory, Tensor
+from hyper_parallel.platform import Tensor, autograd, memory
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES
@@ -58,15 +58,15 @@ class Batch:
 class _Inlet:
     """Brings received tensors into the graph and catches their gradients. Unlike leaves, they can change in place."""
 
-    def __init__(self, memory: Memory, parcel: Parcel) -> None:
-        self._memory, self._count = memory, len(parcel.specs)
+    def __init__(self, parcel: Parcel) -> None:
+        self._count = len(parcel.specs)
         self.slots = [slot for slot, spec in enumerate(parcel.specs) if spec and spec.requires_grad]
         self._tensors = [cast(Tensor, parcel.tensors[slot]) for slot in self.slots]
         self._grads: Sequence[Tensor | None] = ()
 
     def forward(self, *anchor: Tensor) -> Sequence[Tensor]:
         tensors, self._tensors = self._tensors, []
-        return [self._memory.alias(tensor) for tensor in tensors]
+        return [memory.alias(tensor) for tensor in tensors]
 
     def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
         self._grads = grads
@@ -92,7 +92,7 @@ class Runner:
         keep_outputs: bool,
     ) -> None:
         """Without `sums` nothing is recorded."""
-        self._stages, self._platform = {stage.stage_index: stage for stage in stages}, stages[0].platform
+        self._stages = {stage.stage_index: stage for stage in stages}
         self._p2p, self._anchor, self._batch, self._loss_fn, self._sums = p2p, anchor, batch, loss_fn, sums
         self._keep_outputs = keep_outputs
         self._graphs: dict[tuple[int, int], tuple[_Inlet | None, Sequence[Tensor | None]]] = {}
@@ -128,7 +128,7 @@ class Runner:
     def _compute(self, action: Action) -> None:
         stage, microbatch = self._stages[action.stage], action.microbatch
         if action.kind == FORWARD:
-            with self._platform.autograd.record() if self._sums else self._platform.autograd.no_grad():
+            with autograd.record() if self._sums else autograd.no_grad():
                 self._forward(stage, microbatch)
         elif action.kind == WEIGHT_GRAD:
             assert self._sums
@@ -142,9 +142,9 @@ class Runner:
             args = self._batch.args[microbatch]
         else:
             parcel = self._p2p.take(Message(index - 1, index, microbatch))
-            inlet, received = _Inlet(self._platform.memory, parcel), list(parcel.tensors)
+            inlet, received = _Inlet(parcel), list(parcel.tensors)
             if inlet.slots:
-                for slot, tensor in zip(inlet.slots, self._platform.autograd.apply(inlet, [self._anchor])):
+                for slot, tensor in zip(inlet.slots, autograd.apply(inlet, [self._anchor])):
                     received[slot] = tensor
             args, auxiliary = received[:-1], received[-1]
         output = cast(Any, stage.submod)(*args, **self._batch.kwargs[microbatch])
@@ -161,19 +161,19 @@ class Runner:
 
     def _finish(self, output: Any, auxiliary: Tensor | None, microbatch: int) -> list[Tensor | None]:
         if self._keep_outputs:
-            self.outputs[microbatch] = tree_map(self._platform.memory.alias, output)
+            self.outputs[microbatch] = tree_map(memory.alias, output)
         if self._loss_fn is None:
             return []
         loss = self._scalar(self._loss_fn(output, self._batch.targets[microbatch]), "loss_fn")
         loss = loss if auxiliary is None else loss + auxiliary
-        self.losses[microbatch] = self._platform.memory.alias(loss)
+        self.losses[microbatch] = memory.alias(loss)
         # The mean over no tokens is NaN, and so is zero times its gradient. Such a backward starts behind the loss.
         # It is not left out: other ranks may wait for it in a collective.
         return [loss] if self._batch.weights[microbatch] else [*tree_leaves(output), auxiliary]
 
     def _backward(self, stage: PipelineStage, microbatch: int, whole: bool) -> None:
         assert self._sums
-        index, autograd = stage.stage_index, self._platform.autograd
+        index = stage.stage_index
         inlet, results = self._graphs.pop((index, microbatch))
         if stage.is_last:
             grads: Sequence[Tensor | None] = [
@@ -193,7 +193,7 @@ class Runner:
             self._p2p.hand_over(Message(index, index - 1, microbatch), self._parcel(inlet.take_gradients(), False))
 
     def _passed_on(self, output: Any, stage: PipelineStage) -> Sequence[Tensor | None]:
-        memory, device = self._platform.memory, stage.group.device_type
+        device = stage.group.device_type
         values = output if isinstance(output, (tuple, list)) else (output,)
         for value in values:
             if value is not None and not memory.is_tensor(value):
@@ -206,7 +206,6 @@ class Runner:
         return values
 
     def _parcel(self, tensors: Sequence[Tensor | None], recorded: bool) -> Parcel:
-        memory = self._platform.memory
         specs = [
             None if t is None else Spec(tuple(t.shape), memory.dtype_name(t), recorded and self._is_live(t))
             for t in tensors
@@ -215,21 +214,16 @@ class Runner:
 
     def _is_live(self, tensor: Tensor | None) -> bool:
         """Whether a gradient can flow back through it."""
-        return (
-            tensor is not None
-            and self._platform.autograd.requires_grad(tensor)
-            and self._platform.memory.dtype_name(tensor) in _DIFFERENTIABLE
-        )
+        return tensor is not None and autograd.requires_grad(tensor) and memory.dtype_name(tensor) in _DIFFERENTIABLE
 
     def _scalar(self, value: Any, source: str) -> Tensor:
-        if not self._platform.memory.is_tensor(value):
+        if not memory.is_tensor(value):
             raise TypeError(f"{source} must return a scalar tensor, not {type(value).__name__}.")
         if math.prod(value.shape) != 1:
             raise ValueError(f"{source} must return a scalar, not shape {tuple(value.shape)}. Take its mean or sum.")
         return value.reshape(()) if value.ndim else value
 
     def _seed(self, result: Tensor, weight: float) -> Tensor:
-        memory = self._platform.memory
         key = weight, memory.dtype_name(result), memory.device_of(result)
         if result.ndim:
             return memory.zeros(tuple(result.shape), *key[1:])

@@ -19,7 +19,7 @@ from hyper_parallel.pipeline.program import lower
 from hyper_parallel.pipeline.runner import Batch, PipelineError, Runner, stopping_all_ranks
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.pipeline.ties import TiedWeights
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves
 
 Stages = PipelineStage | Sequence[PipelineStage]
@@ -53,7 +53,7 @@ class PipelineSchedule:
         self.stages = _checked_stages(stages)
         self.plan = plan if isinstance(plan, PipelinePlan) else PipelinePlan(plan)
         self.n_microbatches, self.scale_grads = self.plan.n_microbatches, scale_grads
-        self._platform, self._group = self.stages[0].platform, self.stages[0].group
+        self._group = self.stages[0].group
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of an output and a target, not {type(loss_fn).__name__}.")
         self._loss_fn = loss_fn
@@ -67,9 +67,9 @@ class PipelineSchedule:
             f"a pipeline of {self.plan.num_stages} stages and {self.n_microbatches} micro-batches "
             f"(plan {zlib.crc32(str(self.plan).encode()):08x}{', static shapes' if static_shapes else ''})"
         )
-        memory, device = self._platform.memory, self._group.device_type
-        self._p2p = P2PCommunicator(self._group, memory, static_shapes)
-        self._anchor = self._platform.modules.new_parameter(memory.zeros((1,), "float32", device))
+        device = self._group.device_type
+        self._p2p = P2PCommunicator(self._group, static_shapes)
+        self._anchor = modules.new_parameter(memory.zeros((1,), "float32", device))
         self._weighted_losses: list[tuple[float, Tensor]] = []
         self._group.note(f"making {self._name}")
         self._ties = TiedWeights(self.stages)
@@ -110,8 +110,7 @@ class PipelineSchedule:
     @property
     def loss(self) -> Tensor | None:
         """The last call's objective, in float32, on the last stage's rank."""
-        memory = self._platform.memory
-        losses = [(weight, self._platform.ops.cast(loss, "float32")) for weight, loss in self._weighted_losses]
+        losses = [(weight, ops.cast(loss, "float32")) for weight, loss in self._weighted_losses]
         # A loss that does not count may be NaN.
         terms = [
             loss * weight if weight else memory.zeros((), "float32", memory.device_of(loss)) for weight, loss in losses
@@ -162,7 +161,7 @@ class PipelineSchedule:
         if losses is not None and self.stages[-1].is_last:
             losses[:] = [loss for _, loss in self._weighted_losses]
         outputs = [runner.outputs[i] for i in sorted(runner.outputs)]
-        return merge(self._platform, outputs) if outputs else None
+        return merge(outputs) if outputs else None
 
     def _uncut_hint(self, kwargs: dict[str, Any]) -> str:
         """torch cuts keyword arguments by default, so its users are likely to fail this way."""
@@ -175,15 +174,15 @@ class PipelineSchedule:
         return hint if whole and self.n_microbatches > 1 else ""
 
     def _cut(self, args: Sequence[Any], kwargs: dict[str, Any], target: Any, weights: Sequence[float] | None) -> Batch:
-        platform, count = self._platform, self.n_microbatches
+        count = self.n_microbatches
         args = args if self.stages[0].is_first else ()
         dims = [0] * len(args) if self._arg_dims is None or not args else self._arg_dims
         if len(dims) != len(args):
             raise ValueError(f"args_chunk_spec has {len(dims)} entries, but there are {len(args)} arguments.")
-        columns = [split(platform, arg, dim, count, f"Argument {i}") for i, (arg, dim) in enumerate(zip(args, dims))]
-        named = {key: split(platform, value, self._kwarg_dims.get(key), count, key) for key, value in kwargs.items()}
+        columns = [split(arg, dim, count, f"Argument {i}") for i, (arg, dim) in enumerate(zip(args, dims))]
+        named = {key: split(value, self._kwarg_dims.get(key), count, key) for key, value in kwargs.items()}
         target = target if self.stages[-1].is_last else None
-        targets = split(platform, target, 0, count, "The target")
+        targets = split(target, 0, count, "The target")
         return Batch(
             [[column[i] for column in columns] for i in range(count)],
             [{key: column[i] for key, column in named.items()} for i in range(count)],

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 
 from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import platform_for
-from hyper_parallel.platform.api import Group, Module, Tensor
+from hyper_parallel.platform import Group, Module, Tensor, autograd, memory, modules, platform_for
 from hyper_parallel.platform.common.comm import as_group
 from hyper_parallel.platform.common.walk import named_parameters
 
@@ -63,8 +62,7 @@ class PipelineStage:
 
     def parameters(self) -> list[Tensor]:
         """The trainable parameters, in the framework's own order."""
-        platform = self.platform
-        return [p for _, p in named_parameters(platform.modules, self.submod) if platform.autograd.requires_grad(p)]
+        return [p for _, p in named_parameters(modules, self.submod) if autograd.requires_grad(p)]
 
     def take_gradients(self) -> tuple[Tensor | None, ...]:
         """What the steps since the last call have added up, for each of `parameters()`. The sums start again.
@@ -80,7 +78,7 @@ class PipelineStage:
         """By label. They are looked up anew, since sharding may replace a parameter."""
         if not self.tied_weights:
             return {}
-        table = dict(named_parameters(self.platform.modules, self.submod, repeats=True))
+        table = dict(named_parameters(modules, self.submod, repeats=True))
         for name in self.tied_weights.values():
             if not isinstance(name, str) or name not in table:
                 raise ValueError(
@@ -96,7 +94,7 @@ class PipelineStage:
         if isinstance(group, DeviceMesh):
             group = group.get_group()
         if device is None:
-            found = [self.platform.memory.device_of(p) for _, p in named_parameters(self.platform.modules, self.submod)]
+            found = [memory.device_of(p) for _, p in named_parameters(modules, self.submod)]
             fallback = found[0] if found and found[0] != "meta" else self.platform.device.available()[0]
             device = getattr(group, "device_type", fallback)
         device_type = str(device).partition(":")[0].lower().replace("ascend", "npu")

@@ -13,7 +13,7 @@ from hyper_parallel.core.params import write_part
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory
 from hyper_parallel.platform.common.collectives import zeros_like
 
 MOST_TIES = 255  # on one rank
@@ -29,14 +29,14 @@ class _Tie(NamedTuple):
 class TiedWeights:
     def __init__(self, stages: Sequence[PipelineStage]) -> None:
         """All ranks of the pipeline make it together, also those with no tied weight."""
-        self._platform, group = stages[0].platform, stages[0].group
+        group = stages[0].group
         local = _local_copies(stages)
         table = np.zeros((MOST_TIES, 3), np.int64)
         for row, (label, (parameter, holders)) in zip(table, local.items()):
             row[:] = _digest(label), holders[0].stage_index, _digest(self._description(parameter))
-        piece = self._platform.memory.from_numpy(table, group.device_type)
+        piece = memory.from_numpy(table, group.device_type)
         (gathered,) = group.all_gather([piece], [(group.size, *table.shape)], "setting up a pipeline")()
-        tables = self._platform.memory.to_numpy(gathered)
+        tables = memory.to_numpy(gathered)
         self._ties: list[_Tie] = []
         self._are_equal = False
         for label, (parameter, holders) in sorted(local.items()):
@@ -59,7 +59,6 @@ class TiedWeights:
 
     def equalize(self) -> None:
         """Before the first step, and no earlier: the weights may not have had values."""
-        memory = self._platform.memory
         for label, _, parameter, mesh in () if self._are_equal else self._ties:
             own = memory.copy(parameter, mesh.device_type)
             (values,) = mesh.get_group().broadcast([own], 0, f"copying the tied weight {label!r}")()
@@ -76,10 +75,9 @@ class TiedWeights:
 
     def sum_gradients(self) -> None:
         """After sharded gradients were reduced, so that the copies get the same bits."""
-        memory = self._platform.memory
         for tie in self._ties:
             label, _, parameter, mesh = tie
-            if not self._platform.autograd.requires_grad(parameter):
+            if not autograd.requires_grad(parameter):
                 continue
             if not gradient_places(parameter):
                 store_gradient(parameter, zeros := zeros_like(parameter))
@@ -92,13 +90,13 @@ class TiedWeights:
     def _overwrite(self, tie: _Tie, grads: Sequence[Tensor], values: Tensor) -> None:
         with changing_gradients([tie.parameter]):
             for grad in grads:
-                self._platform.memory.write(grad, values)
+                memory.write(grad, values)
 
     def _description(self, parameter: Tensor) -> str:
-        layout, platform = _layout(parameter), self._platform
+        layout = _layout(parameter)
         return (
             f"shape {layout.shape}, the part {[(run.start, run.stop) for run in layout.box]}, dtype "
-            f"{platform.memory.dtype_name(parameter)} and requires_grad={platform.autograd.requires_grad(parameter)}"
+            f"{memory.dtype_name(parameter)} and requires_grad={autograd.requires_grad(parameter)}"
         )
 
 

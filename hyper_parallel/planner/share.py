@@ -12,7 +12,7 @@ from hyper_parallel.pipeline.generators import GENERATORS
 from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.pipeline.plan import most_in_flight
 from hyper_parallel.pipeline.simulator import Timeline, simulate
-from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform import Shape
 from hyper_parallel.tensor_parallel.layers import head_share
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.transport.arrays import DTYPES

@@ -17,11 +17,14 @@ from hyper_parallel.platform.api import (
     Group,
     Guards,
     Memory,
+    Module,
     Modules,
     Node,
     Ops,
     Platform,
     SavingNode,
+    Shape,
+    Tensor,
     TrainingState,
 )
 from hyper_parallel.transport.world import World
@@ -33,11 +36,14 @@ __all__ = [
     "Group",
     "Guards",
     "Memory",
+    "Module",
     "Modules",
     "Node",
     "Ops",
     "Platform",
     "SavingNode",
+    "Shape",
+    "Tensor",
     "TrainingState",
     "get_platform",
 ]
@@ -47,7 +53,28 @@ _VARIABLE = "HYPER_PARALLEL_PLATFORM"
 
 _platforms: dict[str, Platform] = {}
 _default: Platform | None = None
+_roles: dict[int, str] = {}
 _start_world: Callable[[], World]
+
+
+class _DefaultRole:
+    """A role of the default platform. On first use it takes that object's class and state, so a call costs no more."""
+
+    def __init__(self, role: str) -> None:
+        _roles[id(self)] = role
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):  # a tool that inspects a module must not load a framework
+            raise AttributeError(name)
+        role = getattr(get_platform(), _roles[id(self)])
+        self.__dict__, self.__class__ = vars(role), type(role)
+        return getattr(role, name)
+
+
+# Shared code imports these.
+ops, memory = cast(Ops, _DefaultRole("ops")), cast(Memory, _DefaultRole("memory"))
+autograd, modules = cast(Autograd, _DefaultRole("autograd")), cast(Modules, _DefaultRole("modules"))
+guards = cast(Guards, _DefaultRole("guards"))
 
 
 def get_platform(name: str | None = None) -> Platform:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.backend import changed_in_place
 from hyper_parallel.platform.common.tree import tree_leaves
@@ -48,13 +48,13 @@ class _Trigger:
 
     def __call__(self) -> None:
         frame, self.pinned = self.frame(), None
-        if frame is not None and frame.replayed_in != frame.platform.autograd.backward_id():
+        if frame is not None and frame.replayed_in != autograd.backward_id():
             frame.replay()
 
 
 class Frame:
-    def __init__(self, platform: Platform, block: Module, function: Callable[..., Any], selective: bool) -> None:
-        self.platform, self.block, self.function, self.selective = platform, block, function, selective
+    def __init__(self, block: Module, function: Callable[..., Any], selective: bool) -> None:
+        self.block, self.function, self.selective = block, function, selective
         self.name = type(block).__name__
         self.dropped: list[tuple[weakref.ref[_Dropped], Any]] = []
         self.memory: list[Any] = []
@@ -62,11 +62,10 @@ class Frame:
         self.replayed_in: int | None = -1
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], swap_inputs: bool, steady: dict[str, bool]) -> Any:
-        platform = self.platform
-        self.inputs = Inputs(platform, (args, kwargs), swap_inputs)
-        self.state = State(platform, self.block, steady)
-        self.autocast_state = platform.autograd.autocast_state(self.block)
-        self.rng_state = platform.device.rng_state()
+        self.inputs = Inputs((args, kwargs), swap_inputs)
+        self.state = State(self.block, steady)
+        self.autocast_state = autograd.autocast_state(self.block)
+        self.rng_state = get_platform().device.rng_state()
         first = FirstRun(self, replay.current_pass())
         try:
             output = self._call(first, args, kwargs)
@@ -79,12 +78,12 @@ class Frame:
             trigger = _Trigger(self)
             for tensor in tree_leaves(output, into_objects=2):
                 if not self.inputs.includes(tensor):
-                    platform.autograd.before_backward(tensor, trigger)
+                    autograd.before_backward(tensor, trigger)
         return output
 
     def replay(self) -> None:
-        device, again = self.platform.device, Replay(self)
-        self.replayed_in = self.platform.autograd.backward_id()
+        device, again = get_platform().device, Replay(self)
+        self.replayed_in = autograd.backward_id()
         args, kwargs = self.inputs.restore(self.name)
         rng_state = device.rng_state()
         device.set_rng_state(self.rng_state)
@@ -98,8 +97,8 @@ class Frame:
     def _call(self, run: FirstRun | Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The frameworks may keep a hook for as long as the graph, which must not keep the inputs.
         saved = weakref.WeakMethod(run.saved)
-        hook = self.platform.autograd.swap_saved(lambda tensor: (method := saved()) and method(tensor))
-        with replay.running(run), self.platform.device.repeatable_draws(), hook:
+        hook = autograd.swap_saved(lambda tensor: (method := saved()) and method(tensor))
+        with replay.running(run), get_platform().device.repeatable_draws(), hook:
             return self.function(*args, **kwargs)
 
 
@@ -125,14 +124,14 @@ class FirstRun:
         frame = self.frame
         if self._layer or not frame.selective:
             return function(*args, **kwargs)
-        layer = self._layer = KeptLayer(frame.platform, module, (args, kwargs))
+        layer = self._layer = KeptLayer(module, (args, kwargs))
         remembered = len(frame.memory)
         frame.layers.append(None)
         try:
             output = function(*args, **kwargs)
         finally:
             self._layer = None
-        if frame.platform.memory.is_tensor(output):
+        if memory.is_tensor(output):
             layer.note_output(output, len(frame.memory) - remembered)
             frame.layers[-1] = layer
         return output
@@ -155,7 +154,7 @@ class Replay:
         return value
 
     def saved(self, tensor: Any) -> Callable[[], Any]:
-        self.tensors.append((tensor, self.frame.platform.memory.version(tensor)))
+        self.tensors.append((tensor, memory.version(tensor)))
         return _never_needed
 
     def layer(self, module: Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -173,7 +172,6 @@ class Replay:
             self._in_layer = False
 
     def hand_over(self) -> None:
-        memory = self.frame.platform.memory
         if len(self.tensors) != len(self.frame.dropped):
             raise self._differs(f"saved {len(self.tensors)} tensors for backward, not {len(self.frame.dropped)}")
         for (tensor, version), (reference, (shape, dtype)) in zip(self.tensors, self.frame.dropped):

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from hyper_parallel.core.wrap import Method, Wrapper
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module
 
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 
 
-def costly_layers(platform: Platform, block: Module) -> Iterator[Module]:
+def costly_layers(block: Module) -> Iterator[Module]:
     """The innermost modules of a block that own a matrix or a kernel: linear layers, convolutions, experts."""
-    modules = platform.modules
     for name, module in named_modules(modules, block):
         own = [parameter for _, parameter in modules.parameter_table(module).items() if parameter is not None]
         below = (parameter for _, child in modules.children(module) for parameter in named_parameters(modules, child))
@@ -27,8 +26,7 @@ class KeptLayer:
     replay, so neither stays in memory and a sharded weight is still freed. Anything else that it saves is kept.
     """
 
-    def __init__(self, platform: Platform, module: Module, arguments: Any) -> None:
-        self._platform, memory = platform, platform.memory
+    def __init__(self, module: Module, arguments: Any) -> None:
         operands = self._operands(module, arguments)
         self._keys = [memory.storage_key(operand) for operand in operands]
         self._locations = [memory.locate(operand) for operand in operands]
@@ -38,7 +36,6 @@ class KeptLayer:
         self._output: Tensor | None = None
 
     def note_saved(self, tensor: Tensor) -> None:
-        memory = self._platform.memory
         key = memory.storage_key(tensor)
         if key and key in self._keys:
             self._saved.append((self._keys.index(key), memory.locate(tensor)))
@@ -47,24 +44,22 @@ class KeptLayer:
             self._unsettled.append((tensor, memory.version(tensor)))
 
     def note_output(self, output: Tensor, remembered: int) -> None:
-        platform, memory = self._platform, self._platform.memory
         self._alive = []
         if memory.storage_key(output) in self._keys:
             return self._forget()  # it passed an operand through, perhaps changed in place
-        self._output, self._requires_grad = memory.alias(output), platform.autograd.requires_grad(output)
-        self._version, self._rng_state = memory.version(self._output), platform.device.rng_state()
+        self._output, self._requires_grad = memory.alias(output), autograd.requires_grad(output)
+        self._version, self._rng_state = memory.version(self._output), get_platform().device.rng_state()
         self.remembered = remembered
         self._unsettled.append((output, memory.version(output)))
 
     def settle(self) -> None:
         """At the block's end. On MindSpore only the originals know their versions, but they would leak the graph."""
-        if any(self._platform.memory.version(tensor) != version for tensor, version in self._unsettled):
+        if any(memory.version(tensor) != version for tensor, version in self._unsettled):
             self._forget()
         self._unsettled = []
 
     def skip(self, module: Module, arguments: Any, save: Callable[[Tensor], object]) -> Tensor | None:
         """The layer's output, after saving what the layer would. None if it has to run after all."""
-        platform, memory = self._platform, self._platform.memory
         if self._output is None or memory.version(self._output) != self._version:
             return None
         operands = self._operands(module, arguments)
@@ -72,13 +67,13 @@ class KeptLayer:
             return None
         for position, detail in self._saved:
             save(detail if position is None else memory.view_at(operands[position], detail))
-        platform.device.set_rng_state(self._rng_state)
-        return platform.autograd.stand_in(self._output, self._requires_grad)
+        get_platform().device.set_rng_state(self._rng_state)
+        return autograd.stand_in(self._output, self._requires_grad)
 
     def _forget(self) -> None:
         self._output, self._saved = None, []
 
     def _operands(self, module: Module, arguments: Any) -> list[Tensor]:
         # By attribute: that gives the whole weight of a sharded module.
-        weights = [getattr(module, key) for key in list(self._platform.modules.parameter_table(module))]
+        weights = [getattr(module, key) for key in list(modules.parameter_table(module))]
         return tree_leaves((arguments, weights), into_objects=2)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.platform.api import Module, Platform, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules
 from hyper_parallel.platform.api.device import OffloadedTensor
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.tree import tree_map
@@ -22,9 +22,9 @@ ALWAYS_COPIED = 1 << 16
 class _Input:
     """One tensor: dropped by the block around this one, offloaded to the host, or simply held."""
 
-    def __init__(self, platform: Platform, tensor: Tensor, swap: bool, earlier: Inputs | None) -> None:
-        self.platform, self.shape = platform, tuple(tensor.shape)
-        self.requires_grad, self.version = platform.autograd.requires_grad(tensor), platform.memory.version(tensor)
+    def __init__(self, tensor: Tensor, swap: bool, earlier: Inputs | None) -> None:
+        self.shape = tuple(tensor.shape)
+        self.requires_grad, self.version = autograd.requires_grad(tensor), memory.version(tensor)
         self.source = weakref.ref(tensor)
         self.held: Tensor | None = None
         self.offloaded: OffloadedTensor | None = None
@@ -34,7 +34,7 @@ class _Input:
             return
         # Tables and masks need no gradient. Every block shares them, so a copy would free nothing.
         if swap and self.requires_grad:
-            self.offloaded = (earlier and earlier.offloaded_copy_of(tensor)) or platform.device.offload(tensor)
+            self.offloaded = (earlier and earlier.offloaded_copy_of(tensor)) or get_platform().device.offload(tensor)
         if self.offloaded is None:
             self.held = tensor
 
@@ -42,26 +42,25 @@ class _Input:
         if self.held is None:
             reload = self.offloaded.reload if self.offloaded else self.from_outer
             assert reload is not None
-            return self.platform.autograd.stand_in(reload(), self.requires_grad)
-        if self.platform.memory.version(self.held) != self.version:
+            return autograd.stand_in(reload(), self.requires_grad)
+        if memory.version(self.held) != self.version:
             raise RuntimeError(
                 f"An input of {block}, of shape {self.shape}, has been modified by an inplace operation, so the block "
                 "cannot be recomputed from it. Use the out-of-place form of that operation."
             )
-        return self.platform.autograd.stand_in(self.held, True) if self.requires_grad else self.held
+        return autograd.stand_in(self.held, True) if self.requires_grad else self.held
 
 
 class Inputs:
     _last_swapped: Callable[[], Inputs | None] = staticmethod(lambda: None)
 
-    def __init__(self, platform: Platform, arguments: Any, swap: bool) -> None:
-        self._platform = platform
+    def __init__(self, arguments: Any, swap: bool) -> None:
         self._tensors: dict[int, _Input] = {}
         self._earlier = Inputs._last_swapped if swap else lambda: None
 
         def keep(value: Tensor) -> _Input:
             if id(value) not in self._tensors:
-                self._tensors[id(value)] = _Input(platform, value, swap, self._earlier())
+                self._tensors[id(value)] = _Input(value, swap, self._earlier())
             return self._tensors[id(value)]
 
         # The containers are copies, so a replay that appends to a list does not reach the caller's.
@@ -74,7 +73,7 @@ class Inputs:
 
     def offloaded_copy_of(self, tensor: Tensor) -> OffloadedTensor | None:
         """An encoder's output goes to every decoder block, and needs one host copy only."""
-        if self.includes(tensor) and self._tensors[id(tensor)].version == self._platform.memory.version(tensor):
+        if self.includes(tensor) and self._tensors[id(tensor)].version == memory.version(tensor):
             return self._tensors[id(tensor)].offloaded
         return None
 
@@ -91,19 +90,19 @@ class Inputs:
 class State:
     """`steady` names the large buffers, such as masks, that an earlier call left alone. They are not copied again."""
 
-    def __init__(self, platform: Platform, block: Module, steady: dict[str, bool]) -> None:
-        self._platform, self._steady = platform, steady
+    def __init__(self, block: Module, steady: dict[str, bool]) -> None:
+        self._steady = steady
         self._modes: list[tuple[Module, Any]] = []
         self._copies: list[tuple[Module, dict[str, Tensor | None], str, Tensor]] = []
         self._constant: list[tuple[str, Tensor, int]] = []
         self._on_trial: list[tuple[str, dict[str, Tensor | None], str, Tensor]] = []
-        memory, copies = platform.memory, {}
-        for prefix, module in named_modules(platform.modules, block):
+        copies = {}
+        for prefix, module in named_modules(modules, block):
             self._modes.append((module, vars(module).get("training")))
             copied = set()
-            for table in platform.modules.state_tables(module):
+            for table in modules.state_tables(module):
                 for key, tensor in table.items():
-                    if tensor is None or platform.autograd.requires_grad(tensor) or layout_of(tensor):
+                    if tensor is None or autograd.requires_grad(tensor) or layout_of(tensor):
                         continue
                     name, large = join_names(prefix, key), math.prod(tensor.shape) > ALWAYS_COPIED
                     if large and steady.get(name):
@@ -115,12 +114,11 @@ class State:
                     self._copies.append((module, table, key, copies[id(tensor)]))
                     if large and name not in steady:
                         self._on_trial.append((name, table, key, copies[id(tensor)]))
-            for key, parameter in platform.modules.parameter_table(module).items():
+            for key, parameter in modules.parameter_table(module).items():
                 if parameter is not None and key not in copied:
                     self._constant.append((join_names(prefix, key), parameter, memory.version(parameter)))
 
     def after_forward(self) -> None:
-        memory = self._platform.memory
         while self._on_trial:
             name, table, key, before = self._on_trial.pop()
             now = table[key]
@@ -132,7 +130,6 @@ class State:
 
     @contextlib.contextmanager
     def rewound(self, block: str) -> Iterator[None]:
-        memory, modules = self._platform.memory, self._platform.modules
         for name, tensor, version in self._constant:
             if memory.version(tensor) != version:
                 self._steady[name] = False

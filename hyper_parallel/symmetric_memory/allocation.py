@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import DTypeLike, Group
+from hyper_parallel.platform import Group, memory
+from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.symmetric_memory.buffer import Signals, SymmetricBuffer, within
 from hyper_parallel.symmetric_memory.heap import Heap, HostHeap, SoloHeap
@@ -23,10 +23,9 @@ class Mesh(Protocol):
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, mesh: Mesh | None = None) -> SymmetricBuffer:
     """A zeroed tensor for each rank of `mesh` (default: all ranks). All give the same shape and dtype."""
-    memory = get_platform().memory
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     checked, name = tuple(within(size, 0, sys.maxsize, "A size") for size in sizes), memory.dtype_name(dtype)
-    return SymmetricBuffer(_heap(mesh), memory, checked, name)
+    return SymmetricBuffer(_heap(mesh), checked, name)
 
 
 def signals(count: int = 1, *, mesh: Mesh | None = None) -> Signals:
@@ -38,11 +37,11 @@ def signals(count: int = 1, *, mesh: Mesh | None = None) -> Signals:
 def _heap(mesh: Mesh | None) -> Heap:
     if mesh is not None and not hasattr(mesh, "get_group"):
         raise TypeError(f"mesh must be a one-dimensional DeviceMesh, not {type(mesh).__name__}.")
-    platform, world = get_platform(), current_world()
+    world = current_world()
     ranks = tuple(range(world.size))
     if mesh is not None:
         group = mesh.get_group()
         if group.device_type != "cpu":
             raise ValueError(f"Symmetric memory is for CPU tensors. Use a 'cpu' mesh, not '{group.device_type}'.")
         ranks = group.ranks
-    return HostHeap(world, ranks, platform) if len(ranks) > 1 else SoloHeap(ranks, platform)
+    return HostHeap(world, ranks) if len(ranks) > 1 else SoloHeap(ranks)

@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Literal
 
-from hyper_parallel.platform.api import Memory, Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, memory
 from hyper_parallel.symmetric_memory.heap import COMPARISONS, Heap
 from hyper_parallel.transport.mailbox import HIGHEST, LOWEST
 
@@ -75,9 +75,9 @@ class SymmetricBuffer:
     The memory is freed when all ranks have dropped the buffer and its tensors.
     """
 
-    def __init__(self, heap: Heap, memory: Memory, shape: Shape, dtype: str) -> None:
+    def __init__(self, heap: Heap, shape: Shape, dtype: str) -> None:
         self.rank, self.size, self.shape, self.dtype = heap.rank, heap.size, shape, dtype
-        self._heap, self._memory = heap, memory
+        self._heap = heap
         self._tensors = heap.allocate(shape, dtype)
 
     def __repr__(self) -> str:
@@ -91,30 +91,30 @@ class SymmetricBuffer:
     def peer(self, rank: int) -> Tensor:
         """A rank's tensor itself, not a copy."""
         # A new alias each time: on MindSpore, `x += 1` would leave a kept one pointing at other memory.
-        return self._memory.alias(self._tensors[rank_in(rank, self.size)])
+        return memory.alias(self._tensors[rank_in(rank, self.size)])
 
     def put(self, rank: int, source: Tensor, *, offset: int = 0) -> None:
         """Copy `source` into a rank's tensor, from flat element `offset` on. `source` is free again on return."""
-        if not self._memory.is_tensor(source):
+        if not memory.is_tensor(source):
             raise TypeError(f"put needs a tensor of this process's framework, not {type(source).__name__}.")
-        if (dtype := self._memory.dtype_name(source)) != self.dtype:
+        if (dtype := memory.dtype_name(source)) != self.dtype:
             raise TypeError(f"Cannot put {dtype} into a buffer of {self.dtype}. Cast it first.")
         target, start = self.peer(rank), self._start(offset, math.prod(source.shape))
-        if self._memory.storage_key(source) == self._memory.storage_key(target):
-            source = self._memory.copy(source)  # the ranges may overlap
-        self._memory.write(target, source, start)
+        if memory.storage_key(source) == memory.storage_key(target):
+            source = memory.copy(source)  # the ranges may overlap
+        memory.write(target, source, start)
 
     def get(self, rank: int, *, offset: int | None = None, count: int | None = None) -> Tensor:
         """A copy of a rank's tensor. With `offset` or `count`, of that flat range of it."""
         source, total = self.peer(rank), math.prod(self.shape)
         if offset is None and count is None:
-            return self._memory.copy(source)
+            return memory.copy(source)
         offset = 0 if offset is None else offset
         count = total - self._start(offset, 0) if count is None else within(count, 0, total, "The count")
         start = self._start(offset, count)
         if not count:
-            return self._memory.zeros((0,), self.dtype, self._memory.device_of(source))
-        return self._memory.copy(self._memory.alias(source, (total,))[start : start + count])
+            return memory.zeros((0,), self.dtype, memory.device_of(source))
+        return memory.copy(memory.alias(source, (total,))[start : start + count])
 
     def put_with_signal(
         self,

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from hyper_parallel.errors import CommunicationError
-from hyper_parallel.platform.api import Platform, Shape, Tensor
+from hyper_parallel.platform import Shape, Tensor, get_platform, memory
 from hyper_parallel.transport.arrays import DTYPES
 from hyper_parallel.transport.handshake import NoSharedMemory
 from hyper_parallel.transport.mailbox import SignalValues
@@ -66,10 +66,10 @@ class Heap(Protocol):
 class HostHeap:
     """For two or more ranks."""
 
-    def __init__(self, world: World, ranks: tuple[int, ...], platform: Platform) -> None:
+    def __init__(self, world: World, ranks: tuple[int, ...]) -> None:
         self.rank, self.size, self.ranks = ranks.index(world.rank), len(ranks), ranks
         self.peers = [rank for rank in ranks if rank != world.rank]
-        self._platform, self._monitor, self._ledger = platform, world.monitor, world.monitor.ledger(ranks)
+        self._monitor, self._ledger = world.monitor, world.monitor.ledger(ranks)
         try:
             self.mailbox = world.mailbox(ranks)
         except NoSharedMemory as error:
@@ -81,8 +81,8 @@ class HostHeap:
         doing = "allocating symmetric memory"
         starts, end = pack_offsets([shape] * self.size, [DTYPES[dtype]] * self.size)
         tag = self._ledger.note(doing, digest(repr((shape, dtype))))
-        memory = self._monitor.watch(partial(self.mailbox.share, self.ranks, end, tag), doing, self.ranks)
-        return [self._platform.memory.host_tensor(np.ndarray(shape, DTYPES[dtype], memory, start)) for start in starts]
+        pages = self._monitor.watch(partial(self.mailbox.share, self.ranks, end, tag), doing, self.ranks)
+        return [memory.host_tensor(np.ndarray(shape, DTYPES[dtype], pages, start)) for start in starts]
 
     def signals(self, count: int) -> SignalStore:
         tag = self._ledger.note("allocating signals", count)
@@ -97,7 +97,7 @@ class HostHeap:
     def run(self, action: Callable[[], None], doing: str) -> None:
         if self.mailbox.closed:
             raise CommunicationError("This symmetric memory belongs to a process group that was destroyed.")
-        self._platform.device.synchronize("cpu")  # a framework may still have ops on the buffers queued
+        get_platform().device.synchronize("cpu")  # a framework may still have ops on the buffers queued
         self._monitor.watch(action, doing, self.ranks)
 
 
@@ -131,11 +131,11 @@ class SoloHeap:
 
     rank, size = 0, 1
 
-    def __init__(self, ranks: tuple[int, ...], platform: Platform) -> None:
-        self.ranks, self._memory = ranks, platform.memory
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
 
     def allocate(self, shape: Shape, dtype: str) -> list[Tensor]:
-        return [self._memory.zeros(shape, dtype, "cpu")]
+        return [memory.zeros(shape, dtype, "cpu")]
 
     def signals(self, count: int) -> SignalStore:
         return SoloSignals(count)

@@ -13,8 +13,7 @@ from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.errors import RankDivergenceError
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules
 from hyper_parallel.platform.common.replay import is_replaying
 from hyper_parallel.platform.common.walk import named_parameters
 
@@ -33,11 +32,11 @@ class DriftWatch:
         return DriftWatch(memo[id(root)], self._mesh) if id(root) in memo else self
 
     def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        get_platform().autograd.untraced(self._count)
+        autograd.untraced(self._count)
         return call(*args, **kwargs)
 
     def _count(self) -> None:
-        if not is_replaying() and get_platform().autograd.backward_id() is None:
+        if not is_replaying() and autograd.backward_id() is None:
             self._calls += 1
             if self._calls.bit_count() == 1 and (root := self._root()) is not None:
                 self._compare(root)
@@ -45,17 +44,17 @@ class DriftWatch:
     def _compare(self, root: Module) -> None:
         platform, ranks = get_platform(), self._mesh.get_group().ranks
         samples = {
-            name: fingerprint(p, count := min(SAMPLE, math.prod(platform.memory.shape_of(p))), count).astype(np.float32)
-            for name, p in named_parameters(platform.modules, root)
+            name: fingerprint(p, count := min(SAMPLE, math.prod(memory.shape_of(p))), count).astype(np.float32)
+            for name, p in named_parameters(modules, root)
             if self._is_replica(p)
         }
         if not samples:
             return
         own = np.concatenate(list(samples.values()))
         hosts, doing = platform.comm.group(ranks, "cpu", "checks"), "comparing replicated parameters"
-        (table,) = hosts.all_gather([platform.memory.from_numpy(own, "cpu")], [(len(ranks), own.size)], doing)()
+        (table,) = hosts.all_gather([memory.from_numpy(own, "cpu")], [(len(ranks), own.size)], doing)()
         ends = np.cumsum([sample.size for sample in samples.values()])
-        for name, values in zip(samples, np.split(platform.memory.to_numpy(table), ends[:-1], 1)):
+        for name, values in zip(samples, np.split(memory.to_numpy(table), ends[:-1], 1)):
             if np.isfinite(values).all() and np.ptp(values, 0).sum() > TOLERANCE * np.abs(values[0]).sum():
                 raise RankDivergenceError(
                     f"'{name}' should be the same on the tensor-parallel ranks {list(ranks)}, but it differs. Give "
@@ -65,6 +64,6 @@ class DriftWatch:
 
     def _is_replica(self, parameter: Tensor) -> bool:
         layout = layout_of(parameter)
-        if layout is None or not layout.local_count or get_platform().memory.device_of(parameter) == "meta":
+        if layout is None or not layout.local_count or memory.device_of(parameter) == "meta":
             return False
         return any(split.dim is None and split.mesh == self._mesh for split in layout.splits)

@@ -11,8 +11,7 @@ from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.parts import broadcast
 from hyper_parallel.dtensor.placements import Placement, Shard
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, modules
 from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import resized, zeros_like
 from hyper_parallel.platform.common.walk import named_modules
@@ -78,6 +77,6 @@ class _Guard:
 
 def guard_dropouts(root: Module, mesh: DeviceMesh) -> None:
     """They raise when they first drop something, because a later plan may still cover them."""
-    for name, module in named_modules(get_platform().modules, root) if mesh.size() > 1 else ():
+    for name, module in named_modules(modules, root) if mesh.size() > 1 else ():
         if is_dropout(module) and not any(isinstance(around, _Guard) for around in wrappers_of(module)):
             wrap_forward(module, _Guard(name))

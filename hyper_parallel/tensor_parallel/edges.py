@@ -16,8 +16,7 @@ from hyper_parallel.dtensor.redistribute import (
     gather_from_sequence_parallel_region,
     redistribute_along,
 )
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Module, Tensor
+from hyper_parallel.platform import Group, Module, Tensor, autograd, memory
 from hyper_parallel.platform.common.collectives import Ranges, filled_ranges, ranges_in, resized
 from hyper_parallel.platform.common.replay import current_pass
 
@@ -52,7 +51,7 @@ def placed(value: Any, declared: Placement, mesh: DeviceMesh, label: str) -> Pla
         if others or split.mesh.get_group().ranks != mesh.get_group().ranks:
             raise ValueError(f"{label} is a DTensor on {value.device_mesh!r}, but its plan is for {mesh!r}.")
         return Placed(value.to_local(), value.placements[0], split.ranges)
-    if not get_platform().memory.is_tensor(value):
+    if not memory.is_tensor(value):
         raise TypeError(f"The plan gives {label} a layout, but it is a {type(value).__name__}, not a tensor.")
     if type(declared) is not Replicate:
         return Placed(value, checked_placement(declared, value.ndim))
@@ -109,16 +108,16 @@ def whole_for_split_use(value: Placed, group: Group, label: str) -> Tensor:
 
     Within one call of a module that `share_inputs` was given, each tensor gets one node, and so one collective.
     """
-    whole: Tensor = get_platform().autograd.untraced(_shared_whole, value, group, label)
+    whole: Tensor = autograd.untraced(_shared_whole, value, group, label)
     return whole
 
 
 def _shared_whole(value: Placed, group: Group, label: str) -> Tensor:
-    platform, tensor = get_platform(), value.local
+    tensor = value.local
     if _scope.wholes is None:
         return _whole(value, group, label)
     # Neither a write in between, nor a change of what autograd records, may go unseen.
-    state = platform.memory.version(tensor), platform.autograd.is_recording(), id(current_pass())
+    state = memory.version(tensor), autograd.is_recording(), id(current_pass())
     key = id(tensor), value.placement, id(group), *state
     if key not in _scope.wholes:
         _scope.wholes[key] = tensor, _whole(value, group, label)  # holding the tensor keeps its id taken

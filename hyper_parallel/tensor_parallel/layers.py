@@ -9,8 +9,7 @@ from typing import NamedTuple
 from hyper_parallel import nn
 from hyper_parallel.core.style import Site, whole_shape
 from hyper_parallel.core.wrap import computes_as
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, modules
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.walk import named_modules
 
@@ -25,7 +24,7 @@ def facts_of(module: Module) -> LayerFacts | None:
         return LayerFacts("linear", nn.Linear)
     if isinstance(module, nn.Embedding):
         return LayerFacts("embedding", nn.Embedding)
-    return get_platform().modules.facts(module)
+    return modules.facts(module)
 
 
 def splittable(site: Site, style: str) -> LayerFacts:
@@ -54,7 +53,7 @@ def splittable(site: Site, style: str) -> LayerFacts:
 def keep_layers_called(root: Module, styled: Sequence[str]) -> None:
     """Turn off the shortcuts of the modules above those named."""
     above = {".".join(name.split(".")[:depth]) for name in styled for depth in range(name.count(".") + 1)}
-    for name, module in named_modules(get_platform().modules, root, repeats=True):
+    for name, module in named_modules(modules, root, repeats=True):
         if name in above:
             vars(module).update({key: False for key in _SHORTCUTS if key in vars(module)})
 
@@ -101,7 +100,7 @@ def _guess(site: Site, rows: int) -> tuple[int | None, int | None]:
     width, name = getattr(site.parent, "head_dim", None), site.name.rpartition(".")[2]
     if not isinstance(width, int) or width < 1 or rows % width or name not in (*_QUERY_NAMES, *_KEY_VALUE_NAMES):
         return None, None
-    for key, sibling in get_platform().modules.children(site.parent):
-        if key in _QUERY_NAMES and get_platform().modules.parameter_table(sibling).get("weight") is not None:
+    for key, sibling in modules.children(site.parent):
+        if key in _QUERY_NAMES and modules.parameter_table(sibling).get("weight") is not None:
             return whole_shape(Site(key, sibling, site.parent, site.mesh), "weight")[0] // width, rows // width
     return rows // width, None

@@ -9,8 +9,7 @@ from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site, even_cut
 from hyper_parallel.core.wrap import Wrapper
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, memory, modules, ops
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import edges
@@ -66,7 +65,7 @@ class ColwiseParallel(ParallelStyle):
         if counts is not None and counts[1] % site.mesh.size():
             return self._plan_replicated_heads(site, facts, rows, *counts)
         cut, group = even_cut(site, "weight", 0), site.mesh.get_group()
-        linear, source, label = get_platform().ops.linear, self.input_layout, f"the input of {site.label}"
+        linear, source, label = ops.linear, self.input_layout, f"the input of {site.label}"
         mesh, finish = site.mesh, _finisher(site, facts, self.output_layout, self.use_local_output)
 
         def around(module: Any, call: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +76,7 @@ class ColwiseParallel(ParallelStyle):
         return Change(_with_bias(site, cut), around, lambda: _share_with_siblings(site))
 
     def _plan_replicated_heads(self, site: Site, facts: LayerFacts, rows: int, heads: int, kv_heads: int) -> Change:
-        mesh, ops, width = site.mesh, get_platform().ops, rows // kv_heads
+        mesh, width = site.mesh, rows // kv_heads
         if self.output_layout != Shard(-1) or not self.use_local_output:
             raise ValueError(f"The {kv_heads} heads of {site.label} are replicated, so its output must stay local.")
         shares = [head_share(heads, kv_heads, mesh.size(), index) for index in range(mesh.size())]
@@ -139,7 +138,7 @@ class RowwiseParallel(ParallelStyle):
         return Change({facts.weight: cut}, build(site, facts, cut))
 
     def _linear(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
-        mesh, group, ops = site.mesh, site.mesh.get_group(), get_platform().ops
+        mesh, group = site.mesh, site.mesh.get_group()
         source, target, name = self.input_layout or Shard(-1), self.output_layout, site.label
         label, result_label, own = f"the input of {name}", f"the output of {name}", cut.ranges[group.index]
         finish = _finisher(site, facts, target, self.use_local_output)
@@ -158,13 +157,13 @@ class RowwiseParallel(ParallelStyle):
         def share_of(bias: Any, result: Placed) -> Any:
             """The bias comes after the sum, so it counts once."""
             if isinstance(result.placement, Replicate):
-                return ops.cast(bias, get_platform().memory.dtype_name(result.local))
+                return ops.cast(bias, memory.dtype_name(result.local))
             (bias,) = with_summed_gradients([bias], group, f"the bias of {name}")
             if result.placement == Shard(result.local.ndim - 1):
                 bias = ops.narrow(bias, 0, result.ranges[group.index].start, len(result.ranges[group.index]))
             elif result.placement == PARTIAL:
                 bias = bias * float(group.index == 0)
-            return ops.cast(bias, get_platform().memory.dtype_name(result.local))
+            return ops.cast(bias, memory.dtype_name(result.local))
 
         return around
 
@@ -213,11 +212,11 @@ def _check_activation(site: Site, facts: LayerFacts, target: Placement) -> None:
 
 
 def _with_bias(site: Site, cut: Cut) -> dict[str, Cut]:
-    has_bias = get_platform().modules.parameter_table(site.module).get("bias") is not None
+    has_bias = modules.parameter_table(site.module).get("bias") is not None
     return dict.fromkeys(("weight", "bias") if has_bias else ("weight",), cut)
 
 
 def _share_with_siblings(site: Site) -> None:
-    children = () if site.parent is None else get_platform().modules.children(site.parent)
+    children = () if site.parent is None else modules.children(site.parent)
     if sum(facts is not None and facts.kind == "linear" for facts in (facts_of(child) for _, child in children)) > 1:
         edges.share_inputs(site.parent)

@@ -11,8 +11,7 @@ from hyper_parallel.core.guards import guard_split
 from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.core.wrap import wrap_forward
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel.drift import DriftWatch
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
@@ -67,7 +66,7 @@ def _match(root: Module, mesh: DeviceMesh, plan: ParallelStyle | Plan) -> list[t
     plan = {"": plan} if isinstance(plan, ParallelStyle) else plan
     if not isinstance(plan, Mapping) or not plan:
         raise TypeError(f"A plan is a style, or a dict from the names of submodules to styles, not {plan!r}.")
-    modules = dict(named_modules(get_platform().modules, root, repeats=True))
+    found = dict(named_modules(modules, root, repeats=True))
     matches: dict[tuple[int, int], tuple[Site, ParallelStyle]] = {}  # a module may be shared under several names
     for key, value in plan.items():
         styles = value if isinstance(value, Sequence) else [value]
@@ -75,13 +74,13 @@ def _match(root: Module, mesh: DeviceMesh, plan: ParallelStyle | Plan) -> list[t
             raise TypeError(
                 f"A plan maps names to hyper_parallel's styles, such as ColwiseParallel(), not {key!r}: {value!r}."
             )
-        names = [name for name in modules if matches_key(key, name)]
+        names = [name for name in found if matches_key(key, name)]
         if not names:
-            guess = difflib.get_close_matches(key, modules, n=1)
-            hint = f" Did you mean {guess[0]!r}?" if guess else f" It has {', '.join(map(repr, list(modules)[1:9]))}."
+            guess = difflib.get_close_matches(key, found, n=1)
+            hint = f" Did you mean {guess[0]!r}?" if guess else f" It has {', '.join(map(repr, list(found)[1:9]))}."
             raise ValueError(f"The plan's key {key!r} matches no submodule of {type(root).__name__}.{hint}")
         for name in names:
-            site = Site(name, modules[name], modules.get(name.rpartition(".")[0]) if name else None, mesh)
+            site = Site(name, found[name], found.get(name.rpartition(".")[0]) if name else None, mesh)
             for style in styles:
                 matches.setdefault((id(site.module), id(style)), (site, style))
     return list(matches.values())

@@ -10,8 +10,7 @@ from hyper_parallel.core.style import Change, Cut, Site
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.parts import broadcast
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, memory, modules
 
 # Where cutting makes a new parameter, the old one points to it: a tie may lie outside the module being planned.
 _SUCCESSOR = "_hyper_parallel_successor"
@@ -75,7 +74,7 @@ def _cut_of(layout: Layout | None) -> Cut | None:
 
 
 def _cut(parameter: Tensor, mesh: DeviceMesh, cut: Cut, source: int | None) -> Tensor:
-    device, doing = get_platform().memory.device_of(parameter), "splitting a parameter"
+    device, doing = memory.device_of(parameter), "splitting a parameter"
     new = shard_parameter(
         parameter, lambda old: Layout(old.shape).split(mesh, *cut), doing, source=source, device=device
     )
@@ -85,7 +84,7 @@ def _cut(parameter: Tensor, mesh: DeviceMesh, cut: Cut, source: int | None) -> T
 
 
 def _replicate(parameter: Tensor, mesh: DeviceMesh, source: int | None) -> None:
-    platform, layout = get_platform(), Layout(tuple(parameter.shape)).replicated(mesh)
-    if source is not None and mesh.size() > 1 and (device := platform.memory.device_of(parameter)) != "meta":
-        platform.modules.set_data(parameter, platform.memory.copy(broadcast(parameter, [mesh], source), device))
+    layout = Layout(tuple(parameter.shape)).replicated(mesh)
+    if source is not None and mesh.size() > 1 and (device := memory.device_of(parameter)) != "meta":
+        modules.set_data(parameter, memory.copy(broadcast(parameter, [mesh], source), device))
     set_layout(parameter, layout)

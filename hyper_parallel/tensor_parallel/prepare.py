@@ -9,8 +9,7 @@ from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Placement, Shard, checked_placement
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, memory, modules
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel import edges
@@ -114,8 +113,8 @@ class SequenceParallel(ParallelStyle):
     def plan(self, site: Site) -> Change:
         if is_dropout(site.module):
             return ParallelDropout(input_layouts=self.layout).plan(site)
-        platform, mesh, group, name = get_platform(), site.mesh, site.mesh.get_group(), site.label
-        modules, label = platform.modules, f"the input of {name}"
+        mesh, group, name = site.mesh, site.mesh.get_group(), site.label
+        label = f"the input of {name}"
         for _, inner in named_modules(modules, site.module):
             if any(kind in cls.__name__ for cls in type(inner).__mro__ for kind in ("BatchNorm", "GroupNorm")):
                 raise TypeError(f"SequenceParallel cannot split {name}: a {type(inner).__name__} mixes its tokens.")
@@ -135,7 +134,7 @@ class SequenceParallel(ParallelStyle):
                 output = call(*args, **kwargs)
             finally:
                 _shadow(slots, before)
-            if not platform.memory.is_tensor(output):
+            if not memory.is_tensor(output):
                 return output
             if self.use_local_output and group.size > 1 and not any(output is arg for arg in args):
                 edges.mark_sequence_shard(output, self.layout.dim)

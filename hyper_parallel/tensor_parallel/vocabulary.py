@@ -7,8 +7,7 @@ import numpy as np
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Shard
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.tensor_parallel.edges import REPLICATE, Placed, moved, placed
 from hyper_parallel.transport.arrays import Array
@@ -16,8 +15,7 @@ from hyper_parallel.transport.arrays import Array
 
 def embed_run(ids: Tensor, table: Tensor, run: range, size: int, frozen_row: int | None, label: str) -> Tensor:
     """The rows of the ids that lie in `run` of a vocabulary of `size`, and zeros for the others."""
-    platform = get_platform()
-    memory, ops, device = platform.memory, platform.ops, platform.memory.device_of(table)
+    device = memory.device_of(table)
     numbers = _checked_ids(ids, size, None, f"The ids given to {label}")
     own, inside = _within(numbers, run)
     rows = ops.embedding(memory.from_numpy(own, device), table)
@@ -40,8 +38,6 @@ def vocab_parallel_cross_entropy(
     Every rank passes all the labels and gets the same result. The ranks exchange two numbers a token, never the logits.
     `vocab_size`, if given, is checked against the ranks' parts.
     """
-    platform = get_platform()
-    memory, ops = platform.memory, platform.ops
     mesh = logits.device_mesh if isinstance(logits, DTensor) and device_mesh is None else device_mesh
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"vocab_parallel_cross_entropy needs the 1-D mesh that splits the logits, not {mesh!r}.")
@@ -90,7 +86,7 @@ def _refuse_copies(totals: Array) -> None:
 
 def _checked_ids(ids: Tensor, size: int, ignored: int | None, subject: str) -> Array:
     """An id outside the vocabulary lies in no rank's run, so no kernel would notice it."""
-    numbers = get_platform().memory.to_numpy(ids)
+    numbers = memory.to_numpy(ids)
     if numbers.dtype.kind not in "iu":
         raise TypeError(f"{subject} must be integers, not {numbers.dtype}.")
     numbers = numbers.astype(np.int64, copy=False)

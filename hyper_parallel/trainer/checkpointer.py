@@ -21,7 +21,7 @@ from hyper_parallel.checkpoint import (
 )
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module
 from hyper_parallel.runtime import get_rank
 from hyper_parallel.trainer.config import CheckpointConfig, Config, dotted_fields
 

@@ -21,7 +21,7 @@ from hyper_parallel.models.huggingface.source import CONFIG, Source
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module
 from hyper_parallel.trainer.checkpointer import PATTERN, Progress
 from hyper_parallel.trainer.checks import with_backend, with_model_shape
 from hyper_parallel.trainer.config import Config

@@ -16,8 +16,7 @@ from hyper_parallel.pipeline.microbatches import Microbatches
 from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.schedules import PipelineSchedule
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.objective import Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims
@@ -39,27 +38,25 @@ class ForwardBackward:
         self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
     ) -> tuple[Tensor, list[Tensor | None]]:
         """This rank's summed loss times `weight`, and the gradients of that summed over the ranks."""
-        platform, model = get_platform(), cast(FSDPModule, self.parts[0])
+        model = cast(FSDPModule, self.parts[0])
         losses: list[Tensor] = []
         totals: dict[int, Tensor | None] = {}
         for number, micro_batch in enumerate(micro_batches, 1):
             last = number == len(micro_batches)
             model.set_requires_gradient_sync(last or self._train.accelerator.reduce_every_micro_batch)
             model.set_requires_all_reduce(last)
-            loss, grads = platform.autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
+            loss, grads = autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
             if len(micro_batches) == 1:
                 return loss, grads
             losses.append(loss)
             while grads:  # one at a time, so that no third set of gradients exists
                 accumulate(totals, {len(grads) - 1: grads.pop()})
-        pairs = [(totals[index], platform.memory.dtype_name(p)) for index, p in enumerate(parameters)]
-        return sum(losses[1:], losses[0]), [
-            None if grad is None else platform.ops.cast(grad, dtype) for grad, dtype in pairs
-        ]
+        pairs = [(totals[index], memory.dtype_name(p)) for index, p in enumerate(parameters)]
+        return sum(losses[1:], losses[0]), [None if grad is None else ops.cast(grad, dtype) for grad, dtype in pairs]
 
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """This rank's summed loss."""
-        with get_platform().autograd.no_grad():
+        with autograd.no_grad():
             first, *others = (self._loss(each, 1.0) for each in micro_batches)
         return sum(others, first)
 
@@ -112,4 +109,4 @@ class PipelinedForwardBackward(ForwardBackward):
             **{key: Microbatches(each[key] for each in keywords) for key in keywords[0]},
         )
         loss = self._schedule.loss
-        return get_platform().memory.zeros((), "float32", self._train.device) if loss is None else loss
+        return memory.zeros((), "float32", self._train.device) if loss is None else loss

@@ -19,8 +19,7 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
 from hyper_parallel.optim import AdamW
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, autograd, modules
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.trainer.checkpointer import PATTERN, CheckpointManager, Progress, changed_settings, check_same_model
@@ -73,7 +72,7 @@ class Trainer:
         lacks_tokenizer = config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256
         if lacks_tokenizer and get_rank() == 0:
             warnings.warn("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.", stacklevel=2)
-        train, settings, platform = config.train, config.train.optimizer, get_platform()
+        train, settings = config.train, config.train.optimizer
         self.meshes = meshes = ParallelDims(train)
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
         self.batches = batches_of(corpus.training, config, *place)
@@ -88,8 +87,8 @@ class Trainer:
         fill_weights(self.parts, config, blank=checkpoint is not None)
         # Ranks with different tokens must not drop the same elements.
         seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
-        self.named_parameters = [pair for part in self.parts for pair in named_parameters(platform.modules, part)]
-        self.parameters = [p for _, p in self.named_parameters if platform.autograd.requires_grad(p)]
+        self.named_parameters = [pair for part in self.parts for pair in named_parameters(modules, part)]
+        self.parameters = [p for _, p in self.named_parameters if autograd.requires_grad(p)]
         make = optimizer or (lambda own: AdamW(own, settings.lr, settings.betas, settings.eps, settings.weight_decay))
         self.optimizer: Any = make(list(self.parameters))
         self._access = optimizer_access(self.optimizer)
@@ -165,8 +164,8 @@ class Trainer:
         loss, tokens = 0.0, 0
         with contextlib.ExitStack() as stack:
             for part in self.parts:
-                get_platform().modules.set_training(part, False)
-                stack.callback(get_platform().modules.set_training, part, True)
+                modules.set_training(part, False)
+                stack.callback(modules.set_training, part, True)
             for batch in self._held_out.once():
                 loss += self.meshes.total(self.forward_backward.evaluate(batch.micro_batches))
                 tokens += batch.tokens

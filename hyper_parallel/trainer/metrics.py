@@ -16,8 +16,7 @@ import numpy as np
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import UsageError
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Group, Tensor
+from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.run_files import RunFiles, claim
@@ -135,7 +134,6 @@ def count_parameters(parameters: Iterable[Tensor], everyone: Group) -> dict[str,
         assert layout is not None
         held += layout.local_count
         counted += layout.local_count * layout.is_first_replica
-    memory = get_platform().memory
     own = memory.from_numpy(np.array([[held, counted]], np.int64), everyone.device_type)
     counts = memory.to_numpy(everyone.all_gather([own], [(everyone.size, 2)], "counting parameters")()[0])
     return {"parameters": int(counts[:, 1].sum()), "local_parameters": counts[:, 0].tolist()}

@@ -15,8 +15,7 @@ from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.errors import UsageError
 from hyper_parallel.expert_parallel.balancing import balance_experts, forget_load, routers_of
 from hyper_parallel.models.spec import ModelSpec
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, ops
 from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
 from hyper_parallel.trainer.config import Config
@@ -46,7 +45,6 @@ class Objective:
             logits = (
                 logits if isinstance(logits, DTensor) else DTensor.from_local(logits, self._tp, [Shard(-1)])
             ).full_tensor()
-        ops = get_platform().ops
         return (
             ops.cast(self._loss(logits, labels), "float32")
             if self._loss
@@ -55,7 +53,7 @@ class Objective:
 
     def auxiliary_loss(self, part: Module) -> Tensor | None:
         """What the part's last forward adds to its micro-batch's summed loss. An evaluation adds nothing."""
-        loss = self._spec.auxiliary_loss(part) if get_platform().autograd.is_recording() else None
+        loss = self._spec.auxiliary_loss(part) if autograd.is_recording() else None
         return None if loss is None else loss * self._weight
 
     def count_experts(self, whole: Module) -> None:
@@ -75,12 +73,12 @@ class Objective:
         loads = np.concatenate([own.get(name, np.zeros(count, np.int64)) for name, count in self._experts.items()])
         if stages := self._meshes.stages:
             hosts = platform.comm.group(stages.get_group().ranks, "cpu", "metrics")
-            (total,) = hosts.all_reduce([platform.memory.from_numpy(loads, "cpu")], "collecting the load on experts")()
-            loads = platform.memory.to_numpy(total)
+            (total,) = hosts.all_reduce([memory.from_numpy(loads, "cpu")], "collecting the load on experts")()
+            loads = memory.to_numpy(total)
         return {"expert_load": [loads[run.start : run.stop].tolist() for run in ranges_of([*self._experts.values()])]}
 
     def _check(self, logits: Tensor, labels: Tensor) -> None:
-        is_tensor, least = get_platform().memory.is_tensor(logits), 1 if self._tp.size() > 1 else self._vocab_size
+        is_tensor, least = memory.is_tensor(logits), 1 if self._tp.size() > 1 else self._vocab_size
         if not (is_tensor and logits.shape[:-1] == labels.shape and logits.shape[-1] >= least):
             found = f"shape {tuple(logits.shape)}" if is_tensor else f"a {type(logits).__name__}"
             raise UsageError(
@@ -91,7 +89,7 @@ class Objective:
 
 def _check_sums(loss: Loss, config: Config) -> None:
     """Micro-batches and ranks are added up, so a loss that does not add up would depend on the layout."""
-    platform, generator, vocab_size = get_platform(), np.random.default_rng(0), config.model.vocab_size
+    generator, vocab_size = np.random.default_rng(0), config.model.vocab_size
     if not callable(loss):
         raise TypeError(f"loss must be a function of logits and labels, not a {type(loss).__name__}.")
     length = max(2, min(config.data.max_seq_len, (1 << 20) // vocab_size))
@@ -102,15 +100,15 @@ def _check_sums(loss: Loss, config: Config) -> None:
     labels[0, 0] = IGNORED
 
     def of(rows: slice, tokens: slice = slice(None)) -> object:
-        with platform.autograd.no_grad():
-            return loss(*(platform.memory.from_numpy(x[rows, tokens], config.train.device) for x in (logits, labels)))
+        with autograd.no_grad():
+            return loss(*(memory.from_numpy(x[rows, tokens], config.train.device) for x in (logits, labels)))
 
     try:
         whole, again, *parts = map(of, (slice(3), slice(3), slice(1), slice(1, 3)))
     except (RuntimeError, ValueError, IndexError):  # it has the sizes built in, or the first step will show its fault
         return
-    if not platform.memory.is_tensor(whole) or whole.ndim:
-        found = f"shape {tuple(whole.shape)}" if platform.memory.is_tensor(whole) else f"a {type(whole).__name__}"
+    if not memory.is_tensor(whole) or whole.ndim:
+        found = f"shape {tuple(whole.shape)}" if memory.is_tensor(whole) else f"a {type(whole).__name__}"
         raise UsageError(f"loss must return a scalar tensor, the sum over the tokens, not {found}.")
     cuts = {"micro-batches": parts}
     if config.train.accelerator.cp > 1:

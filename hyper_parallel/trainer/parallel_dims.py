@@ -9,8 +9,7 @@ from hyper_parallel.data.corpus import Samples
 from hyper_parallel.data.loader import Batches
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.errors import UsageError
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import Tensor, get_platform, memory, ops
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.config import AXES, Config, TrainConfig
 
@@ -37,9 +36,9 @@ def choose_hardware(config: Config) -> Config:
 
 def _check_dtype(dtype: str, device: str) -> None:
     platform = get_platform()
-    square = platform.memory.zeros((2, 2), dtype, device)
+    square = memory.zeros((2, 2), dtype, device)
     try:
-        platform.memory.to_numpy(platform.ops.linear(square, square))
+        memory.to_numpy(ops.linear(square, square))
     except (RuntimeError, TypeError):
         raise UsageError(
             f"{platform.name} cannot compute in {dtype} on {device}. Choose another train.mixed_precision.param_dtype, "
@@ -80,10 +79,9 @@ class ParallelDims:
 
     def total(self, loss: Tensor) -> float:
         """The sum of the ranks' parts of a loss."""
-        return float(self.loss_group.all_reduce([get_platform().memory.contiguous(loss)], "summing the loss")()[0])
+        return float(self.loss_group.all_reduce([memory.contiguous(loss)], "summing the loss")()[0])
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
-        memory = get_platform().memory
         own = memory.from_numpy(np.array(flags, np.float32), self.everyone.device_type)
         return [bool(n) for n in memory.to_numpy(self.everyone.all_reduce([own], "agreeing on what is next")()[0])]
 

@@ -23,8 +23,7 @@ from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import expert_parallel_plan
 from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec
 from hyper_parallel.pipeline.microbatches import even_run
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module
+from hyper_parallel.platform import Module, get_platform, modules, platform_for
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.recompute.wrap import apply_activation_checkpointing
 from hyper_parallel.tensor_parallel.parallelize import parallelize_module
@@ -39,7 +38,7 @@ def new_model(config: Config, spec: ModelSpec | None = None, part: Part | None =
         part or Part(range(config.model.num_hidden_layers), True, True),
     )
     platform_for(model := spec.build(spec.configure(config.model), part, config.train.seed))
-    get_platform().modules.set_training(model, True)
+    modules.set_training(model, True)
     return model
 
 
@@ -67,7 +66,7 @@ def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part
 
 def tied_weights(config: Config, spec: ModelSpec, whole: Module) -> list[dict[str, str]]:
     """For each stage, the weights of the whole model that another stage has too: by their first name, its own."""
-    modules, firsts = get_platform().modules, dict[int, str]()
+    firsts = dict[int, str]()
     labels = {name: firsts.setdefault(id(p), name) for name, p in named_parameters(modules, whole, repeats=True)}
     with init_empty_weights():
         stages = (
@@ -112,7 +111,7 @@ def _shard(model: Module, spec: ModelSpec, train: TrainConfig, meshes: ParallelD
     precision = train.mixed_precision
     policy = MixedPrecisionPolicy(*(precision.param_dtype, precision.reduce_dtype) if precision.enabled else ())
     shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=train.accelerator.reshard_after_forward)
-    for _, module in list(named_modules(get_platform().modules, model)) if meshes.experts else ():
+    for _, module in list(named_modules(modules, model)) if meshes.experts else ():
         if isinstance(module, Experts):
             shard(module, mesh=meshes.expert_weights)
     for block in {id(block): block for block in spec.blocks(model) if block is not model}.values():

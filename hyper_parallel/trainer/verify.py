@@ -15,8 +15,7 @@ from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
-from hyper_parallel.platform import NAMES, get_platform
-from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform import NAMES, Tensor, get_platform, modules
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import spawn
 from hyper_parallel.trainer.checks import (
@@ -135,7 +134,7 @@ def record(config: Config, is_reference: bool = False) -> Recording:
     trainer = _RecordedTrainer(config, resume=False)
     meshes, steps = trainer.meshes, config.train.max_steps
     for part in trainer.parts:
-        get_platform().modules.set_training(part, False)
+        modules.set_training(part, False)
     has_last_stage = meshes.world.get_local_rank("pp") == config.train.accelerator.pp - 1
     trainer.recorder = Recorder(trainer.parts, None if is_reference else meshes.world, has_last_stage=has_last_stage)
     trainer.recorder.note_weights()
@@ -219,7 +218,7 @@ def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> dict[str, Any]:
 
 
 def _remake_transformers_model(config: Config, notes: list[str], folder: str) -> bool:
-    modules = get_platform(config.train.backend).modules
+    get_platform(config.train.backend)
     settings = config.model.model_copy(update={"lora": LoraConfig()})
 
     def count(content: dict[str, Any]) -> int:

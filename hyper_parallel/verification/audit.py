@@ -18,7 +18,7 @@ from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.wire import name_ranks
@@ -122,10 +122,10 @@ class FirstStepAudit:
             warnings.warn(warning, stacklevel=2)
 
     def _trainable(self) -> list[LocalShard]:
-        return [held for held in self._weights if get_platform().autograd.requires_grad(held.tensor)]
+        return [held for held in self._weights if autograd.requires_grad(held.tensor)]
 
     def _owner(self, held: LocalShard) -> int | None:
-        is_trained = id(held.tensor) in self._owners and get_platform().autograd.requires_grad(held.tensor)
+        is_trained = id(held.tensor) in self._owners and autograd.requires_grad(held.tensor)
         return self._owners[id(held.tensor)][0] if is_trained else None
 
     def _strays(self) -> list[str]:
@@ -216,14 +216,14 @@ def _raise(error: str) -> None:
 def _is_weight(held: LocalShard) -> bool:
     """MindSpore keeps a norm's running statistics, which differ among ranks, with the parameters."""
     module, key = held.places[0]
-    return held.is_parameter and key not in get_platform().modules.statistics(module)
+    return held.is_parameter and key not in modules.statistics(module)
 
 
 def _sketch(held: LocalShard) -> list[float]:
     """A few random projections of the local values. Distances between sketches are about those between weights."""
-    has_values = get_platform().memory.device_of(held.tensor) != "meta"
+    has_values = memory.device_of(held.tensor) != "meta"
     folded = fingerprint(held.tensor, held.box.size if held.box and has_values else 0, _FOLD)
-    if not get_platform().autograd.requires_grad(held.tensor):
+    if not autograd.requires_grad(held.tensor):
         folded[np.isinf(folded)] = 0  # a frozen mask may hold infinities
     with np.errstate(invalid="ignore", over="ignore"):
         return list(map(float, (_directions() * folded).sum(1)))
@@ -236,14 +236,11 @@ def _directions() -> Array:
 
 def _on_meta(model: Models) -> list[str]:
     tensors = [(root, one) for root, part in parts_of(model) for one in named_tensors(part)]
-    return [
-        join_names(root, one.name) for root, one in tensors if get_platform().memory.device_of(one.tensor) == "meta"
-    ]
+    return [join_names(root, one.name) for root, one in tensors if memory.device_of(one.tensor) == "meta"]
 
 
 def _untied_heads(model: Models) -> Iterator[str]:
     """Of models with a config in Hugging Face's style."""
-    modules = get_platform().modules
     for _, part in parts_of(model):
         if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
             ends = {

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh, DTensor, Partial, full_tensor
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES, Array
@@ -57,7 +56,7 @@ class Recorder:
         names: Mapping[int, str] | None = None,
     ) -> None:
         """Without a mesh it records the reference. `names`, by a module's id, replace its path in its part."""
-        platform, self._is_reference = get_platform(), mesh is None
+        self._is_reference = mesh is None
         self.recording = Recording(dict(zip(mesh.mesh_dim_names or (), mesh.get_coordinate())) if mesh else {})
         self._modules: list[tuple[str, Module, int | None]] = []
         self._calls: dict[int, int] = {}
@@ -65,15 +64,15 @@ class Recorder:
         for part in parts:
             is_whole = has_last_stage and part is parts[-1]
             seen: set[int] = set()
-            for path, module in named_modules(platform.modules, part, repeats=True):
+            for path, module in named_modules(modules, part, repeats=True):
                 name = path if id(module) in seen else (names or {}).get(id(module), path)
                 if id(module) not in seen:
                     seen.add(id(module))
-                    members = sum(1 for _ in named_modules(platform.modules, module))
+                    members = sum(1 for _ in named_modules(modules, module))
                     self.recording.modules[name] = type(module).__name__, members
                     self._modules.append((name, module, None if is_whole else members))
-                for key, parameter in platform.modules.parameter_table(module).items():
-                    if parameter is not None and key not in platform.modules.statistics(module):
+                for key, parameter in modules.parameter_table(module).items():
+                    if parameter is not None and key not in modules.statistics(module):
                         first, _ = found.setdefault(id(parameter), (join_names(name, key), parameter))
                         self.recording.aliases[join_names(name, key)] = first
         self._parameters = list(found.values())
@@ -92,27 +91,25 @@ class Recorder:
 
     def note_gradients(self, parameters: Sequence[Tensor], grads: Sequence[Tensor | None], scale: float = 1.0) -> None:
         """A parameter with no gradient counts as having zeros."""
-        memory, given = get_platform().memory, dict(zip(map(id, parameters), grads))
+        given = dict(zip(map(id, parameters), grads))
         wholes = {}
         for name, parameter in self._parameters:
             if (grad := given.get(id(parameter))) is None:
                 grad = memory.zeros(memory.shape_of(parameter), "float32", "cpu")
-            wholes[name] = _array(full_tensor(get_platform().ops.cast(grad, "float32"), like=parameter)) / scale
+            wholes[name] = _array(full_tensor(ops.cast(grad, "float32"), like=parameter)) / scale
         self.recording.gradients.append(wholes)
 
     def _see(self, name: str, members: int | None, module: Module, inputs: object, output: object) -> None:
-        autograd = get_platform().autograd
         self._calls[id(module)] = calls = self._calls.get(id(module), 0) + 1
         if autograd.backward_id() is None and (self._is_reference or calls <= _MOST_CALLS):
             with autograd.no_grad():  # a recompute must not count these ops among the module's
                 autograd.untraced(self._keep, name, members, output)
 
     def _keep(self, name: str, members: int | None, output: object) -> None:
-        platform = get_platform()
         if isinstance(output, DTensor):
             output = None if any(isinstance(each, Partial) for each in output.placements) else output.to_local()
         for position, tensor in enumerate(tree_leaves(output)):
-            dtype = platform.memory.dtype_name(tensor)
+            dtype = memory.dtype_name(tensor)
             # What has fewer dims is usually a statistic of this rank's samples.
             if dtype in FLOAT_DTYPES and tensor.ndim > 1 and all(tensor.shape):
                 rows = _array(tensor).reshape(-1, tensor.shape[-1])
@@ -123,4 +120,4 @@ class Recorder:
 
 
 def _array(tensor: Tensor) -> Array:
-    return np.asarray(get_platform().memory.to_numpy(tensor), np.float32)
+    return np.asarray(memory.to_numpy(tensor), np.float32)

@@ -18,8 +18,7 @@ from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.fsdp import full_state_dict, load_full_state_dict
 from hyper_parallel.optim import AdamW
 from hyper_parallel.pipeline import PipelineSchedule
-from hyper_parallel.platform import get_platform, platform_for
-from hyper_parallel.platform.api import Module, Tensor
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
@@ -65,7 +64,7 @@ class Trial:
         return from_first(lambda: VerificationReport(title, compare(references[0], ranks, self.axes, self.tolerance)))
 
     def _check_size(self, model: Module) -> None:
-        count = sum(math.prod(p.shape) for _, p in named_parameters(get_platform().modules, model))
+        count = sum(math.prod(p.shape) for _, p in named_parameters(modules, model))
         if not 0 < count * get_world_size() <= MOST_ELEMENTS:
             raise ValueError(
                 f"verify takes 1 to {MOST_ELEMENTS // get_world_size():,} parameters on {get_world_size()} ranks, not "
@@ -73,12 +72,12 @@ class Trial:
             )
 
     def _run_alone(self, keep: Callable[[Recording], None]) -> tuple[dict[str, Any], list[Batch]]:
-        model, platform = self.make_model(), get_platform()
-        state = {name: platform.memory.to_numpy(value) for name, value in full_state_dict(model).items()}
+        model = self.make_model()
+        state = {name: memory.to_numpy(value) for name, value in full_state_dict(model).items()}
         batches = [self.make_batch(step) for step in range(self.steps)]
         if not all(isinstance(batch, (tuple, list)) and len(batch) == 2 for batch in batches):
             raise TypeError("make_batch must return a pair: the model's inputs, and the target for loss_fn.")
-        with platform.autograd.no_grad():
+        with autograd.no_grad():
             first, again = (float(self.loss_fn(_call(model, batches[0][0]), batches[0][1])) for _ in range(2))
         if abs(first - again) > 1e-6 * abs(first):
             raise ValueError(
@@ -92,7 +91,7 @@ class Trial:
         return state, batches
 
     def _parallel(self, model: Module, mesh: DeviceMesh, batches: Sequence[Batch]) -> Recording:
-        modules = list(named_modules(get_platform().modules, model))  # held, so that no id is used again
+        held = list(named_modules(modules, model))  # held, so that no id is used again
         result = self.parallelize(model, mesh)
         if isinstance(result, PipelineSchedule):
             parts, has_loss = [stage.submod for stage in result.stages], result.stages[-1].is_last
@@ -101,11 +100,11 @@ class Trial:
             parts, has_loss = [model if result is None else result], True
             parameters, own = _trainable(parts), self.parallel_loss_fn
             passes = _passes(parts[0], parameters, (lambda *pair: own(pair[0], pair[1], mesh)) if own else self.loss_fn)
-        recorder = Recorder(parts, mesh, has_last_stage=has_loss, names={id(module): name for name, module in modules})
+        recorder = Recorder(parts, mesh, has_last_stage=has_loss, names={id(module): name for name, module in held})
         sharing = math.prod(size for name, size in self.axes.items() if _cuts_batch(name) or name == "cp")
 
         def whole_loss(loss: float) -> float:
-            memory, group = get_platform().memory, get_platform().comm.group(None, "cpu", "verify")
+            group = get_platform().comm.group(None, "cpu", "verify")
             own = memory.from_numpy(np.array([loss, 1.0] if has_loss else [0.0, 0.0]), "cpu")
             total, count = memory.to_numpy(group.all_reduce([own], "summing the loss")()[0])
             return float(total / count) * (sharing if self.reduction == "sum" else 1)
@@ -135,10 +134,8 @@ class Trial:
 
 
 def _trainable(parts: Sequence[Module]) -> list[Tensor]:
-    platform = platform_for(parts[0])
-    return [
-        p for part in parts for _, p in named_parameters(platform.modules, part) if platform.autograd.requires_grad(p)
-    ]
+    platform_for(parts[0])
+    return [p for part in parts for _, p in named_parameters(modules, part) if autograd.requires_grad(p)]
 
 
 def _arguments(inputs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -152,7 +149,6 @@ def _call(model: Any, inputs: Any) -> Any:
 
 def _passes(model: Module, parameters: list[Tensor], loss_fn: Callable[[Any, Any], Any]) -> Passes:
     def run(batch: Batch) -> tuple[float, Sequence[Tensor | None]]:
-        autograd = get_platform().autograd
         loss, grads = autograd.value_and_grad(lambda: loss_fn(_call(model, batch[0]), batch[1]), parameters)
         return float(loss), grads
 
@@ -173,7 +169,7 @@ def _cuts_batch(axis: str) -> bool:
 
 
 def _own_part(batch: Batch, mesh: DeviceMesh) -> Batch:
-    platform, names = get_platform(), mesh.mesh_dim_names or ()
+    names = mesh.mesh_dim_names or ()
     index, count = 0, 1
     for name in filter(_cuts_batch, names):
         index, count = index * mesh.size(name) + mesh.get_local_rank(name), count * mesh.size(name)
@@ -187,7 +183,7 @@ def _own_part(batch: Batch, mesh: DeviceMesh) -> Batch:
     def cut(tensor: Tensor) -> Tensor:
         if tensor.ndim:
             rows = tensor.shape[0] // count
-            tensor = platform.memory.copy(platform.ops.narrow(tensor, 0, index * rows, rows))
+            tensor = memory.copy(ops.narrow(tensor, 0, index * rows, rows))
         return shard_sequence(tensor, mesh["cp"]) if "cp" in names and tensor.ndim > 1 else tensor
 
     return tree_map(cut, batch)

@@ -29,7 +29,7 @@ from hyper_parallel.models.huggingface.mixtral import as_theirs
 from hyper_parallel.models.huggingface.source import CONFIG, INDEX, WEIGHTS, Source, token_ids, tokenizer_files
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 
@@ -58,7 +58,7 @@ def save_pretrained(
 
     def prepare() -> tuple[Path, dict[str, Any], dict[str, bytes], str | None]:
         first = parts_of(model)[0][1]
-        name = _checked_dtype(None if dtype is None else get_platform().memory.dtype_name(dtype))
+        name = _checked_dtype(None if dtype is None else memory.dtype_name(dtype))
         origin = (tokenizer, None) if tokenizer is not None else vars(first).get(SOURCE_ATTRIBUTE)
         source = Source(*origin) if origin and everyone.rank == 0 else None
         files = tokenizer_files(source) if source else {}

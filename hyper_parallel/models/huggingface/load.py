@@ -21,8 +21,8 @@ from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
-from hyper_parallel.platform import get_platform
-from hyper_parallel.platform.api import DTypeLike, Module, Shape
+from hyper_parallel.platform import Module, Shape, memory
+from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 SOURCE_ATTRIBUTE = "_hyper_parallel_source"  # so that an export can bring the tokenizer along
@@ -38,7 +38,7 @@ def from_pretrained(
     name_or_path: PathLike, *, dtype: DTypeLike = "float32", device: str = "cpu", revision: str | None = None
 ) -> Llama:
     """A whole Hugging Face Llama, Mistral, Mixtral, Qwen2 or Qwen3: token ids to logits. It needs no other ranks."""
-    if (name := get_platform().memory.dtype_name(dtype)) not in FLOAT_DTYPES:
+    if (name := memory.dtype_name(dtype)) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
     source = Source(name_or_path, revision)
     config = from_hf_config(source.config(), source.name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 from hyper_parallel.platform.api import Module, Node, SavingNode, Shape, T
 from hyper_parallel.platform.api.guards import StateDictHooks
@@ -28,7 +28,10 @@ def private_names(framework: str, version: str, advice: str) -> Callable[[str, s
     return find
 
 
-class ModuleTables(Generic[T]):
+_Table: TypeAlias = dict[str, Any]  # of the framework's tensors
+
+
+class ModuleTables:
     """A module keeps its children, parameters and buffers in dicts of these names."""
 
     _children: str
@@ -38,14 +41,14 @@ class ModuleTables(Generic[T]):
     def children(self, module: Module) -> Iterator[tuple[str, Module]]:
         return ((name, child) for name, child in vars(module)[self._children].items() if child is not None)
 
-    def parameter_table(self, module: Module, replacement: dict[str, T | None] | None = None) -> dict[str, T | None]:
+    def parameter_table(self, module: Module, replacement: _Table | None = None) -> _Table:
         if replacement is not None:
             vars(module)[self._parameters] = replacement
-        table: dict[str, T | None] = vars(module)[self._parameters]
+        table: _Table = vars(module)[self._parameters]
         return table
 
-    def buffer_table(self, module: Module) -> dict[str, T | None]:
-        table: dict[str, T | None] = vars(module)[self._buffers]
+    def buffer_table(self, module: Module) -> _Table:
+        table: _Table = vars(module)[self._buffers]
         return table
 
     def transient_buffers(self, module: Module) -> Collection[str]:

@@ -46,7 +46,7 @@ class _Drawn(Initializer):
         array[...] = self._draw()
 
 
-class MindSporeModules(ModuleTables[Tensor]):
+class MindSporeModules(ModuleTables):
     _children, _parameters, _buffers = private.CHILDREN, private.PARAMETERS, private.BUFFERS
     base: type = nn.Cell
     forward_name = "construct"

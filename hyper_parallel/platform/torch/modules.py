@@ -19,7 +19,7 @@ from hyper_parallel.transport.arrays import Array
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-class TorchModules(ModuleTables[Tensor]):
+class TorchModules(ModuleTables):
     _children, _parameters, _buffers = private.CHILDREN, private.PARAMETERS, private.BUFFERS
     base: type = nn.Module
     forward_name = "forward"
