@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hyper_parallel.checkpoint.progress import FrozenParamState, frozen_state, s
 from hyper_parallel.checkpoint.tensor_file import CODES
 from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.platform import Shape, Tensor, memory
+from hyper_parallel.transport.wire import Json
 
 _SAMPLED = 16  # elements of each weight
 
@@ -31,10 +32,10 @@ class Item(NamedTuple):
 class Inventory:
     """`table` is the same on most ranks, and `boxes` is short: one for each cut, that is, each shape and box."""
 
-    def __init__(self, held: list[LocalShard], optimizers: Any) -> None:
+    def __init__(self, held: list[LocalShard], optimizers: object) -> None:
         self.items: dict[str, Item] = {}
         self._cuts: dict[tuple[Shape, Box | None], int] = {}
-        self.table: dict[str, Any] = {"tensors": {}, "buffers": [], "aliases": {}, "groups": [], "optimizer": {}}
+        self.table: Json = {"tensors": {}, "buffers": [], "aliases": {}, "groups": [], "optimizer": {}}
         slots = slots_of(optimizers, held)
         firsts: dict[str, LocalShard] = {}
         for one in held:

@@ -28,6 +28,7 @@ from hyper_parallel.errors import CheckpointError, CheckpointMismatchError
 from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.platform.api.training_state import OptimizerAccess, ParameterState
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def load_checkpoint(
     everyone = ObjectCollectives("loading a checkpoint")
     load = everyone.together(lambda: _Load(path, model, optimizer, as_list(scheduler), rename, hyperparameters))
 
-    def judge(reports: list[Any], ranks: list[tuple[int, Any]]) -> list[Any]:
+    def judge(reports: list[Any], ranks: list[tuple[int, object]]) -> list[object]:
         for rank, (_, save_id) in enumerate(ranks):
             if save_id != ranks[0][1]:
                 raise CheckpointError(f"Ranks 0 and {rank} found different checkpoints. Give all the same folder.")
@@ -84,8 +85,8 @@ class _Load:
         self,
         path: PathLike,
         model: Models,
-        optimizer: Any,
-        schedulers: list[Any],
+        optimizer: object,
+        schedulers: list[object],
         rename: Callable[[str], str] | None,
         hyperparameters: bool,
     ) -> None:
@@ -97,7 +98,7 @@ class _Load:
         self._schedulers = list(zip(schedulers, match_schedulers(schedulers, self.checkpoint.manifest.schedulers)))
         self.matcher.findings.missing += [f"scheduler {type(s).__name__}" for s, r in self._schedulers if r is None]
 
-    def verify(self, rank: int | None) -> dict[str, Any]:
+    def verify(self, rank: int | None) -> Json:
         """Check all that `apply` will read, and return what this rank saved of its own."""
         for match in self._matches:
             for _, key, box in self._state_tensors(match):
@@ -113,7 +114,7 @@ class _Load:
                     )
         return {} if rank is None else self.checkpoint.rank_state(rank)
 
-    def apply(self, random: dict[str, Any] | None) -> bool:
+    def apply(self, random: Json | None) -> bool:
         states: dict[OptimizerAccess[Tensor], list[tuple[Tensor, ParameterState[Tensor]]]] = {}
         manifest = self.checkpoint.manifest
         for match in self._matches:

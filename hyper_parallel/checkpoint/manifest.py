@@ -18,6 +18,7 @@ from hyper_parallel.checkpoint.boxes import Box, tile_exactly
 from hyper_parallel.checkpoint.tensor_file import CODES
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.wire import Json
 
 VERSION = 1  # that we write. Each one keeps a checkpoint in tests/checkpoint/fixtures for good
 FORMAT = "hyper_parallel checkpoint"
@@ -80,13 +81,13 @@ class TensorRecord(_Record):
 
 class GroupRecord(_Record):
     kind: str
-    options: dict[str, Any]
+    options: Json
 
 
 class StateRecord(_Record):
     group: NonNegativeInt
     tensors: list[str]
-    scalars: dict[str, Any]
+    scalars: Json
 
 
 class Manifest(_Record):
@@ -103,7 +104,7 @@ class Manifest(_Record):
     files: list[FileRecord]  # one for each rank
 
 
-def checksum(content: dict[str, Any]) -> int:
+def checksum(content: Json) -> int:
     """Of the content and not of its layout in the file, which a tool may change."""
     rest = {key: value for key, value in content.items() if key != "crc32"}
     return zlib.crc32(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
@@ -172,7 +173,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path) -> Json:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise DamagedCheckpointError(f"{path} is larger than the {MAX_MANIFEST_BYTES} bytes that a manifest may have.")
     try:

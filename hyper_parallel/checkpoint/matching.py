@@ -16,6 +16,7 @@ from hyper_parallel.checkpoint.reader import Checkpoint
 from hyper_parallel.errors import CheckpointMismatchError, listed
 from hyper_parallel.platform import Shape, memory
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 _SCHEDULE_OPTIONS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # schedulers add these
 _BATCH_COUNT = "num_batches_tracked"  # only torch's batch norms have one, so either side may lack it
@@ -37,7 +38,7 @@ class Findings:
             self.unfit.append(f"{held.name} is {dtype} in the checkpoint but {own} in the model")
 
     @staticmethod
-    def judge(reports: list[Any], offered: Collection[str], source: object, strict: bool) -> list[list[str]]:
+    def judge(reports: list[Json], offered: Collection[str], source: object, strict: bool) -> list[list[str]]:
         """The missing and the extra keys of all ranks' `vars(findings)`, unless they amount to an error."""
         used, missing, unfit = (
             dict.fromkeys(item for report in reports for item in report[kind]) for kind in ("used", "missing", "unfit")
@@ -82,7 +83,7 @@ def _is_required(name: str) -> bool:
 class Matcher:
     def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str] | None, with_optimizer: bool) -> None:
         self.findings = Findings()
-        self.options: dict[tuple[Any, int], dict[str, Any]] = {}  # by optimizer and group
+        self.options: dict[tuple[Any, int], Json] = {}  # by optimizer and group
         self._checkpoint, self._manifest = checkpoint, checkpoint.manifest
         self._rename, self._with_optimizer = rename or str, with_optimizer
 

@@ -12,7 +12,7 @@ import numpy as np
 MAX_DEPTH = 64
 
 
-def encode(value: Any, where: str, depth: int = 0) -> Any:
+def encode(value: object, where: str, depth: int = 0) -> Any:
     """`where` names the value in errors."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{where[:80]}... is nested over {MAX_DEPTH} levels deep, or contains itself. Flatten it.")
@@ -37,7 +37,7 @@ def encode(value: Any, where: str, depth: int = 0) -> Any:
     )
 
 
-def decode(value: Any) -> Any:
+def decode(value: object) -> Any:
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):

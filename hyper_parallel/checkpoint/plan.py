@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.checkpoint.inventory import are_apart
 from hyper_parallel.checkpoint.manifest import GroupRecord, Partition, StateRecord, TensorRecord, model_key
 from hyper_parallel.errors import listed
+from hyper_parallel.transport.wire import Json
 
 _Members = tuple[tuple[int, int], ...]  # each table that has a tensor, with the tensor's cut in that table
 
@@ -126,7 +127,7 @@ class SavePlan:
 
     def _merge_optimizers(self) -> tuple[list[GroupRecord], dict[str, StateRecord]]:
         groups: list[Any] = []
-        states: dict[str, Any] = {}
+        states: Json = {}
         for table in self._tables:
             groups += [group for group in table["groups"] if group not in groups]
             numbers = [groups.index(group) for group in table["groups"]]

@@ -17,6 +17,7 @@ from hyper_parallel.platform.api.training_state import (
     OptimizerAccess,
     ParameterState,
 )
+from hyper_parallel.transport.wire import Json
 
 _FROZEN = "_hyper_parallel_dormant_state"
 
@@ -31,7 +32,7 @@ class FrozenParamState(NamedTuple):
     """The loaded state of a frozen weight that no optimizer has. The next save passes it on."""
 
     kind: str
-    options: dict[str, Any]
+    options: Json
     state: ParameterState[Tensor]
 
 
@@ -46,11 +47,11 @@ def set_frozen_state(parameter: Tensor, frozen: FrozenParamState | None) -> None
         vars(parameter)[_FROZEN] = frozen
 
 
-def as_list(given: Any) -> list[Any]:
+def as_list(given: object) -> list[object]:
     return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def slots_of(optimizers: Any, held: list[LocalShard]) -> dict[int, OptimizerSlot]:
+def slots_of(optimizers: object, held: list[LocalShard]) -> dict[int, OptimizerSlot]:
     """By the id of each parameter that is in an optimizer."""
     names = {id(one.tensor): one.name for one in held}
     slots: dict[int, OptimizerSlot] = {}
@@ -68,7 +69,7 @@ def slots_of(optimizers: Any, held: list[LocalShard]) -> dict[int, OptimizerSlot
     return slots
 
 
-def scheduler_record(scheduler: Any) -> dict[str, Any]:
+def scheduler_record(scheduler: object) -> Json:
     state, name = get_platform().training_state.scheduler_state(scheduler), type(scheduler).__name__
     if state is None:
         if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
@@ -80,7 +81,7 @@ def scheduler_record(scheduler: Any) -> dict[str, Any]:
     return {"class": name, "state": plain.encode(state, f"The state of {name}")}
 
 
-def match_schedulers(schedulers: list[Any], saved: list[Any]) -> list[Any | None]:
+def match_schedulers(schedulers: list[object], saved: list[Any]) -> list[Any | None]:
     """For each scheduler the record to restore, or None. Another pipeline layout may have more or fewer of a class."""
     names, matches = [scheduler_record(scheduler)["class"] for scheduler in schedulers], []
     for index, name in enumerate(names):
@@ -92,7 +93,7 @@ def match_schedulers(schedulers: list[Any], saved: list[Any]) -> list[Any | None
     return matches
 
 
-def restore_scheduler(scheduler: Any, record: dict[str, Any]) -> None:
+def restore_scheduler(scheduler: Any, record: Json) -> None:
     native, state = get_platform().training_state, plain.decode(record["state"])
     if native.scheduler_state(scheduler) is None:
         scheduler.load_state_dict(state)
@@ -100,7 +101,7 @@ def restore_scheduler(scheduler: Any, record: dict[str, Any]) -> None:
         native.restore_scheduler(scheduler, state)
 
 
-def random_record(held: list[LocalShard]) -> dict[str, Any]:
+def random_record(held: list[LocalShard]) -> Json:
     platform = get_platform()
     native = platform.device.rng_state()
     version, words, gauss = random.getstate()
@@ -112,7 +113,7 @@ def random_record(held: list[LocalShard]) -> dict[str, Any]:
     }
 
 
-def restore_random(record: dict[str, Any], held: list[LocalShard]) -> bool:
+def restore_random(record: Json, held: list[LocalShard]) -> bool:
     """Whether the framework's generators were among them."""
     platform = get_platform()
     version, words, gauss = record["python"]

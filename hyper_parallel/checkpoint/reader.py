@@ -16,6 +16,7 @@ from hyper_parallel.checkpoint.tensor_file import TensorFile
 from hyper_parallel.errors import DamagedCheckpointError
 from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 PathLike = str | os.PathLike[str]
 
@@ -93,13 +94,13 @@ class Checkpoint:
         for file, piece, common in self._pieces(key, box, part_of or box):
             file.read(key, common.within(piece), common.within(box).of(out))
 
-    def rank_state(self, rank: int) -> dict[str, Any]:
+    def rank_state(self, rank: int) -> Json:
         file = self._file(rank)
         box = Box.whole(file.tensors[RANK_STATE].shape)
         text = np.empty(box.shape, np.uint8)
         file.verify(RANK_STATE, box)
         file.read(RANK_STATE, box, text)
-        state: dict[str, Any] = json.loads(text.tobytes())
+        state: Json = json.loads(text.tobytes())
         return state
 
     def _pieces(self, key: str, box: Box, outer: Box) -> list[tuple[TensorFile, Box, Box]]:

@@ -100,8 +100,8 @@ def save_checkpoint(
     optimizer: object = None,
     *,
     scheduler: object = None,
-    extra: Any = None,
-    rank_extra: Any = None,
+    extra: object = None,
+    rank_extra: object = None,
     background: Literal[True],
 ) -> PendingSave: ...
 
@@ -113,8 +113,8 @@ def save_checkpoint(
     optimizer: object = None,
     *,
     scheduler: object = None,
-    extra: Any = None,
-    rank_extra: Any = None,
+    extra: object = None,
+    rank_extra: object = None,
     background: bool = False,
 ) -> PendingSave | None: ...
 
@@ -125,8 +125,8 @@ def save_checkpoint(
     optimizer: object = None,
     *,
     scheduler: object = None,
-    extra: Any = None,
-    rank_extra: Any = None,
+    extra: object = None,
+    rank_extra: object = None,
     background: bool = False,
 ) -> PendingSave | None:
     """Save training state, and the random generators, to a folder that all ranks see. Every rank must call it.
@@ -158,10 +158,10 @@ class _Save:
         everyone: ObjectCollectives,
         path: PathLike,
         model: Models,
-        optimizer: Any,
-        scheduler: Any,
-        extra: Any,
-        own: Any,
+        optimizer: object,
+        scheduler: object,
+        extra: object,
+        own: object,
     ) -> None:
         wait_for_saves()
         self.folder, self._everyone = as_folder(path), everyone
@@ -200,7 +200,7 @@ class _Save:
         finally:
             self._outgoing.clear()
 
-    def _make_plan(self, tables: list[Any], ranks: list[tuple[int, Any]]) -> list[Any]:
+    def _make_plan(self, tables: list[object], ranks: list[tuple[int, object]]) -> list[object]:
         self._plan, self._is_new = SavePlan(tables, ranks), not self.folder.exists()
         disk.make_folder(self.folder)
         if os.path.lexists(self.folder / MANIFEST) and not has_own_manifest(self.folder):
@@ -229,7 +229,7 @@ class _Save:
         text = np.frombuffer(self._rank_state.encode(), np.uint8)
         self._outgoing.append(Outgoing(RANK_STATE, "uint8", text.shape, lambda: [text]))
 
-    def _write(self) -> list[Any]:
+    def _write(self) -> list[object]:
         if self._failure:
             raise self._failure
         path = self.folder / shard_name(self._save_id, self._everyone.rank)

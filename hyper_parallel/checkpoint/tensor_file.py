@@ -21,6 +21,7 @@ from hyper_parallel.checkpoint.boxes import Box, bands, spans
 from hyper_parallel.errors import DamagedCheckpointError
 from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 BLOCK_BYTES = 1 << 18  # what one checksum covers
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
@@ -91,7 +92,7 @@ def write_file(
 
 
 def _header(tensors: Sequence[Outgoing], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": metadata}
+    entries: Json = {"__metadata__": metadata}
     offset = 0
     for tensor in tensors:
         ends = [offset, offset := offset + tensor.nbytes]

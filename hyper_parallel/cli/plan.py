@@ -13,9 +13,10 @@ import argparse
 import json
 import os
 import re
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.wire import Json
 
 if TYPE_CHECKING:
     from hyper_parallel.planner.estimate import Cluster
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         _cluster(args, config),
         cast(LlamaSpec, get_model_spec(config.model.name)).parameter_count(config.model),
     )
-    result: dict[str, Any] = {"parameters": count, "world_size": size, "transport": cluster.transport}
+    result: Json = {"parameters": count, "world_size": size, "transport": cluster.transport}
     sections = [f"{config.model.name} with {count:,} parameters, on {size:,} x {cluster.transport}"]
     try:
         own = estimate(fit_to_ranks(config, size), cluster)

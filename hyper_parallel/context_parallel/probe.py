@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from hyper_parallel.context_parallel.collective import Attend
 from hyper_parallel.nn import AttentionMask
 from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.transport.arrays import Array
 
 LONGEST_PROBE = 8192  # tokens; a window that is longer cannot be seen
 
@@ -78,7 +78,7 @@ def _with_large_scores(like: Sequence[Tensor], scale: float) -> tuple[Tensor, Te
     return _as(like[0], query), _as(like[1], key), _as(like[2], value)
 
 
-def _as(model: Tensor, values: np.ndarray[Any, Any]) -> Tensor:
+def _as(model: Tensor, values: Array) -> Tensor:
     return ops.cast(memory.from_numpy(values, memory.device_of(model)), memory.dtype_name(model))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from hyper_parallel.context_parallel.masks import whole_mask
 from hyper_parallel.context_parallel.ring import ring_attention
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.core.style import Change, ParallelStyle, Site
-from hyper_parallel.core.wrap import computes_as, forward_name
+from hyper_parallel.core.wrap import Kwargs, Method, computes_as, forward_name
 from hyper_parallel.nn import AttentionCore, AttentionMask
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves
@@ -78,10 +78,10 @@ class _Core:
     def __deepcopy__(self, memo: object) -> _Core:
         return self
 
-    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
         return autograd.untraced(self._attend, module, call, args, kwargs)
 
-    def _attend(self, module: Module, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    def _attend(self, module: Module, call: Method, args: Sequence[object], kwargs: Kwargs) -> Tensor:
         style, group, label = self._style, self._group, self._label
         args = (*args, *[kwargs.pop(name) for name in self._names[len(args) :] if name in kwargs])
         query, key, value = inputs = self._checked(args[:3])
@@ -131,7 +131,7 @@ class _Core:
             )
         return [query, key, value]
 
-    def _whole(self, item: Any, held: Arrangement) -> Any:
+    def _whole(self, item: object, held: Arrangement) -> Any:
         """An argument after the values, as one process would have passed it."""
         if isinstance(item, AttentionMask):
             return whole_mask(item, self._group, held, self._label)
@@ -165,7 +165,7 @@ class _Core:
         return self._probed[setting][1]
 
 
-def _unrecorded(function: Callable[..., Any], *args: Any) -> Any:
+def _unrecorded(function: Method, *args: object) -> Any:
     """A probe runs once, so neither autograd nor a recompute's list of ops may see it."""
     with autograd.no_grad():
         return autograd.untraced(function, *args)

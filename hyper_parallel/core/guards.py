@@ -11,7 +11,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from hyper_parallel.core.grads import backward_stores_gradients
 from hyper_parallel.core.norms import any_rank, whole_norms
@@ -171,7 +170,7 @@ def _unowned(module: Module) -> dict[str, Tensor]:
     return {name: p for name, p in _StateDictHooks(module).parameters().items() if owner_of(p) is None}
 
 
-def _deep_copy(module: Module, added: list[str], memo: dict[int, Any]) -> Module:
+def _deep_copy(module: Module, added: list[str], memo: dict[int, object]) -> Module:
     """A plain copy would lose its parameters' layouts, and its guards would look after the original."""
     state, table_of = vars(module), modules.parameter_table
     set_aside = {key: state.pop(key) for key in added}
@@ -186,7 +185,7 @@ def _deep_copy(module: Module, added: list[str], memo: dict[int, Any]) -> Module
     return twin
 
 
-def _settling(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _settling(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
     if unsettled := vars(module)[_UNSETTLED]:
         autograd.untraced(_settle, module, unsettled)
     return call(*args, **kwargs)

@@ -23,7 +23,7 @@ from hyper_parallel.platform import get_platform, memory
 from hyper_parallel.platform.common.collectives import ranges_of
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
-from hyper_parallel.transport.wire import name_ranks
+from hyper_parallel.transport.wire import Json, name_ranks
 from hyper_parallel.transport.world import World
 
 R = TypeVar("R")
@@ -84,7 +84,7 @@ class ObjectCollectives:
         return answer["value"]
 
     def consult_distinct(
-        self, common: Any, own: Any, decide: Callable[[list[Any], list[tuple[int, Any]]], list[Any]]
+        self, common: object, own: object, decide: Callable[[list[Any], list[tuple[int, Any]]], list[Any]]
     ) -> Any:
         """As `consult`, for a large report `common` that many ranks share: each distinct one travels once.
 
@@ -97,14 +97,14 @@ class ObjectCollectives:
             firsts.extend(reports)
             return [senders.setdefault(digest, rank) == rank for rank, (digest, _) in enumerate(reports)]
 
-        def decide_all(reports: list[Any]) -> list[Any]:
+        def decide_all(reports: list[object]) -> list[object]:
             index = {digest: number for number, digest in enumerate(senders)}
             return decide([reports[rank] for rank in senders.values()], [(index[d], mine) for d, mine in firsts])
 
         sends = self.consult(lambda: [hashlib.sha256(json.dumps(common).encode()).hexdigest(), own], choose_senders)
         return self.consult(lambda: common if sends else None, decide_all)
 
-    def _climb(self, key: str, outcome: dict[str, Any]) -> dict[str, Any]:
+    def _climb(self, key: str, outcome: Json) -> Json:
         outcomes = {str(self.rank): json.loads(json.dumps(outcome))}
         for child in range(self.rank * _FAN_IN + 1, min((self.rank + 1) * _FAN_IN + 1, self.size)):
             outcomes.update(self._receive(f"{key}/report/{child}"))
@@ -116,8 +116,8 @@ class ObjectCollectives:
         return json.loads(self.world.monitor.take(key, self.doing))
 
     def _rule(
-        self, outcomes: list[dict[str, Any]], decide: Callable[[list[Any]], list[Any]]
-    ) -> tuple[list[dict[str, Any]], Exception | None]:
+        self, outcomes: list[Json], decide: Callable[[list[object]], list[object]]
+    ) -> tuple[list[Json], Exception | None]:
         failed = [rank for rank, outcome in enumerate(outcomes) if "error" in outcome]
         if failed:
             first = outcomes[failed[0]]
@@ -129,7 +129,7 @@ class ObjectCollectives:
             return [_failure(error)] * self.size, error
 
 
-def _failure(error: Exception) -> dict[str, Any]:
+def _failure(error: Exception) -> Json:
     for index, kind in enumerate(_KEPT_ERRORS):
         if isinstance(error, kind):
             return {"error": index, "text": str(error)}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hyper_parallel.core.wrap import Wrapper
+from hyper_parallel.core.wrap import Method, Wrapper
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import Module, modules
@@ -53,9 +53,7 @@ class ParallelStyle:
         """For each of the module's own parameters that is to be cut among the ranks, the dimension."""
         return {}
 
-    def forward(
-        self, module: Module, device_mesh: DeviceMesh, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def forward(self, module: Module, device_mesh: DeviceMesh, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Runs in place of the module's forward, which is `call`."""
         return call(*args, **kwargs)
 
@@ -69,7 +67,7 @@ class ParallelStyle:
         for name, dim in self.split(site.module, mesh).items():
             cuts[name] = even_cut(site, name, dim)
 
-        def around(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
             return self.forward(module, mesh, call, *args, **kwargs)
 
         has_forward = type(self).forward is not ParallelStyle.forward

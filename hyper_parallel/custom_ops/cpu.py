@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from hyper_parallel.custom_ops import kernels
 from hyper_parallel.custom_ops.library import Library
@@ -29,7 +28,7 @@ class CpuOps:
         for op in OPS:
             registry.add(op, getattr(self, op))
 
-    def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> object:
         inputs = (tensor, weight) if bias is None else (tensor, weight, bias)
         if not self._is_plain(inputs, "float32"):
             return NotImplemented
@@ -40,17 +39,17 @@ class CpuOps:
             return NotImplemented
         return self._apply(kernels.Linear(self._host), inputs)
 
-    def rms_norm(self, tensor: Tensor, weight: Tensor, eps: float) -> Any:
+    def rms_norm(self, tensor: Tensor, weight: Tensor, eps: float) -> object:
         if not self._is_plain((tensor, weight), "float32") or weight.ndim != 1 or tensor.shape[-1:] != weight.shape:
             return NotImplemented
         return self._apply(kernels.RMSNorm(self._host, eps), (tensor, weight))
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Any:
+    def swiglu(self, gate: Tensor, up: Tensor) -> object:
         if not self._is_plain((gate, up), "float32") or gate.shape != up.shape:
             return NotImplemented
         return self._apply(kernels.SwiGLU(self._host), (gate, up))
 
-    def rotary(self, tensor: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def rotary(self, tensor: Tensor, cos: Tensor, sin: Tensor) -> object:
         if not self._is_plain((tensor, cos, sin), "float32"):
             return NotImplemented
         shape, table = tensor.shape, cos.shape
@@ -70,7 +69,7 @@ class CpuOps:
         mask: Tensor | None = None,
         causal: bool = False,
         scale: float | None = None,
-    ) -> Any:
+    ) -> object:
         inputs = [query, key, value]
         if not self._is_plain(inputs, "float32"):
             return NotImplemented
@@ -87,7 +86,7 @@ class CpuOps:
             inputs.append(mask)
         return self._apply(kernels.Attention(self._host, causal, q[3] ** -0.5 if scale is None else scale), inputs)
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Any:
+    def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> object:
         if not (self._is_plain((logits,), "float32") and self._is_plain((labels,), "int64")):
             return NotImplemented
         if not logits.ndim or math.prod(logits.shape[:-1]) != math.prod(labels.shape):
@@ -101,7 +100,7 @@ class CpuOps:
         exp_avgs: Sequence[Tensor],
         exp_avg_sqs: Sequence[Tensor],
         step: AdamWStep,
-    ) -> Any:
+    ) -> object:
         written = [*parameters, *exp_avgs, *exp_avg_sqs]
         if not self._is_plain([*written, *grads], "float32"):
             return NotImplemented

@@ -34,7 +34,7 @@ def overlay(platform: Platform, op: str, extensions: Iterable[Mapping[str, Repla
         return
     portable = getattr(type(platform.ops), op).__get__(platform.ops)
 
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: object, **kwargs: object) -> object:
         for kernel in kernels:
             if (result := kernel(*args, **kwargs)) is not NotImplemented:
                 return result

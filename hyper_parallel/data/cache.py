@@ -11,12 +11,13 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.errors import UsageError
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.arrays import Array, DType
+from hyper_parallel.transport.wire import Json
 
 _VERSION = 1  # raise it when the same files would give other tokens
 _FOOTER = 256  # bytes of JSON after the tokens
@@ -28,12 +29,12 @@ class Tokens(NamedTuple):
     fingerprint: str
 
 
-def in_memory(runs: Iterable[Array], dtype: np.dtype[Any]) -> Tokens:
+def in_memory(runs: Iterable[Array], dtype: DType) -> Tokens:
     facts = _write(runs, buffer := io.BytesIO())
     return Tokens(np.frombuffer(buffer.getvalue(), dtype), facts["largest"], facts["fingerprint"])
 
 
-def cached(folder: str | None, identity: Any, make: Callable[[], Iterable[Array]], dtype: np.dtype[Any]) -> Tokens:
+def cached(folder: str | None, identity: object, make: Callable[[], Iterable[Array]], dtype: DType) -> Tokens:
     """`identity` is JSON that changes whenever the tokens would."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hyper_parallel")
     name = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()[:32]
@@ -76,7 +77,7 @@ def _store(runs: Iterable[Array], unfinished: Path, path: Path) -> None:
     unfinished.replace(path)
 
 
-def _write(runs: Iterable[Array], file: IO[bytes]) -> dict[str, Any]:
+def _write(runs: Iterable[Array], file: IO[bytes]) -> Json:
     count, largest, digest = 0, 0, hashlib.sha256()
     for run in runs:
         file.write(run.data)
@@ -85,7 +86,7 @@ def _write(runs: Iterable[Array], file: IO[bytes]) -> dict[str, Any]:
     return {"count": count, "largest": largest, "fingerprint": digest.hexdigest()}
 
 
-def _read(path: Path, dtype: np.dtype[Any]) -> Tokens | None:
+def _read(path: Path, dtype: DType) -> Tokens | None:
     """None if it is absent or cut short."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         content = np.asarray(np.memmap(path, np.uint8, "r"))

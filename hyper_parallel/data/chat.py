@@ -6,7 +6,7 @@ import datetime
 import json
 import os
 import re
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hyper_parallel.data.documents import Chat
 from hyper_parallel.data.tokenizer import Tokenizer
@@ -70,5 +70,5 @@ def _common_length(first: str, second: str) -> int:
     return len(second if first.startswith(second) else os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
-def _refuse(message: Any) -> NoReturn:
+def _refuse(message: object) -> NoReturn:
     raise ValueError(message)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.data.text import read_blocks, read_lines
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.wire import Json
 
 MOST_ROW_CHARACTERS = 64 << 20
 PIECE = 1 << 15  # a tokenizer needs some hundred bytes for each character that it holds
@@ -30,7 +31,7 @@ class Piece(NamedTuple):
 
 
 class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
+    messages: list[Json]
     tools: Any
     place: str
 
@@ -128,7 +129,7 @@ def _row(line: str, settings: DataConfig, place: str) -> Iterator[Piece | Chat]:
         )
 
 
-def _checked_messages(messages: Any, what: str) -> list[dict[str, Any]]:
+def _checked_messages(messages: Any, what: str) -> list[Json]:
     for message in messages if isinstance(messages, list) else [{}]:
         has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
         if not (has_role and (isinstance(message.get("content"), str) or message.get("tool_calls"))):

@@ -23,6 +23,7 @@ from hyper_parallel.models.huggingface.source import (
     with_config,
 )
 from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.wire import Json
 
 
 class Tokenizer:
@@ -52,7 +53,7 @@ class Tokenizer:
         """What an exported model needs of it."""
         return byte_tokenizer_files()
 
-    def token_ids(self) -> dict[str, Any]:
+    def token_ids(self) -> Json:
         """The keys of config.json that depend on it."""
         return token_ids(None)
 
@@ -84,7 +85,7 @@ class _Pretrained(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return tokenizer_files(self._source) if self._source else with_config({TOKENIZER: self._content})
 
-    def token_ids(self) -> dict[str, Any]:
+    def token_ids(self) -> Json:
         ids = token_ids(self._source)
         for key in ids:
             if ids[key] is None and (token := self.special.get(key.removesuffix("_id"))):

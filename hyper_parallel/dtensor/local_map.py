@@ -39,7 +39,7 @@ def local_map(
     outputs: list[Placements] = [given] if is_single else list(given)
 
     @functools.wraps(func)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: object, **kwargs: object) -> object:
         if tree_leaves([kwargs, [arg for arg in args if not isinstance(arg, DTensor)]], DTensor):
             raise TypeError(f"local_map({name}) takes each DTensor as a positional argument of its own.")
         meshes = [arg.device_mesh for arg in args if isinstance(arg, DTensor)]
@@ -60,7 +60,7 @@ def local_map(
         wrapped = [_wrap(name, value, mesh, placements) for value, placements in zip(values, outputs)]
         return tuple(wrapped) if values is results else wrapped[0]
 
-    def local_part(index: int, arg: Any) -> Any:
+    def local_part(index: int, arg: object) -> object:
         if not isinstance(arg, DTensor):
             return arg
         if in_placements and in_placements[index] is not None:
@@ -101,7 +101,7 @@ def _gradient_placements(
     return result
 
 
-def _wrap(name: str, value: Any, mesh: DeviceMesh, placements: Placements) -> Any:
+def _wrap(name: str, value: Any, mesh: DeviceMesh, placements: Placements) -> object:
     if memory.is_tensor(value) == (placements is None):
         raise ValueError(
             f"{name} returned a {type(value).__name__} where out_placements has {placements}. Give a list of "

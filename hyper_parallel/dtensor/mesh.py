@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from hyper_parallel.transport.arrays import Array
 class DeviceMesh:
     """A grid of global ranks that includes this one. Slicing by name gives the part that this rank lies in."""
 
-    def __init__(self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None) -> None:
+    def __init__(self, device_type: str, mesh: object, *, mesh_dim_names: Sequence[str] | None = None) -> None:
         self.device_type = device_type
         self.mesh: Array = np.array(mesh.tolist() if hasattr(mesh, "tolist") else mesh)
         self.mesh_dim_names = _checked_names(mesh_dim_names, self.mesh.ndim)

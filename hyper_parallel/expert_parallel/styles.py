@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.core.guards import guard_split
 from hyper_parallel.core.params import replace_parameter, shard_parameter
 from hyper_parallel.core.style import Change, ParallelStyle, Site, even_cut
+from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor import Partial, Replicate
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
@@ -69,7 +68,7 @@ class ExpertTensorParallel(ParallelStyle):
         entering = copy_to_parallel_region(group, f"summing the gradients of the inputs of {site.label}")
         leaving = redistribute_along(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
 
-        def around(_: Module, call: Callable[..., Any], /, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
+        def around(_: Module, call: Method, /, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
             return leaving(call(entering(tokens), entering(weights), choices))
 
         return Change({name: even_cut(site, name, 1) for name in MATRICES}, around)

@@ -44,7 +44,7 @@ class GatheringTable(dict[str, "Tensor | None"]):
             self._refuse(name)
         super().__delitem__(name)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         group_of(next(iter(self.sharded.values()))).__reduce__()
 
     def _refuse(self, name: str) -> NoReturn:
@@ -63,25 +63,25 @@ def follow_shards(module: Module) -> None:
             state[name] = _following(value, _DEEPEST)
 
 
-def _sharded(value: Any) -> FSDPParam | None:
+def _sharded(value: object) -> FSDPParam | None:
     return fsdp_param_of(value) if memory.is_tensor(value) else None
 
 
-def _stored(container: Any) -> list[Any]:
+def _stored(container: Any) -> list[object]:
     """Without looking anything up."""
     if isinstance(container, dict):
         return list(dict.values(container))
     return list(list.__iter__(container) if isinstance(container, list) else tuple.__iter__(container))
 
 
-def _holds_original(value: Any, depth: int) -> bool:
+def _holds_original(value: object, depth: int) -> bool:
     if isinstance(value, (tuple, list, dict)):
         return depth > 0 and any(_holds_original(item, depth - 1) for item in _stored(value))
     parameter = _sharded(value)
     return parameter is not None and parameter.shard is not value
 
 
-def _following(value: Any, depth: int) -> Any:
+def _following(value: object, depth: int) -> object:
     if not _holds_original(value, depth):
         return value
     if parameter := _sharded(value):
@@ -95,30 +95,30 @@ def _following(value: Any, depth: int) -> Any:
     return following
 
 
-def _current(item: Any) -> Any:
+def _current(item: object) -> object:
     parameter = _sharded(item)
     return item if parameter is None else look_up(parameter)
 
 
 class _Gathering:
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         found = super().__getitem__(key)  # type: ignore[misc]
         return type(found)(map(_current, found)) if isinstance(key, slice) else _current(found)
 
 
 class _GatheringSequence(_Gathering):
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(_current, _stored(self))
 
 
 class _GatheringDict(_Gathering):
-    def get(self: Any, key: Any, default: Any = None) -> Any:
+    def get(self: Any, key: Any, default: object = None) -> Any:
         return _current(dict.get(self, key, default))
 
-    def values(self: Any) -> list[Any]:
+    def values(self: Any) -> list[object]:
         return [self[key] for key in self]
 
-    def items(self: Any) -> list[tuple[Any, Any]]:
+    def items(self: Any) -> list[tuple[object, object]]:
         return [(key, self[key]) for key in self]
 
 

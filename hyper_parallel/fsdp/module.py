@@ -146,12 +146,12 @@ def _units(module: FSDPModule, recurse: bool) -> list[FSDPParamGroup]:
 
 @functools.cache
 def _sharded_class(original: type) -> type:
-    def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self: Any, /, *args: object, **kwargs: object) -> None:
         self.discard_deferred_gradients()
         super(sharded, self).zero_grad(*args, **kwargs)
 
     @functools.wraps(original.__init__)  # type: ignore[misc]
-    def build_plain(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def build_plain(self: Any, /, *args: object, **kwargs: object) -> None:
         """`type(model)(...)`, which is how a Sequential slices itself, gives a module that is not sharded."""
         object.__setattr__(self, "__class__", original)
         self.__init__(*args, **kwargs)

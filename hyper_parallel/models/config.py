@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 from typing_extensions import Self
 
 from hyper_parallel.models.rope import rope_frequencies
+from hyper_parallel.transport.wire import Json
 
 # These change how a model is trained, and not what its weights mean.
 FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
@@ -31,7 +32,7 @@ class LlamaConfig(Section):
     max_position_embeddings: int = Field(2048, ge=1, description="Context length recorded on export; not a limit.")
     rms_norm_eps: float = Field(1e-6, gt=0, description="Added to the mean square in each norm.")
     rope_theta: float = Field(10000.0, gt=0, description="Base of the rotary frequencies.")
-    rope_scaling: dict[str, Any] | None = Field(None, description="Hugging Face's `rope_scaling`.")
+    rope_scaling: Json | None = Field(None, description="Hugging Face's `rope_scaling`.")
     sliding_window: int | None = Field(None, ge=1, description="Each token sees only this many of the latest.")
     tie_word_embeddings: bool = Field(False, description="The head shares the embedding's weight.")
     qkv_bias: bool = Field(False, description="Biases on the query, key and value projections, as in Qwen2.")

@@ -43,7 +43,7 @@ class Sampling:
         return int(order[np.searchsorted(totals, generator.random() * kept)])
 
 
-def generate(model: Any, prompt: Sequence[int], sampling: Sampling, context: int | None = None) -> Iterator[int]:
+def generate(model: object, prompt: Sequence[int], sampling: Sampling, context: int | None = None) -> Iterator[int]:
     """The tokens that follow a prompt, without end. On reaching `context` tokens, it forgets the older half."""
     if not prompt:
         raise ValueError("The prompt has no tokens. Give at least one.")
@@ -59,7 +59,7 @@ def generate(model: Any, prompt: Sequence[int], sampling: Sampling, context: int
         tokens = tokens[-(context // 2 or 1) :]
 
 
-def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple[Array, Any]:
+def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple[Array, object]:
     device = memory.device_of(next(named_parameters(modules, model))[1])
     ids = memory.from_numpy(np.array([tokens], np.int64), device)
     with autograd.no_grad():
@@ -91,7 +91,7 @@ class _RememberingCore(AttentionCore):
 
 
 @contextlib.contextmanager
-def _remembering(model: Any) -> Iterator[None]:
+def _remembering(model: object) -> Iterator[None]:
     cores = [(m, m.core) for _, m in named_modules(modules, model) if isinstance(m, Attention)]
     for attention, _ in cores:
         attention.core = _RememberingCore()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from hyper_parallel.context_parallel import ContextParallel
 from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 from hyper_parallel.expert_parallel import ExpertParallel, ExpertTensorParallel, MixtureOfExperts, RouterContextParallel
 from hyper_parallel.models.llama import FeedForward, Llama
@@ -97,7 +97,7 @@ def _mixtures(model: Llama) -> list[str]:
 class _OnWholeSequence(ParallelStyle):
     """Every rank runs the module on all tokens, as without tensor parallel, and keeps the results of its own."""
 
-    def forward(self, module: Any, mesh: DeviceMesh, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, module: Any, mesh: DeviceMesh, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         whole = DTensor.from_local(args[0], mesh, [Shard(1)]).full_tensor()
         output = call(whole, *args[1:], **kwargs)
         return moved(Placed(output, Replicate()), Shard(1), mesh.get_group(), "a replicated block's output").local
@@ -113,7 +113,7 @@ class _GlobalPositions(ParallelStyle):
         self,
         module: Any,
         mesh: DeviceMesh,
-        call: Callable[..., Any],
+        call: Method,
         /,
         inputs: Tensor,
         position_ids: Tensor | None = None,

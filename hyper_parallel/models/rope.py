@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.wire import Json
 
 _ORIGINAL = "original_max_position_embeddings"
 _REQUIRED = {
@@ -20,7 +19,7 @@ _REQUIRED = {
 _OPTIONAL = {"yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")}
 
 
-def rope_frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None = None) -> tuple[Array, float]:
+def rope_frequencies(head_dim: int, theta: float, scaling: Json | None = None) -> tuple[Array, float]:
     """The angle per position of each pair of channels, in float32, and the factor on their cosines and sines.
 
     `scaling` is the `rope_scaling` of a Hugging Face config.
@@ -41,7 +40,7 @@ def rope_frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | N
     return (base * (kept + (1 - kept) / given["factor"])).astype(np.float32), amplitude
 
 
-def _yarn_kept(head_dim: int, theta: float, given: Mapping[str, Any]) -> Array:
+def _yarn_kept(head_dim: int, theta: float, given: Json) -> Array:
     def pair_that_makes(turns: float) -> float:
         return head_dim / 2 * math.log(given[_ORIGINAL] / (2 * math.pi * turns), theta)
 
@@ -52,7 +51,7 @@ def _yarn_kept(head_dim: int, theta: float, given: Mapping[str, Any]) -> Array:
     return 1 - (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
 
 
-def _yarn_amplitude(given: Mapping[str, Any]) -> float:
+def _yarn_amplitude(given: Json) -> float:
     growth = 0.1 * math.log(max(given["factor"], 1))
     if given.get("mscale") and given.get("mscale_all_dim"):
         default = (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])
@@ -61,7 +60,7 @@ def _yarn_amplitude(given: Mapping[str, Any]) -> float:
     return float(given.get("attention_factor", default))
 
 
-def _checked(scaling: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _checked(scaling: Json) -> tuple[str, Json]:
     given = {key: value for key, value in scaling.items() if value is not None and key not in ("rope_type", "type")}
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     if not isinstance(kind, str) or kind not in _REQUIRED:

@@ -59,7 +59,7 @@ class TransformersSpec(ModelSpec):
         return shape
 
 
-def new_transformers_model(settings: ModelConfig, content: dict[str, Any] | None = None) -> Any:
+def new_transformers_model(settings: ModelConfig, content: Json | None = None) -> Any:
     """`content` is that of config.json; by default, the one in `weights_path`. Code that it names is never run."""
     transformers = hf_library("transformers", "model.name hf")
     with as_usage_error("model.weights_path: "):

@@ -14,7 +14,7 @@ class Microbatches(list[Any]):
     """An argument that is already cut: one value for each micro-batch, of any shapes."""
 
 
-def split(value: Any, dim: int | None, count: int, name: str) -> Sequence[Any]:
+def split(value: object, dim: int | None, count: int, name: str) -> Sequence[Any]:
     """`count` values. Tensors, also inside containers, are cut along `dim`; the rest is repeated."""
     if isinstance(value, Microbatches):
         if len(value) != count:
@@ -51,7 +51,7 @@ def chunk_dim(spec: object) -> int | None:
     raise TypeError(f"A chunk spec is the dim to cut along, or None to pass the value whole, not {spec!r}.")
 
 
-def merge(values: Sequence[Any]) -> Any:
+def merge(values: Sequence[Any]) -> object:
     """Join the micro-batches' outputs along dim 0. What does not fit together stays as `Microbatches`."""
     first = values[0]
     if all(memory.is_tensor(value) for value in values):

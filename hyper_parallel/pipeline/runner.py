@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from hyper_parallel.core.wrap import Method
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.pipeline.actions import BACKWARD, FORWARD, PASSES, WEIGHT_GRAD, Action, Message
 from hyper_parallel.pipeline.gradients import GradientSums
@@ -87,7 +88,7 @@ class Runner:
         p2p: P2PCommunicator,
         anchor: Tensor,
         batch: Batch,
-        loss_fn: Callable[..., Any] | None,
+        loss_fn: Method | None,
         sums: GradientSums | None,
         keep_outputs: bool,
     ) -> None:
@@ -98,7 +99,7 @@ class Runner:
         self._graphs: dict[tuple[int, int], tuple[_Inlet | None, Sequence[Tensor | None]]] = {}
         self._deferred: dict[tuple[int, int], Callable[[], list[Tensor | None]]] = {}
         self._seeds: dict[tuple[object, ...], Tensor] = {}
-        self.outputs: dict[int, Any] = {}
+        self.outputs: dict[int, object] = {}
         self.losses: dict[int, Tensor] = {}
 
     def run(self, program: Sequence[Instruction]) -> None:
@@ -159,7 +160,7 @@ class Runner:
         if self._sums:
             self._graphs[index, microbatch] = inlet, [result if self._is_live(result) else None for result in results]
 
-    def _finish(self, output: Any, auxiliary: Tensor | None, microbatch: int) -> list[Tensor | None]:
+    def _finish(self, output: object, auxiliary: Tensor | None, microbatch: int) -> list[Tensor | None]:
         if self._keep_outputs:
             self.outputs[microbatch] = tree_map(memory.alias, output)
         if self._loss_fn is None:
@@ -192,7 +193,7 @@ class Runner:
         if inlet:
             self._p2p.hand_over(Message(index, index - 1, microbatch), self._parcel(inlet.take_gradients(), False))
 
-    def _passed_on(self, output: Any, stage: PipelineStage) -> Sequence[Tensor | None]:
+    def _passed_on(self, output: object, stage: PipelineStage) -> Sequence[Tensor | None]:
         device = stage.group.device_type
         values = output if isinstance(output, (tuple, list)) else (output,)
         for value in values:
@@ -216,7 +217,7 @@ class Runner:
         """Whether a gradient can flow back through it."""
         return tensor is not None and autograd.requires_grad(tensor) and memory.dtype_name(tensor) in _DIFFERENTIABLE
 
-    def _scalar(self, value: Any, source: str) -> Tensor:
+    def _scalar(self, value: object, source: str) -> Tensor:
         if not memory.is_tensor(value):
             raise TypeError(f"{source} must return a scalar tensor, not {type(value).__name__}.")
         if math.prod(value.shape) != 1:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from hyper_parallel.core.grads import take_gradient
+from hyper_parallel.core.wrap import Kwargs, Method
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
 from hyper_parallel.pipeline.microbatches import Microbatches, chunk_dim, merge, split
@@ -43,7 +44,7 @@ class PipelineSchedule:
         self,
         stages: Stages,
         plan: PipelinePlan | str | Iterable[str | Iterable[object]],
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: Method | None = None,
         args_chunk_spec: Sequence[object] | None = None,
         kwargs_chunk_spec: Mapping[str, object] | None = None,
         *,
@@ -76,12 +77,12 @@ class PipelineSchedule:
 
     def step(
         self,
-        *args: Any,
-        target: Any = None,
+        *args: object,
+        target: object = None,
         losses: list[Any] | None = None,
         return_outputs: bool = True,
         loss_weights: Sequence[float] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Any:
         """Run forward and backward over one batch, and add to the gradients.
 
@@ -97,12 +98,12 @@ class PipelineSchedule:
 
     def eval(
         self,
-        *args: Any,
-        target: Any = None,
+        *args: object,
+        target: object = None,
         losses: list[Any] | None = None,
         return_outputs: bool = True,
         loss_weights: Sequence[float] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Any:
         """Like `step`, but only forward, with nothing recorded. Without a target there is no loss."""
         return self._run(False, args, kwargs, target, losses, return_outputs, loss_weights)
@@ -128,13 +129,13 @@ class PipelineSchedule:
     def _run(
         self,
         training: bool,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        target: Any,
-        losses: list[Any] | None,
+        args: Sequence[object],
+        kwargs: Kwargs,
+        target: object,
+        losses: list[object] | None,
         return_outputs: bool,
         loss_weights: Sequence[float] | None,
-    ) -> Any:
+    ) -> object:
         has_loss = training or target is not None
         with stopping_all_ranks(), ExitStack() as cleanup:
             if training and all(action.kind == FORWARD for action in self.plan.actions[0]):
@@ -163,7 +164,7 @@ class PipelineSchedule:
         outputs = [runner.outputs[i] for i in sorted(runner.outputs)]
         return merge(outputs) if outputs else None
 
-    def _uncut_hint(self, kwargs: dict[str, Any]) -> str:
+    def _uncut_hint(self, kwargs: Kwargs) -> str:
         """torch cuts keyword arguments by default, so its users are likely to fail this way."""
         whole = {
             key: 0
@@ -173,7 +174,7 @@ class PipelineSchedule:
         hint = f"\nKeyword arguments reach each micro-batch whole. To cut them, pass kwargs_chunk_spec={whole}."
         return hint if whole and self.n_microbatches > 1 else ""
 
-    def _cut(self, args: Sequence[Any], kwargs: dict[str, Any], target: Any, weights: Sequence[float] | None) -> Batch:
+    def _cut(self, args: Sequence[object], kwargs: Kwargs, target: object, weights: Sequence[float] | None) -> Batch:
         count = self.n_microbatches
         args = args if self.stages[0].is_first else ()
         dims = [0] * len(args) if self._arg_dims is None or not args else self._arg_dims
@@ -190,7 +191,7 @@ class PipelineSchedule:
             self._weights(weights, () if isinstance(target, Microbatches) else targets),
         )
 
-    def _weights(self, given: Sequence[float] | None, cut_targets: Sequence[Any]) -> list[float]:
+    def _weights(self, given: Sequence[float] | None, cut_targets: Sequence[object]) -> list[float]:
         count = self.n_microbatches
         if given is not None:
             weights = given.tolist() if hasattr(given, "tolist") else list(given)
@@ -224,7 +225,7 @@ class _NamedSchedule(PipelineSchedule):
         self,
         stages: Stages | None = None,
         n_microbatches: int = 0,
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: Method | None = None,
         args_chunk_spec: Sequence[object] | None = None,
         kwargs_chunk_spec: Mapping[str, object] | None = None,
         *,

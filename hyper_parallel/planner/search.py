@@ -6,13 +6,13 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.planner.estimate import Cluster, Estimate, estimate
 from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.transport.wire import Json
 
 MOST_CP, MOST_PP = 64, 128
 _MOST_REPLICA_COUNTS = 8
@@ -52,7 +52,7 @@ def _variants(
 ) -> Iterator[Estimate]:
     """For each schedule, more and more recompute until it fits."""
     for schedule in ("1f1b", "zero_bubble", "interleaved") if sizes["pp"] > 1 else ("1f1b",):
-        layout: dict[str, Any] = {**sizes, "pp_schedule": schedule, "pp_stages_per_rank": None}
+        layout: Json = {**sizes, "pp_schedule": schedule, "pp_stages_per_rank": None}
         with contextlib.suppress(UsageError):
             fitted = fit_to_ranks(config.with_values({"train.accelerator": layout}), world_size)
             for each in map(_recomputing, itertools.repeat(fitted), ("off", "selective", "full")):

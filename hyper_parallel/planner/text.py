@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from hyper_parallel.planner.estimate import Estimate
 from hyper_parallel.trainer.config import SIZES, Config
+from hyper_parallel.transport.wire import Json
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
@@ -16,7 +16,7 @@ def amount(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {_UNITS[power]}" if power else f"{nbytes} B"
 
 
-def overrides(config: Config) -> dict[str, Any]:
+def overrides(config: Config) -> Json:
     """The keys that give this layout."""
     train = config.train
     keys = (*SIZES, *(("pp_schedule", "pp_stages_per_rank") if train.accelerator.pp > 1 else ()))
@@ -30,7 +30,7 @@ def overrides(config: Config) -> dict[str, Any]:
     }
 
 
-def as_dict(found: Estimate) -> dict[str, Any]:
+def as_dict(found: Estimate) -> Json:
     steps = found.config.train.max_steps
     return {
         "overrides": overrides(found.config),

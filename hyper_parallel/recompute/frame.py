@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from hyper_parallel.core.wrap import Args, Kwargs, Method
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.backend import changed_in_place
@@ -53,7 +54,7 @@ class _Trigger:
 
 
 class Frame:
-    def __init__(self, block: Module, function: Callable[..., Any], selective: bool) -> None:
+    def __init__(self, block: Module, function: Method, selective: bool) -> None:
         self.block, self.function, self.selective = block, function, selective
         self.name = type(block).__name__
         self.dropped: list[tuple[weakref.ref[_Dropped], Any]] = []
@@ -61,7 +62,7 @@ class Frame:
         self.layers: list[KeptLayer | None] = []
         self.replayed_in: int | None = -1
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], swap_inputs: bool, steady: dict[str, bool]) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, swap_inputs: bool, steady: dict[str, bool]) -> Any:
         self.inputs = Inputs((args, kwargs), swap_inputs)
         self.state = State(self.block, steady)
         self.autocast_state = autograd.autocast_state(self.block)
@@ -94,7 +95,7 @@ class Frame:
         finally:
             device.set_rng_state(rng_state)
 
-    def _call(self, run: FirstRun | Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, run: FirstRun | Replay, args: Args, kwargs: Kwargs) -> object:
         # The frameworks may keep a hook for as long as the graph, which must not keep the inputs.
         saved = weakref.WeakMethod(run.saved)
         hook = autograd.swap_saved(lambda tensor: (method := saved()) and method(tensor))
@@ -120,7 +121,7 @@ class FirstRun:
             self._layer.note_saved(tensor)
         return dropped
 
-    def layer(self, module: Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def layer(self, module: Module, function: Method, args: Args, kwargs: Kwargs) -> Any:
         frame = self.frame
         if self._layer or not frame.selective:
             return function(*args, **kwargs)
@@ -157,7 +158,7 @@ class Replay:
         self.tensors.append((tensor, memory.version(tensor)))
         return _never_needed
 
-    def layer(self, module: Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def layer(self, module: Module, function: Method, args: Args, kwargs: Kwargs) -> object:
         if self._in_layer or self._layers >= len(self.frame.layers):
             return function(*args, **kwargs)
         layer = self.frame.layers[self._layers]
@@ -195,5 +196,5 @@ def _outside(make: Callable[[], V]) -> V:
         return make()
 
 
-def _never_needed() -> Any:
+def _never_needed() -> object:
     raise RuntimeError("A recomputed block cannot run a backward of its own. Take that gradient outside the block.")

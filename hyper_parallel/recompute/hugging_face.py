@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from hyper_parallel.core.wrap import Method, Wrapper
 from hyper_parallel.platform import Module
@@ -24,7 +23,7 @@ def is_layer(module: Module) -> bool:
     return _derives_from(module, "GradientCheckpointingLayer")
 
 
-def switch(model: Any, on: bool) -> None:
+def switch(model: object, on: bool) -> None:
     # Later versions of transformers say "activation".
     prefix = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     if on:

@@ -26,7 +26,7 @@ class KeptLayer:
     replay, so neither stays in memory and a sharded weight is still freed. Anything else that it saves is kept.
     """
 
-    def __init__(self, module: Module, arguments: Any) -> None:
+    def __init__(self, module: Module, arguments: object) -> None:
         operands = self._operands(module, arguments)
         self._keys = [memory.storage_key(operand) for operand in operands]
         self._locations = [memory.locate(operand) for operand in operands]
@@ -58,7 +58,7 @@ class KeptLayer:
             self._forget()
         self._unsettled = []
 
-    def skip(self, module: Module, arguments: Any, save: Callable[[Tensor], object]) -> Tensor | None:
+    def skip(self, module: Module, arguments: object, save: Callable[[Tensor], object]) -> Tensor | None:
         """The layer's output, after saving what the layer would. None if it has to run after all."""
         if self._output is None or memory.version(self._output) != self._version:
             return None
@@ -73,7 +73,7 @@ class KeptLayer:
     def _forget(self) -> None:
         self._output, self._saved = None, []
 
-    def _operands(self, module: Module, arguments: Any) -> list[Tensor]:
+    def _operands(self, module: Module, arguments: object) -> list[Tensor]:
         # By attribute: that gives the whole weight of a sharded module.
         weights = [getattr(module, key) for key in list(modules.parameter_table(module))]
         return tree_leaves((arguments, weights), into_objects=2)

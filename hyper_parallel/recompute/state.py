@@ -54,7 +54,7 @@ class _Input:
 class Inputs:
     _last_swapped: Callable[[], Inputs | None] = staticmethod(lambda: None)
 
-    def __init__(self, arguments: Any, swap: bool) -> None:
+    def __init__(self, arguments: object, swap: bool) -> None:
         self._tensors: dict[int, _Input] = {}
         self._earlier = Inputs._last_swapped if swap else lambda: None
 
@@ -92,7 +92,7 @@ class State:
 
     def __init__(self, block: Module, steady: dict[str, bool]) -> None:
         self._steady = steady
-        self._modes: list[tuple[Module, Any]] = []
+        self._modes: list[tuple[Module, object]] = []
         self._copies: list[tuple[Module, dict[str, Tensor | None], str, Tensor]] = []
         self._constant: list[tuple[str, Tensor, int]] = []
         self._on_trial: list[tuple[str, dict[str, Tensor | None], str, Tensor]] = []

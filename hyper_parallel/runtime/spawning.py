@@ -41,7 +41,7 @@ def spawn(fn: Callable[..., R], args: Sequence[Any] = (), nprocs: int = 1) -> li
     return [pickle.loads(rank.result or pickle.dumps(None)) for rank in supervisor.ranks]
 
 
-def _check_importable(fn: Callable[..., Any]) -> None:
+def _check_importable(fn: Callable[..., object]) -> None:
     if not callable(fn):
         raise TypeError(f"spawn needs a function to call on each rank, not {type(fn).__name__}.")
     in_no_file = getattr(fn, "__module__", "") == "__main__" and not hasattr(sys.modules["__main__"], "__file__")
@@ -50,7 +50,7 @@ def _check_importable(fn: Callable[..., Any]) -> None:
 
 
 def _start(
-    supervisor: Supervisor, fn: Callable[..., Any], args: tuple[Any, ...], environment: Mapping[str, str]
+    supervisor: Supervisor, fn: Callable[..., object], args: tuple[object, ...], environment: Mapping[str, str]
 ) -> None:
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("spawn").Process(
@@ -62,7 +62,7 @@ def _start(
     supervisor.add(process.pid, lambda: process.exitcode, reader)
 
 
-def _run_rank(fn: Callable[..., Any], rank: int, args: tuple[Any, ...], pipe: Connection) -> None:
+def _run_rank(fn: Callable[..., object], rank: int, args: tuple[object, ...], pipe: Connection) -> None:
     os.setpgrp()
     reports.use_pipe(pipe)
     try:

@@ -25,7 +25,7 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, mesh: Mes
     """A zeroed tensor for each rank of `mesh` (default: all ranks). All give the same shape and dtype."""
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     checked, name = tuple(within(size, 0, sys.maxsize, "A size") for size in sizes), memory.dtype_name(dtype)
-    return SymmetricBuffer(_heap(mesh), checked, name)
+    return SymmetricBuffer(_heap(mesh), memory, checked, name)
 
 
 def signals(count: int = 1, *, mesh: Mesh | None = None) -> Signals:

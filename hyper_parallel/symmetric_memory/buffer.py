@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Literal
 
-from hyper_parallel.platform import Shape, Tensor, memory
+from hyper_parallel.platform import Memory, Shape, Tensor, memory
 from hyper_parallel.symmetric_memory.heap import COMPARISONS, Heap
 from hyper_parallel.transport.mailbox import HIGHEST, LOWEST
 
@@ -75,7 +75,7 @@ class SymmetricBuffer:
     The memory is freed when all ranks have dropped the buffer and its tensors.
     """
 
-    def __init__(self, heap: Heap, shape: Shape, dtype: str) -> None:
+    def __init__(self, heap: Heap, memory: Memory, shape: Shape, dtype: str) -> None:
         self.rank, self.size, self.shape, self.dtype = heap.rank, heap.size, shape, dtype
         self._heap = heap
         self._tensors = heap.allocate(shape, dtype)

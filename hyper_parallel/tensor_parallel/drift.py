@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from hyper_parallel.core.replicas import fingerprint
+from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.errors import RankDivergenceError
@@ -27,11 +26,11 @@ class DriftWatch:
     def __init__(self, root: Module, mesh: DeviceMesh) -> None:
         self._root, self._mesh, self._calls = weakref.ref(root), mesh, 0
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> DriftWatch:
+    def __deepcopy__(self, memo: dict[int, object]) -> DriftWatch:
         root = self._root()
         return DriftWatch(memo[id(root)], self._mesh) if id(root) in memo else self
 
-    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
         autograd.untraced(self._count)
         return call(*args, **kwargs)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.core.style import Change, ParallelStyle, Site
-from hyper_parallel.core.wrap import wrap_forward, wrappers_of
+from hyper_parallel.core.wrap import Method, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.parts import broadcast
@@ -34,7 +34,7 @@ class ParallelDropout(ParallelStyle):
             )
         mesh, group, label = site.mesh, site.mesh.get_group(), f"the input of {site.label}"
 
-        def around(module: Module, call: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: Method, value: object, /, *args: object, **kwargs: object) -> object:
             if not _is_active(module):
                 return value
             held = edges.placed(value, self.input_layout, mesh, label)
@@ -65,7 +65,7 @@ class _Guard:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __call__(self, module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Module, call: Method, /, *args: Any, **kwargs: object) -> object:
         if _PLANNED not in vars(module) and _is_active(module):
             raise RuntimeError(
                 f"The dropout '{self._name}' is not in the tensor-parallel plan, so its masks would depend on the "

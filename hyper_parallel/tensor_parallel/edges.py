@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hyper_parallel.core.wrap import wrap_forward, wrappers_of
+from hyper_parallel.core.wrap import Method, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
@@ -44,7 +44,7 @@ def one_placement(given: Placement | Sequence[Placement] | None, default: Placem
     return placement
 
 
-def placed(value: Any, declared: Placement, mesh: DeviceMesh, label: str) -> Placed:
+def placed(value: object, declared: Placement, mesh: DeviceMesh, label: str) -> Placed:
     """A DTensor knows how it lies. A plain tensor lies as the plan declares."""
     if isinstance(value, DTensor):
         split, *others = value._layout.splits
@@ -140,7 +140,7 @@ def share_inputs(parent: Module) -> None:
         wrap_forward(parent, _sharing)
 
 
-def _sharing(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _sharing(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
     outer, _scope.wholes = _scope.wholes, {}
     try:
         return call(*args, **kwargs)

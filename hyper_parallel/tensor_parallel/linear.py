@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
-from hyper_parallel.core.wrap import Wrapper
+from hyper_parallel.core.wrap import Args, Kwargs, Wrapper
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard
 from hyper_parallel.platform import Module, Tensor, memory, modules, ops
@@ -68,7 +68,7 @@ class ColwiseParallel(ParallelStyle):
         linear, source, label = ops.linear, self.input_layout, f"the input of {site.label}"
         mesh, finish = site.mesh, _finisher(site, facts, self.output_layout, self.use_local_output)
 
-        def around(module: Any, call: object, /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
             whole = edges.whole_for_split_use(placed(_only(args, kwargs), source, mesh, label), group, label)
             output = linear(whole, module.weight, module.bias)
             return finish(Placed(output, Shard(output.ndim - 1), cut.ranges))
@@ -92,7 +92,7 @@ class ColwiseParallel(ParallelStyle):
                 return weight
             return ops.cat([ops.narrow(weight, 0, head * width, width) for head in share.used], 0)
 
-        def around(module: Any, call: object, /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
             whole = edges.whole_for_split_use(placed(_only(args, kwargs), source, mesh, label), group, label)
             weight, bias = with_summed_gradients([module.weight, module.bias], replicas, name)
             output = ops.linear(whole, select(weight), select(bias))
@@ -113,7 +113,7 @@ class ColwiseParallel(ParallelStyle):
         )
         look_up = _lookup(site, facts, self.input_layout, range(size), size)
 
-        def around(module: Module, call: object, /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: object, /, *args: object, **kwargs: object) -> object:
             rows = look_up(module, _only(args, kwargs))
             return finish(Placed(rows, Shard(rows.ndim - 1), cut.ranges))
 
@@ -143,7 +143,7 @@ class RowwiseParallel(ParallelStyle):
         label, result_label, own = f"the input of {name}", f"the output of {name}", cut.ranges[group.index]
         finish = _finisher(site, facts, target, self.use_local_output)
 
-        def around(module: Any, call: object, /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
             part = moved(placed(_only(args, kwargs), source, mesh, label), Shard(-1), group, label, cut.ranges).local
             if part.shape[-1] != len(own):
                 raise ValueError(
@@ -174,7 +174,7 @@ class RowwiseParallel(ParallelStyle):
         return lambda module, call, /, *args, **kwargs: finish(Placed(look_up(module, _only(args, kwargs)), PARTIAL))
 
 
-def _only(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _only(args: Args, kwargs: Kwargs) -> object:
     if len(args) + len(kwargs) != 1:
         raise TypeError(f"A linear or embedding layer takes one argument, not {len(args) + len(kwargs)}.")
     return args[0] if args else next(iter(kwargs.values()))
@@ -194,7 +194,7 @@ def _finisher(site: Site, facts: LayerFacts, target: Placement, use_local: bool)
     """What takes a layer's result to its output: the plan's layout, then the layer's own activation."""
     mesh, group, label = site.mesh, site.mesh.get_group(), f"the output of {site.label}"
 
-    def finish(result: Placed) -> Any:
+    def finish(result: Placed) -> object:
         result = moved(result, target, group, label)
         if facts.activation is not None:
             result = result._replace(local=facts.activation(result.local))

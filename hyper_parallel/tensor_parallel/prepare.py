@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyper_parallel.core.style import Change, ParallelStyle, Site
+from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Placement, Shard, checked_placement
@@ -38,7 +39,7 @@ class PrepareModuleInput(ParallelStyle):
     def plan(self, site: Site) -> Change:
         mesh, name = site.mesh, site.label
 
-        def around(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
             values = list(args)
             for held, pairs, present in ((values, self.positional, range(len(args))), (kwargs, self.named, kwargs)):
                 for key, pair in pairs.items():
@@ -66,7 +67,7 @@ class PrepareModuleOutput(ParallelStyle):
     def plan(self, site: Site) -> Change:
         mesh, name = site.mesh, site.label
 
-        def around(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
             output = call(*args, **kwargs)
             values = list(output) if isinstance(output, tuple | list) else [output]
             for index, pair in self.pairs.items():
@@ -94,7 +95,7 @@ def _pairs(held: Mapping[Any, Placement], desired: Mapping[Any, Placement], name
     }
 
 
-def _convert(value: Any, pair: Pair, mesh: DeviceMesh, use_local: bool, label: str) -> Any:
+def _convert(value: object, pair: Pair, mesh: DeviceMesh, use_local: bool, label: str) -> object:
     if value is None:
         return None
     result = edges.moved(edges.placed(value, pair[0], mesh, label), pair[1], mesh.get_group(), label)
@@ -119,7 +120,7 @@ class SequenceParallel(ParallelStyle):
             if any(kind in cls.__name__ for cls in type(inner).__mro__ for kind in ("BatchNorm", "GroupNorm")):
                 raise TypeError(f"SequenceParallel cannot split {name}: a {type(inner).__name__} mixes its tokens.")
 
-        def around(module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def around(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
             if args and isinstance(args[0], DTensor):
                 part = edges.moved(edges.placed(args[0], self.layout, mesh, label), self.layout, group, label)
                 args = (part.local, *args[1:])

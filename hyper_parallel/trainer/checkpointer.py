@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -24,6 +24,7 @@ from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
 from hyper_parallel.platform import Module
 from hyper_parallel.runtime import get_rank
 from hyper_parallel.trainer.config import CheckpointConfig, Config, dotted_fields
+from hyper_parallel.transport.wire import Json
 
 # Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
 PATTERN = "step-" + "[0-9]" * 8
@@ -42,8 +43,8 @@ class Progress(BaseModel):
     # What `export` and `generate` need beside the weights:
     tokenizer: str | None = None
     chat_template: str | None = None  # if it is not the tokenizer's
-    hf_config: dict[str, Any] | None = None
-    peft_config: dict[str, Any] | None = None
+    hf_config: Json | None = None
+    peft_config: Json | None = None
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> Progress:
@@ -90,7 +91,7 @@ def changed_settings(saved: Config, config: Config) -> list[str]:
     return changes
 
 
-def _identity(model: ModelConfig) -> dict[str, Any]:
+def _identity(model: ModelConfig) -> Json:
     values = model.model_dump(exclude=FREE_MODEL_KEYS)
     # By the last name alone: a run may move to a machine that keeps its files elsewhere.
     paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 from typing_extensions import Self
 
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.models.config import ModelConfig, Section
+from hyper_parallel.transport.wire import Json
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -93,7 +94,7 @@ class RecomputeConfig(Section):
 
     @field_validator("activation_checkpoint", mode="before")
     @classmethod
-    def _false_is_off(cls, value: Any) -> Any:
+    def _false_is_off(cls, value: object) -> object:
         return "off" if value is False else value  # what a YAML 1.1 tool makes of an unquoted off
 
     @model_validator(mode="after")
@@ -147,7 +148,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
 
-    def with_values(self, values: dict[str, Any]) -> Config:
+    def with_values(self, values: Json) -> Config:
         """A checked copy with some dotted keys changed. Keys that were left at their defaults stay unset."""
         tree = self.model_dump(exclude_unset=True)
         for key, value in values.items():
@@ -155,7 +156,7 @@ class Config(Section):
         return Config.model_validate(tree)
 
 
-def set_dotted(tree: dict[str, Any], key: str, value: Any) -> None:
+def set_dotted(tree: Json, key: str, value: object) -> None:
     """A mapping is merged into the one that it meets."""
     *sections, last = key.split(".")
     for name in sections:
@@ -169,7 +170,7 @@ def set_dotted(tree: dict[str, Any], key: str, value: Any) -> None:
         tree[last] = value
 
 
-def dotted_fields(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+def dotted_fields(section: type[BaseModel] = Config, prefix: str = "") -> Json:
     """Every key's pydantic field, sections too, by dotted name."""
     fields = {}
     for name, field in section.model_fields.items():

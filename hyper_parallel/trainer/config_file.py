@@ -6,17 +6,19 @@ import difflib
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_origin
+from typing import Literal, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from hyper_parallel.data.text import read_text
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.trainer.config import Config, dotted_fields, set_dotted
+from hyper_parallel.transport.wire import Json
 
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 1 << 20, 10_000, 16
 _BUILT_IN = {"demo": Path(__file__).with_name("demo.yaml")}
@@ -60,7 +62,7 @@ def _pairs(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield key.replace("-", "_"), value
 
 
-def _parse(text: str, source: str, key: str) -> Any:
+def _parse(text: str, source: str, key: str) -> object:
     try:
         documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value != ""]
     except yaml.YAMLError as error:
@@ -83,7 +85,7 @@ class _Reader:
     def __init__(self, source: str) -> None:
         self._source, self._count = source, 0
 
-    def value(self, node: yaml.Node, key: str, level: int) -> Any:
+    def value(self, node: yaml.Node, key: str, level: int) -> object:
         self._count += 1
         if self._count > MOST_VALUES or level > MOST_LEVELS:
             raise UsageError(
@@ -95,9 +97,9 @@ class _Reader:
             return [self.value(item, f"{key}[]", level + 1) for item in node.value]
         return node.value if getattr(node, "style", None) else _scalar(node.value, key)
 
-    def _mapping(self, node: yaml.MappingNode, key: str, level: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
+    def _mapping(self, node: yaml.MappingNode, key: str, level: int) -> Json:
+        own: Json = {}
+        merged: Json = {}
         for name_node, value_node in node.value:
             name, place = name_node.value, f"{self._source}, line {name_node.start_mark.line + 1}"
             if not isinstance(name, str):
@@ -112,7 +114,7 @@ class _Reader:
         return {**merged, **own}
 
 
-def _scalar(text: str, key: str) -> Any:
+def _scalar(text: str, key: str) -> object:
     field = _FIELDS.get(key)
     default = field.default if field else None
     if text in _NULLS:
@@ -130,7 +132,7 @@ def _is_path(key: str) -> bool:
     return key.endswith(("_path", "_path[]", "_dir", "_field"))
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
+def _describe(problem: ErrorDetails) -> str:
     key = ".".join(map(str, problem["loc"]))
     given = "empty" if problem["input"] is None else reprlib.repr(problem["input"])
     if problem["type"] == "extra_forbidden":

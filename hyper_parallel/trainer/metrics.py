@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.run_files import RunFiles, claim
+from hyper_parallel.transport.wire import Json
 
-Row = dict[str, Any]
+Row: TypeAlias = Json
 
 
 def say(text: str) -> None:
@@ -82,7 +83,7 @@ def headline(config: Config, parameters: int) -> str:
 
 
 @contextlib.contextmanager
-def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[Json], None]]:
     """Yields the function that shows a row of metrics."""
     if not sys.stdout.isatty():
         width = len(str(max_steps))
@@ -101,7 +102,7 @@ def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[dict[st
         yield lambda row: bar.update(task, completed=row["step"], description=_figures(row))
 
 
-def _figures(row: dict[str, Any]) -> str:
+def _figures(row: Json) -> str:
     text = "loss {loss:.4f}  grad_norm {grad_norm:.3f}  lr {lr:.2e}  {tokens_per_s:,.0f} tok/s".format(**row)
     if "eval_loss" in row:
         text += f"  eval_loss {row['eval_loss']:.4f}"
@@ -111,14 +112,14 @@ def _figures(row: dict[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def write_events(folder: Path, steps_done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def write_events(folder: Path, steps_done: int) -> Iterator[Callable[[Json], None]]:
     """Yields the function that writes a row. TensorBoard hides what an earlier run wrote after `steps_done`."""
     library = importlib.import_module("tensorboardX")
     with library.SummaryWriter(
         str(folder.absolute() / "tensorboard"), purge_step=steps_done + 1, flush_secs=10
     ) as writer:
 
-        def write(row: dict[str, Any]) -> None:
+        def write(row: Json) -> None:
             for key, value in row.items():
                 if key != "step" and not isinstance(value, list) and math.isfinite(value):
                     writer.add_scalar(key, float(value), row["step"])
@@ -126,7 +127,7 @@ def write_events(folder: Path, steps_done: int) -> Iterator[Callable[[dict[str, 
         yield write
 
 
-def count_parameters(parameters: Iterable[Tensor], everyone: Group) -> dict[str, Any]:
+def count_parameters(parameters: Iterable[Tensor], everyone: Group) -> Json:
     """Padding never counts, and a replicated element counts once in the total."""
     held = counted = 0
     for parameter in parameters:

@@ -9,9 +9,9 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.wire import Json
 
 METRICS, SUMMARY = "metrics.jsonl", "run.json"
 _ROW_KEYS, _SUMMARY_KEYS = {"step", "loss", "grad_norm", "lr", "tokens_per_s"}, {"config", "local_parameters"}
@@ -29,7 +29,7 @@ class RunFiles:
         _replace(self._metrics, b"".join(line + b"\n" for line in kept))
         self._summary.unlink(missing_ok=True)
 
-    def log(self, row: dict[str, Any], *, durably: bool = False) -> None:
+    def log(self, row: Json, *, durably: bool = False) -> None:
         # JSON has no NaN or infinity.
         valid = {
             k: None if isinstance(value, float) and not math.isfinite(value) else value for k, value in row.items()
@@ -40,7 +40,7 @@ class RunFiles:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: Json) -> None:
         """That of a run which had already ended stays."""
         if not self._summary.exists():
             _replace(self._summary, json.dumps(summary, indent=2).encode() + b"\n")
@@ -80,7 +80,7 @@ def check_files_are_ours(folder: Path) -> None:
         )
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path) -> list[Json]:
     """A line that a killed run left unfinished is passed over."""
     return list(filter(None, map(_row, _lines(folder / METRICS))))
 
@@ -94,7 +94,7 @@ def _lines(path: Path) -> list[bytes]:
         raise UsageError(f"'{path}' cannot be read: {error.strerror}.") from None
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def _row(line: bytes) -> Json | None:
     row = _object_with(line, _ROW_KEYS)
     return row if row and isinstance(row["step"], int) else None
 
@@ -104,7 +104,7 @@ def _is_torn(line: bytes) -> bool:
     return _ROW_START.startswith(line.rstrip(b"\0")[: len(_ROW_START)]) and _object_with(line, set()) is None
 
 
-def _object_with(text: bytes, keys: set[str]) -> dict[str, Any] | None:
+def _object_with(text: bytes, keys: set[str]) -> Json | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

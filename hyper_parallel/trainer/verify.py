@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
-from typing import Any
 
 from hyper_parallel.data.loader import Batch
 from hyper_parallel.errors import RankFailedError, UsageError
@@ -29,6 +28,7 @@ from hyper_parallel.trainer.checks import (
 from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config
 from hyper_parallel.trainer.loop import Trainer
 from hyper_parallel.trainer.parallelize import seed_generators
+from hyper_parallel.transport.wire import Json
 from hyper_parallel.verification.api import MOST_RANKS
 from hyper_parallel.verification.compare import CALM_EPS, compare
 from hyper_parallel.verification.recording import Recorder, Recording
@@ -106,9 +106,7 @@ class Verification:
         if "ep" in self._spec.axes:
             self.notes.append("Mixed precision is off: its rounding sends tokens to other experts.")
             return config.with_values({"train.mixed_precision.enabled": False})
-        changes: dict[str, Any] = {
-            "initial_loss_scale": min(precision.initial_loss_scale, 1024)
-        }  # so that no step is skipped
+        changes: Json = {"initial_loss_scale": min(precision.initial_loss_scale, 1024)}  # so that no step is skipped
         if "bfloat16" in (precision.param_dtype, precision.reduce_dtype):
             self.notes.append("float16 stands in for bfloat16, whose rounding would hide faults.")
             changes |= {key: "float16" for key, value in precision.model_dump().items() if value == "bfloat16"}
@@ -170,7 +168,7 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
     """`config` has its model's shape filled in. Each change adds a note. A transformers model is remade in `folder`."""
     config = fit_to_ranks(config, world_size)
     model, sizes, train = config.model, config.train.accelerator, config.train
-    changes: dict[str, Any] = {}
+    changes: Json = {}
     if isinstance(spec := get_model_spec(model.name), TransformersSpec):
         if _remake_transformers_model(config, notes, folder):
             changes["model"] = {"weights_path": folder, "tokenizer_path": None, "vocab_size": 256}
@@ -198,10 +196,10 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
     return config.with_values(changes)
 
 
-def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> dict[str, Any]:
+def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> Json:
     """The heads stay, and so does whatever does not divide evenly."""
     stages = sizes.pp * sizes.stages_per_rank
-    shape: dict[str, Any] = {
+    shape: Json = {
         "num_hidden_layers": _near(model.num_hidden_layers, 2, stages),
         "hidden_size": min(model.hidden_size, 48),
         "head_dim": min(model.head_size, 8 if model.num_attention_heads <= 32 else 4),
@@ -221,7 +219,7 @@ def _remake_transformers_model(config: Config, notes: list[str], folder: str) ->
     get_platform(config.train.backend)
     settings = config.model.model_copy(update={"lora": LoraConfig()})
 
-    def count(content: dict[str, Any]) -> int:
+    def count(content: Json) -> int:
         with init_empty_weights():
             return sum(
                 math.prod(p.shape) for _, p in named_parameters(modules, new_transformers_model(settings, content))

@@ -11,9 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+DType = np.dtype[Any]
 ReduceOp = Literal["sum", "max", "min"]
 
-DTYPES: dict[str, np.dtype[Any]] = {
+DTYPES: dict[str, DType] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     for name in (
         *("float64", "float32", "float16", "bfloat16", "complex64", "complex128"),
@@ -30,7 +31,7 @@ _BLOCK = 1 << 16  # elements reduced at a time, so that the later passes hit the
 _error_state = (vars(np)["geterrobj"], vars(np)["seterrobj"]) if "seterrobj" in vars(np) else None
 
 
-def array_at(address: int, count: int, dtype: np.dtype[Any]) -> Array:
+def array_at(address: int, count: int, dtype: DType) -> Array:
     """A flat view of raw memory. The caller keeps the memory's owner alive."""
     if count == 0:
         return np.empty(0, dtype)

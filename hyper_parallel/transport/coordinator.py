@@ -128,7 +128,7 @@ class Coordinator:
             self._verdict = failure
             self._tell_all("verdict", *failure)
 
-    def _tell_all(self, kind: str, *fields: Any) -> None:
+    def _tell_all(self, kind: str, *fields: object) -> None:
         for wire in self._ranks:
             with contextlib.suppress(OSError):
                 wire.send(kind, *fields)

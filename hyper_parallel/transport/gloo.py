@@ -101,7 +101,7 @@ def _batch_scheduling() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def running_group() -> tuple[int, int, Any] | None:
+def running_group() -> tuple[int, int, object] | None:
     """Rank, size and store of the user's own torch.distributed group, if one is running."""
     if not dist.is_initialized():
         return None
@@ -114,6 +114,6 @@ def ranks_of(group: object) -> list[int] | None:
     return dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
 
 
-def agent_store(host: str, port: int, timeout: float) -> Any:
+def agent_store(host: str, port: int, timeout: float) -> object:
     """The store that torchrun keeps for its workers."""
     return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))  # type: ignore[attr-defined]

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.arrays import Array, DType
 from hyper_parallel.transport.pool import aligned, pack_offsets
 from hyper_parallel.transport.segments import block_size
 
 LARGE_BYTES = 1 << 18  # from this size, handling a piece alone costs less than copying it next to others
 
 Shape = tuple[int, ...]
-Place = tuple[Shape, np.dtype[Any], int]  # of a result: shape, dtype and offset
+Place = tuple[Shape, DType, int]  # of a result: shape, dtype and offset
 Move = tuple[slice, slice]  # bytes: to, from
 Recipe = list[tuple[int, Any]]  # runs to join: a tensor's number and a slice of it, or -1 and an array of zeros
 
 
 class Bundle(NamedTuple):
-    dtype: np.dtype[Any]
+    dtype: DType
     offset: int  # in the parcel, in bytes
     length: int  # in elements
     recipes: list[Recipe]  # for each of the runs that a tensor is cut into
@@ -58,7 +58,7 @@ class Bundle(NamedTuple):
 class Plan:
     """Cuts tensors of `counts` elements into `runs` pieces of `shapes`. Elements beyond a tensor are zeros."""
 
-    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype[Any]], counts: Sequence[int], runs: int):
+    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[DType], counts: Sequence[int], runs: int):
         self.sizes = [math.prod(shape) for shape in shapes]
         self.payload = sum(size * dtype.itemsize for size, dtype in zip(self.sizes, dtypes))
         self.digest = zlib.crc32(repr((self.sizes, [dtype.name for dtype in dtypes])).encode())
@@ -71,7 +71,7 @@ class Plan:
         self.results: list[Place] = list(zip(shapes, dtypes, self.offsets))
         self.result_bytes = self.nbytes
 
-    def _add_bundle(self, members: list[int], dtype: np.dtype[Any], counts: Sequence[int], runs: int) -> None:
+    def _add_bundle(self, members: list[int], dtype: DType, counts: Sequence[int], runs: int) -> None:
         start, length = self.nbytes, 0
         recipes: list[Recipe] = [[] for _ in range(runs)]
         for number in members:
@@ -94,7 +94,7 @@ class Plan:
 class GatherPlan(Plan):
     """Joins the pieces of `ranks` ranks into wholes of `shapes`. Elements beyond a whole are dropped."""
 
-    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype[Any]], sizes: Sequence[int], ranks: int):
+    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[DType], sizes: Sequence[int], ranks: int):
         super().__init__([(size,) for size in sizes], dtypes, sizes, 1)
         starts, self.result_bytes = pack_offsets(shapes, dtypes)
         self.results = list(zip(shapes, dtypes, starts))
@@ -122,7 +122,7 @@ def unpack(moves: Sequence[Move], parcel: Array, results: Array) -> None:
         target[to] = source[start]
 
 
-def _sort_into_bundles(sizes: Sequence[int], dtypes: Sequence[np.dtype[Any]]) -> list[list[int]]:
+def _sort_into_bundles(sizes: Sequence[int], dtypes: Sequence[DType]) -> list[list[int]]:
     bundles: dict[object, list[int]] = {}
     for number, (size, dtype) in enumerate(zip(sizes, dtypes)):
         bundles.setdefault(dtype.name if size * dtype.itemsize < LARGE_BYTES else number, []).append(number)

@@ -8,11 +8,10 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.arrays import Array, DType
 
 _SMALLEST = 1 << 16  # malloc already reuses anything smaller
 _ALIGNMENT = 64
@@ -43,7 +42,7 @@ class BufferPool:
         self._loans[id(watcher)] = watcher, block
         return loan
 
-    def take_arrays(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype[Any]]) -> list[Array]:
+    def take_arrays(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[DType]) -> list[Array]:
         """Uninitialised, aligned arrays that share one loan."""
         offsets, end = pack_offsets(shapes, dtypes)
         loan = self.take(end)
@@ -71,7 +70,7 @@ def aligned(nbytes: int) -> int:
     return -(-max(1, nbytes) // _ALIGNMENT) * _ALIGNMENT
 
 
-def pack_offsets(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype[Any]]) -> tuple[list[int], int]:
+def pack_offsets(shapes: Sequence[tuple[int, ...]], dtypes: Sequence[DType]) -> tuple[list[int], int]:
     """Where each array starts when they are laid out in one buffer, and that buffer's size, in bytes."""
     offsets, end = [], 0
     for shape, dtype in zip(shapes, dtypes):

@@ -12,9 +12,9 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.wire import Json
 
 VARIABLE = "HYPER_PARALLEL_TRACE"
 MOST_EVENTS = 1_000_000  # for each rank: about 150 MB
@@ -32,7 +32,7 @@ class Tracer:
             self._path.write_text("[\n")
         except OSError as error:
             raise UsageError(f"Cannot write {self._path}: {error.strerror}. Set {VARIABLE} to a folder.") from None
-        self._unwritten: deque[tuple[str, str, int, int, dict[str, Any]]] = deque()
+        self._unwritten: deque[tuple[str, str, int, int, Json]] = deque()
         self._room, self._writing = MOST_EVENTS, threading.Lock()
         self._epoch = time.time_ns() - time.monotonic_ns()  # hosts share only the wall clock, but it can jump
         self.numbers = itertools.count()
@@ -40,7 +40,7 @@ class Tracer:
         self.add("M", "process_sort_index", args={"sort_index": rank})
         self.flush()
 
-    def add(self, phase: str, name: str, **fields: Any) -> None:
+    def add(self, phase: str, name: str, **fields: object) -> None:
         if self._room > 0:
             self._room -= 1
             self._unwritten.append((phase, name, time.monotonic_ns(), threading.get_native_id(), fields))
@@ -59,7 +59,7 @@ class Tracer:
                 self._room = 0
                 warnings.warn(f"The trace in {self._path} ends here: {error.strerror}.", RuntimeWarning, stacklevel=1)
 
-    def _line(self, phase: str, name: str, when: int, thread: int, fields: dict[str, Any]) -> str:
+    def _line(self, phase: str, name: str, when: int, thread: int, fields: Json) -> str:
         # Viewers take pid 0 for the idle process.
         place = {"ts": (self._epoch + when) // 1000, "pid": self._rank + 1, "tid": thread}
         return json.dumps({"ph": phase, "name": name, **place, **fields}, separators=(",", ":")) + ",\n"
@@ -91,7 +91,7 @@ def _rank_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.json"
 
 
-def _events(path: Path) -> Iterator[dict[str, Any]]:
+def _events(path: Path) -> Iterator[Json]:
     if path.is_file():
         with path.open("rb") as file:
             while line := file.readline(_LONGEST_LINE):

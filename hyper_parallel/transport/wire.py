@@ -50,7 +50,7 @@ class Wire:
         self._unread = b""
         self._sending = threading.Lock()
 
-    def send(self, kind: str, *fields: Any) -> None:
+    def send(self, kind: str, *fields: object) -> None:
         with self._sending, self._noting_a_cut():
             self.socket.sendall(json.dumps([kind, *fields]).encode() + b"\n")
 

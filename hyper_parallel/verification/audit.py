@@ -21,7 +21,7 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import Array
-from hyper_parallel.transport.wire import name_ranks
+from hyper_parallel.transport.wire import Json, name_ranks
 
 _FOLD, _PROJECTIONS = 4093, 4  # a prime, so that the rows of a weight do not line up
 # Replicas may differ by this share of their update: an accelerator's sums are not always taken in one order.
@@ -152,7 +152,7 @@ class FirstStepAudit:
         return place
 
 
-def _judge(reports: list[dict[str, Any]]) -> tuple[str, str, bool]:
+def _judge(reports: list[Json]) -> tuple[str, str, bool]:
     """The error, the warning, and whether to look again after the next step."""
     faults: list[Faults] = [report["faults"] for report in reports]
     if error := _describe(faults):
@@ -180,7 +180,7 @@ def _judge(reports: list[dict[str, Any]]) -> tuple[str, str, bool]:
     return _sentence(_NONE_MOVED, stuck), _sentence(_SOME_STILL, still), False
 
 
-def _replicas(reports: list[dict[str, Any]]) -> Iterator[list[tuple[int, str, list[float], list[float]]]]:
+def _replicas(reports: list[Json]) -> Iterator[list[tuple[int, str, list[float], list[float]]]]:
     groups: dict[tuple[object, ...], dict[int, tuple[int, str, Any, Any]]] = {}
     for rank, report in enumerate(reports):
         for name, identity, _, before, after in report["weights"]:

@@ -138,11 +138,11 @@ def _trainable(parts: Sequence[Module]) -> list[Tensor]:
     return [p for part in parts for _, p in named_parameters(modules, part) if autograd.requires_grad(p)]
 
 
-def _arguments(inputs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+def _arguments(inputs: object) -> tuple[Sequence[Any], dict[str, Any]]:
     return ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
 
 
-def _call(model: Any, inputs: Any) -> Any:
+def _call(model: Any, inputs: object) -> object:
     args, kwargs = _arguments(inputs)
     return model(*args, **kwargs)
 

@@ -60,9 +60,9 @@ def refusal(config):
     return str(caught.value)
 
 
-def every_gradient(config):
+def every_gradient(config, **own):
     """Each row also has the whole gradients of this rank's stages, by name."""
-    trainer, rows = Trainer(config), []
+    trainer, rows = Trainer(config, **own), []
     names = {id(parameter): name for name, parameter in trainer.named_parameters}
     for step in range(1, config.train.max_steps + 1):
         _, grads = trainer.gradients(trainer.batches.at(step))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from pydantic import ValidationError
 
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.models.config import LlamaConfig, MoEConfig
 from hyper_parallel.models.huggingface.source import Source
+from hyper_parallel.transport.wire import Json
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _SAME = (
@@ -22,7 +20,7 @@ _QWEN = {
     **{"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
 }
 # Each family's own keys, and the defaults in which transformers differs from LlamaConfig.
-_FAMILIES: dict[str, dict[str, Any]] = {
+_FAMILIES: dict[str, Json] = {
     "llama": {"attention_bias": False, "mlp_bias": False},
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     "mixtral": {
@@ -62,7 +60,7 @@ def pretrained_config(name_or_path: PathLike, *, revision: str | None = None) ->
     return from_hf_config(source.config(), source.name)
 
 
-def from_hf_config(given: Mapping[str, Any], name: str) -> LlamaConfig:
+def from_hf_config(given: Json, name: str) -> LlamaConfig:
     family = given.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise ValueError(
@@ -95,7 +93,7 @@ def from_hf_config(given: Mapping[str, Any], name: str) -> LlamaConfig:
         raise ValueError(f"The config of {name} cannot be used. {error}") from None
 
 
-def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
+def to_hf_config(config: LlamaConfig) -> Json:
     """In the keys that transformers 4 and 5 both read, for the first family that has all of its features."""
     common = {
         **{key: getattr(config, key) for key in (*_SAME, "rope_theta", "rope_scaling")},
@@ -103,7 +101,7 @@ def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
     }
     window = config.sliding_window
     qwen = {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0}
-    families: dict[str, dict[str, Any]] = {
+    families: dict[str, Json] = {
         "llama": {"attention_bias": config.o_bias, "mlp_bias": config.mlp_bias},
         "mistral": {"sliding_window": window},
         "qwen2": qwen,
@@ -127,7 +125,7 @@ def to_hf_config(config: LlamaConfig) -> dict[str, Any]:
 def differences(model: LlamaConfig, stored: LlamaConfig) -> list[str]:
     """The settings that make the same weights give other logits."""
 
-    def settings(config: LlamaConfig) -> dict[str, Any]:
+    def settings(config: LlamaConfig) -> Json:
         scaling = {("rope_type" if key == "type" else key): value for key, value in (config.rope_scaling or {}).items()}
         keys = ("rms_norm_eps", "rope_theta", "sliding_window", "qkv_bias", "o_bias", "mlp_bias", "qk_norm")
         return {
@@ -143,7 +141,7 @@ def differences(model: LlamaConfig, stored: LlamaConfig) -> list[str]:
     return [f"{k} is {theirs[k]} in the checkpoint but {ours[k]} in the model" for k in ours if ours[k] != theirs[k]]
 
 
-def _refused(given: Mapping[str, Any], known: set[str]) -> list[str]:
+def _refused(given: Json, known: set[str]) -> list[str]:
     refused = [
         f"{key}={repr(value)[:60]}"
         for key, value in given.items()
@@ -156,7 +154,7 @@ def _refused(given: Mapping[str, Any], known: set[str]) -> list[str]:
     return refused
 
 
-def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
+def _rope(values: Json) -> Json:
     """transformers 5 puts under `rope_parameters` what 4 had in `rope_theta` and `rope_scaling`."""
     scaling = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
     theta = scaling.pop("rope_theta", None) or values.get("rope_theta") or 10000.0
@@ -169,7 +167,7 @@ def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_theta": theta, "rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _window(family: str, values: Mapping[str, Any]) -> int | None:
+def _window(family: str, values: Json) -> int | None:
     window: int | None = values.get("sliding_window")
     if family in ("llama", "mistral", "mixtral"):
         return window

@@ -32,6 +32,7 @@ from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 MAX_FILE_BYTES = 5_000_000_000
 _BAND = 1 << 21
@@ -56,7 +57,7 @@ def save_pretrained(
     """
     everyone = ObjectCollectives("exporting a model")
 
-    def prepare() -> tuple[Path, dict[str, Any], dict[str, bytes], str | None]:
+    def prepare() -> tuple[Path, Json, dict[str, bytes], str | None]:
         first = parts_of(model)[0][1]
         name = _checked_dtype(None if dtype is None else memory.dtype_name(dtype))
         origin = (tokenizer, None) if tokenizer is not None else vars(first).get(SOURCE_ATTRIBUTE)
@@ -82,7 +83,7 @@ def save_pretrained(
 def export_checkpoint(
     checkpoint: Checkpoint,
     path: PathLike,
-    config: Mapping[str, Any],
+    config: Json,
     files: Mapping[str, bytes],
     dtype: str | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
@@ -92,7 +93,7 @@ def export_checkpoint(
         _write(checkpoint, staging, config, files, _checked_dtype(dtype), max_file_bytes)
 
 
-def config_of(model: Any, source: Source | None) -> dict[str, Any]:
+def config_of(model: object, source: Source | None) -> Json:
     if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
         return {**to_hf_config(model.config), **token_ids(source)}
     if adapters := getattr(model, "peft_config", None):
@@ -104,7 +105,7 @@ def config_of(model: Any, source: Source | None) -> dict[str, Any]:
     raise TypeError(f"transformers has no model like {type(model).__name__}. Use save_checkpoint for it.")
 
 
-def transformers_config(model: Any) -> dict[str, Any]:
+def transformers_config(model: Any) -> Json:
     name = next(
         cls.__name__
         for cls in type(model).__mro__
@@ -146,7 +147,7 @@ def _publish(staging: Path) -> None:
 def _write(
     checkpoint: Checkpoint,
     folder: Path,
-    config: Mapping[str, Any],
+    config: Json,
     files: Mapping[str, bytes],
     dtype: str | None,
     max_file_bytes: int,
@@ -174,7 +175,7 @@ def _write(
             disk.write_at(descriptor, text, 0)
 
 
-def _names(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[str]:
+def _names(checkpoint: Checkpoint, config: Json) -> list[str]:
     """A tied weight comes once, as transformers ties it again."""
     names = [name for name in checkpoint.shapes if name not in checkpoint.manifest.aliases]
     if "peft_type" in config:
@@ -185,7 +186,7 @@ def _names(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def _check_whole(names: list[str], config: Mapping[str, Any]) -> None:
+def _check_whole(names: list[str], config: Json) -> None:
     """transformers would fill what a part of a pipeline lacks with random weights."""
     layers = {".".join(name.split(".")[:3]) for name in names if name.startswith("model.layers.")}
     wanted = [f"model.layers.{index}" for index in range(config.get("num_hidden_layers", 0))]
@@ -230,5 +231,5 @@ def _grouped(tensors: list[Outgoing], most: int) -> dict[str, list[Outgoing]]:
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": group for number, group in enumerate(groups, 1)}
 
 
-def _json(content: Mapping[str, Any]) -> bytes:
+def _json(content: Json) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()

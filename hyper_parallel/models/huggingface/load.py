@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import Module, Shape, memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
+from hyper_parallel.transport.wire import Json
 
 SOURCE_ATTRIBUTE = "_hyper_parallel_source"  # so that an export can bring the tokenizer along
 
@@ -133,7 +133,7 @@ class _Load:
                 stored = self._files[key].tensors[key]
                 self.findings.check_tensor(held, stored.shape, stored.dtype)
 
-    def judge(self, reports: list[Any]) -> list[list[str]]:
+    def judge(self, reports: list[Json]) -> list[list[str]]:
         offered = [key for key in self._files if not _DERIVED.search(key)]
         return Findings.judge(reports, offered, self._source.name, self._strict)
 

@@ -12,6 +12,7 @@ from typing import Any
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.checkpoint.tensor_file import TensorFile
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.wire import Json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -69,7 +70,7 @@ class Source:
                 f"and, for a gated model, HF_TOKEN. {type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
             ) from error
 
-    def json(self, name: str) -> dict[str, Any] | None:
+    def json(self, name: str) -> Json | None:
         if (path := self.file(name)) is None:
             return None
         try:
@@ -80,7 +81,7 @@ class Source:
             raise ValueError(f"{path} holds no JSON object.")
         return content
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         if (config := self.json(CONFIG)) is None:
             raise FileNotFoundError(
                 f"{self.name} has no {CONFIG}, so it is not a Hugging Face model. For one of our checkpoints, use "
@@ -135,7 +136,7 @@ def byte_tokenizer_files() -> dict[str, bytes]:
     return with_config({TOKENIZER: json.dumps(tokenizer).encode()})
 
 
-def token_ids(source: Source | None) -> dict[str, Any]:
+def token_ids(source: Source | None) -> Json:
     """All three keys: where one is absent, transformers would assume Llama's own."""
     config = (source.json(CONFIG) if source else None) or {}
     return {key: config.get(key) for key in _TOKEN_IDS}

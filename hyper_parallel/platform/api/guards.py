@@ -12,7 +12,7 @@ from hyper_parallel.platform.api.tensor import Module, Shape, T
 class Layouts(Protocol[T]):
     """What shared code knows about split parameters. To a backend, a layout is opaque."""
 
-    def of(self, parameter: T) -> Any:
+    def of(self, parameter: T) -> object:
         """None if the parameter is not split."""
 
     def shape(self, layout: Any) -> Shape: ...

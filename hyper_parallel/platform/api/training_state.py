@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Generic, NamedTuple, Protocol
 
 from hyper_parallel.platform.api.tensor import T
+from hyper_parallel.transport.wire import Json
 
 ADAM_KEYS = frozenset({"exp_avg", "exp_avg_sq"})
 
@@ -19,7 +20,7 @@ class ParameterState(Generic[T]):
 
 
 class GroupInfo(NamedTuple):
-    options: dict[str, Any]  # numbers, or tuples of them: "lr", "betas" and so on
+    options: Json  # numbers, or tuples of them: "lr", "betas" and so on
     tensor_keys: frozenset[str] | None  # the tensors that a step needs for each parameter, if known
 
 
@@ -30,7 +31,7 @@ class OptimizerAccess(Protocol[T]):
 
     def groups(self) -> list[tuple[list[T], GroupInfo]]: ...
 
-    def set_options(self, group: int, options: Mapping[str, Any]) -> None: ...
+    def set_options(self, group: int, options: Json) -> None: ...
 
     def state(self, parameter: T) -> ParameterState[T]:
         """The live tensors, not copies. It is empty where the optimizer has made none yet."""
@@ -46,14 +47,14 @@ class TrainingState(Protocol[T]):
     def optimizer(self, optimizer: object) -> OptimizerAccess[T] | None:
         """None unless it is one of the framework's optimizers."""
 
-    def scheduler_state(self, scheduler: object) -> dict[str, Any] | None:
+    def scheduler_state(self, scheduler: object) -> Json | None:
         """Plain values under torch's keys, without those kept per parameter group. None unless it is native."""
 
-    def restore_scheduler(self, scheduler: object, state: Mapping[str, Any]) -> None:
+    def restore_scheduler(self, scheduler: object, state: Json) -> None:
         """Take the keys that it knows, after its optimizer's options were restored."""
 
 
-def numeric_options(group: Mapping[str, Any], is_tensor: Callable[[object], bool]) -> dict[str, Any]:
+def numeric_options(group: Json, is_tensor: Callable[[object], bool]) -> Json:
     """Numbers and tuples of numbers. Switches such as `fused` say how to compute, and stay as the user set them."""
 
     def number(value: Any) -> float | None:
@@ -63,7 +64,7 @@ def numeric_options(group: Mapping[str, Any], is_tensor: Callable[[object], bool
             return int(value)
         return float(value) if isinstance(value, Real) or (is_tensor(value) and value.shape in ((), (1,))) else None
 
-    options: dict[str, Any] = {}
+    options: Json = {}
     for key, value in group.items():
         if key != "params":
             several = isinstance(value, (tuple, list))

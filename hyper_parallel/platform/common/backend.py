@@ -17,7 +17,7 @@ _NOT_ELEMENTWISE = ("adafactor", "muon", "lbfgs", "lamb", "lars", "shampoo", "so
 def private_names(framework: str, version: str, advice: str) -> Callable[[str, str], Any]:
     """A function that finds one, so that a version which lacks it fails at import."""
 
-    def find(module: str, path: str) -> Any:
+    def find(module: str, path: str) -> object:
         try:
             return functools.reduce(getattr, path.split("."), importlib.import_module(module))
         except (ImportError, AttributeError) as error:

@@ -42,27 +42,27 @@ class Driver(ABC, Generic[T]):
                 f"makes it {world.rank} of {world.size}. Start both from the same launcher, or only one of them."
             )
 
-    def all_gather(self, communicator: Any, output: T, piece: T) -> Wait:
+    def all_gather(self, communicator: object, output: T, piece: T) -> Wait:
         work = self._call("all_gather_into_tensor")(output, piece, group=communicator, async_op=True)
         return self._waiter([work], [output, piece])
 
-    def reduce_scatter(self, communicator: Any, output: T, whole: T, op: ReduceOp) -> Wait:
+    def reduce_scatter(self, communicator: object, output: T, whole: T, op: ReduceOp) -> Wait:
         work = self._call("reduce_scatter_tensor")(output, whole, op=self._op(op), group=communicator, async_op=True)
         return self._waiter([work], [output, whole])
 
-    def all_reduce(self, communicator: Any, buffer: T, op: ReduceOp) -> Wait:
+    def all_reduce(self, communicator: object, buffer: T, op: ReduceOp) -> Wait:
         return self._waiter(
             [self._dist.all_reduce(buffer, op=self._op(op), group=communicator, async_op=True)], [buffer]
         )
 
-    def broadcast(self, communicator: Any, buffer: T, source: int) -> Wait:
+    def broadcast(self, communicator: object, buffer: T, source: int) -> Wait:
         return self._waiter([self._dist.broadcast(buffer, source, group=communicator, async_op=True)], [buffer])
 
-    def all_to_all(self, communicator: Any, output: T, whole: T, received: list[int], sent: list[int]) -> Wait:
+    def all_to_all(self, communicator: object, output: T, whole: T, received: list[int], sent: list[int]) -> Wait:
         work = self._dist.all_to_all_single(output, whole, received, sent, group=communicator, async_op=True)
         return self._waiter([work], [output, whole])
 
-    def exchange(self, communicator: Any, transfers: Sequence[Transfer]) -> Wait:
+    def exchange(self, communicator: object, transfers: Sequence[Transfer]) -> Wait:
         dist = self._dist
         batch = [dist.P2POp(dist.isend if t.is_send else dist.irecv, t.tensor, t.rank, communicator) for t in transfers]
         return self._waiter(dist.batch_isend_irecv(batch), [transfer.tensor for transfer in transfers])
@@ -84,10 +84,10 @@ class Driver(ABC, Generic[T]):
     def _start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None: ...
 
     @abstractmethod
-    def _op(self, op: ReduceOp) -> Any: ...
+    def _op(self, op: ReduceOp) -> object: ...
 
     @abstractmethod
-    def communicator(self, ranks: list[int], key: int, timeout: float) -> Any:
+    def communicator(self, ranks: list[int], key: int, timeout: float) -> object:
         """A new one among sorted ranks. Only they call, with a `key` that no other communicator has had."""
 
     @abstractmethod

@@ -41,7 +41,7 @@ class DeviceGroup(GroupBase[T]):
         memory: Memory[T],
         packer: Packer[T],
         driver: Driver[T],
-        communicator: Any,
+        communicator: object,
         watch: Watch,
     ) -> None:
         super().__init__(world, ranks, name, driver.device_type, memory)
@@ -227,7 +227,7 @@ class DeviceGroup(GroupBase[T]):
     def _start(
         self, doing: str, launch: Callable[[], list[Wait]], finish: Callable[[], list[T]], peers: Sequence[int] = ()
     ) -> Callable[[], list[T]]:
-        def watch(call: Callable[[], Any]) -> Any:
+        def watch(call: Callable[[], object]) -> object:
             return self._watch(call, doing, peers or self.ranks)
 
         while self._abandoned:
@@ -239,7 +239,7 @@ class _Flight(Generic[T]):
     """Collectives under way. If an exception drops it, the group keeps their buffers until it has waited for them."""
 
     def __init__(
-        self, waits: list[Wait], finish: Callable[[], list[T]], watch: Callable[[Wait], Any], abandoned: list[Wait]
+        self, waits: list[Wait], finish: Callable[[], list[T]], watch: Callable[[Wait], object], abandoned: list[Wait]
     ) -> None:
         self._waits, self._finish, self._watch, self._abandoned = waits, [finish], watch, abandoned
 

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.platform.api import Group, Memory, Ops, T
@@ -25,7 +25,7 @@ class DeviceLink(Generic[T]):
     def __init__(self, world: World, driver: Driver[T], memory: Memory[T], ops: Ops[T]) -> None:
         self._world, self._monitor, self._driver = world, world.monitor, driver
         self._memory, self._packer = memory, Packer(driver, memory, ops)
-        self._communicators: dict[tuple[int, ...], Any] = {}
+        self._communicators: dict[tuple[int, ...], object] = {}
         self._in_library: set[int] = set()
         self._monitor.on_failure(lambda: threading.Thread(target=self._rescue, daemon=True).start())
         everyone, doing = tuple(range(world.size)), f"starting the link for '{driver.device_type}' tensors"
@@ -49,11 +49,11 @@ class DeviceLink(Generic[T]):
             self._world, ranks, name, self._memory, self._packer, self._driver, communicator, self._watch
         )
 
-    def _connect(self, members: tuple[int, ...]) -> Any:
+    def _connect(self, members: tuple[int, ...]) -> object:
         doing = "making a group"
         key = self._assemble(members, doing)
 
-        def connect() -> Any:
+        def connect() -> object:
             communicator = self._driver.communicator(list(members), key, self._monitor.timeout + TIMEOUT_MARGIN)
             # The libraries connect on first use, and need all members for it, which a message would not bring.
             token = self._memory.zeros((1,), "float32", self._driver.device_type)

@@ -21,7 +21,7 @@ class Fork:
         self.incoming: Sequence[Any] = ()  # what it must be run with again, if it left weight gradients out
         self.finished: list[tuple[Edge, Any]] = []  # otherwise, those gradients
 
-    def observe(self, results: Sequence[Any], incoming: Sequence[Any]) -> None:
+    def observe(self, results: Sequence[object], incoming: Sequence[object]) -> None:
         given = [(edge, results[slot]) for slot, edge in self.weight_edges.items() if results[slot] is not None]
         if self._is_custom or len(given) == len(self.weight_edges):
             self.finished = given
@@ -30,7 +30,7 @@ class Fork:
 
 
 def find_forks(
-    roots: Sequence[Any], is_anchor: Callable[[Any], bool], key: Callable[[Any], int], custom: type
+    roots: Sequence[object], is_anchor: Callable[[object], bool], key: Callable[[object], int], custom: type
 ) -> tuple[list[Fork], list[bool]]:
     """The forks below `roots`, those nearest the outputs first, and for each root whether it leads to the anchor."""
     leads: dict[int, bool] = {}

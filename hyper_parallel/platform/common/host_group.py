@@ -15,7 +15,7 @@ import numpy as np
 from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, T
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Message, Wait
-from hyper_parallel.transport.arrays import DTYPES, Array, ReduceOp
+from hyper_parallel.transport.arrays import DTYPES, Array, DType, ReduceOp
 from hyper_parallel.transport.monitor import digest
 from hyper_parallel.transport.plan import GatherPlan, Place, Plan
 from hyper_parallel.transport.pool import POOL, pack_offsets
@@ -148,15 +148,15 @@ class HostGroup(GroupBase[T]):
             dtypes, counts = [array.dtype for array in inputs], [array.size for array in inputs]
             return self._plans.setdefault(key, make(list(map(tuple, shapes)), dtypes, counts, doing))
 
-    def _plan_gather(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+    def _plan_gather(self, shapes: list[Shape], dtypes: list[DType], counts: list[int], doing: str) -> Plan:
         self._check_pieces(counts, [math.prod(shape) for shape in shapes], doing)
         return GatherPlan(shapes, dtypes, counts, self.size)
 
-    def _plan_scatter(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+    def _plan_scatter(self, shapes: list[Shape], dtypes: list[DType], counts: list[int], doing: str) -> Plan:
         self._check_pieces([math.prod(shape) for shape in shapes], counts, doing)
         return Plan(shapes, dtypes, counts, self.size)
 
-    def _plan_whole(self, shapes: list[Shape], dtypes: list[Any], counts: list[int], doing: str) -> Plan:
+    def _plan_whole(self, shapes: list[Shape], dtypes: list[DType], counts: list[int], doing: str) -> Plan:
         return Plan(shapes, dtypes, counts, 1)
 
     def _run(

@@ -26,10 +26,10 @@ class TracedGroup:
     def __repr__(self) -> str:
         return repr(self._group)
 
-    def _traced(self, call: str, place: int) -> Callable[..., Any]:
+    def _traced(self, call: str, place: int) -> Callable[..., object]:
         start, add = getattr(self._group, call), self._tracer.add
 
-        def traced(*args: Any, **kwargs: Any) -> Any:
+        def traced(*args: Any, **kwargs: Any) -> object:
             doing, before = args[place] if place < len(args) else kwargs["doing"], self._bytes_sent[self._name]
             label = f"{'wait' if call == 'barrier' else call}: {doing}"
             add("B", label, cat=call, args={"group": self._name})
@@ -41,12 +41,12 @@ class TracedGroup:
 
         return traced
 
-    def _traced_wait(self, wait: Callable[[], Any], call: str, doing: str) -> Callable[[], Any]:
+    def _traced_wait(self, wait: Callable[[], object], call: str, doing: str) -> Callable[[], object]:
         add, flight, label = self._tracer.add, f"in flight: {call} on {self._name}", f"wait: {doing}"
         number = {"local": next(self._tracer.numbers)}
         add("b", flight, cat=call, id2=number, args={"doing": doing})
 
-        def traced_wait() -> Any:
+        def traced_wait() -> object:
             add("B", label, cat=call, args={"group": self._name})
             try:
                 return wait()

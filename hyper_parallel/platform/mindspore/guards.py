@@ -34,7 +34,7 @@ def shard_class(base: Any) -> type:
         layouts = Shard.layouts
         return layouts.shape(layouts.of(self)) if layouts and vars(self).get(ACTS_WHOLE) else _MEMORY.shape_of(self)
 
-    def set_data(self: Parameter, data: Any, slice_shape: bool = False) -> Any:
+    def set_data(self: Parameter, data: Any, slice_shape: bool = False) -> object:
         """Takes whole values too, and keeps the memory, which other ranks may be reading."""
         layouts = Shard.layouts
         layout = layouts and layouts.of(self)
@@ -50,18 +50,18 @@ def shard_class(base: Any) -> type:
             raise ValueError(f"'{self.name}' has shape {layouts.shape(layout)}, so it cannot take {data.shape}.")
         return self
 
-    def clone(self: Parameter, init: Any = "same") -> Any:
+    def clone(self: Parameter, init: object = "same") -> object:
         """Optimizers make their state with it."""
         for frame in _callers():
             if isinstance(caller := frame.f_locals.get("self"), (nn.Optimizer, private.ExperimentalOptimizer)):
                 refuse_unless_elementwise(caller)
         return base.clone(self, init)
 
-    def init_data(self: Parameter, *args: Any, **kwargs: Any) -> Any:
+    def init_data(self: Parameter, *args: object, **kwargs: object) -> object:
         _refuse_saving(self)
         return base.init_data(self, *args, **kwargs)
 
-    def cache_enable(self: Parameter) -> Any:
+    def cache_enable(self: Parameter) -> object:
         _refuse_saving(self)
         return base.cache_enable.fget(self)
 
@@ -108,7 +108,7 @@ class MindSporeGuards:
         vars(wrapper).update(__signature__=inspect.signature(wrapper), __wrapped__=_refuse_graph)
 
     def refresh(self, module: Module) -> None:
-        recomputer: Any = getattr(module, private.RECOMPUTER, None)
+        recomputer: object = getattr(module, private.RECOMPUTER, None)
         if hasattr(recomputer, "internal_params"):  # `Cell.recompute` differentiates with respect to these alone
             recomputer.internal_params[:] = module.trainable_params()  # type: ignore[attr-defined]
 

@@ -7,7 +7,6 @@ scalars for all weights together, which we report with each.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from hyper_parallel.platform.api.training_state import GroupInfo, ParameterState
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.transport.arrays import DTYPES
+from hyper_parallel.transport.wire import Json
 
 _KINDS = {
     **dict.fromkeys(("Adam", "AdamW", "AdamWeightDecay", "AdamOffload", "LazyAdam", "FusedAdamW"), "adam"),
@@ -73,7 +73,7 @@ class MindSporeOptimizer:
             for group in self._live_groups()
         ]
 
-    def set_options(self, group: int, options: Mapping[str, Any]) -> None:
+    def set_options(self, group: int, options: Json) -> None:
         live = self._live_groups()[group]
         for key, value in options.items():
             old = live.get(key)
@@ -125,19 +125,19 @@ class MindSporeOptimizer:
             elif key in ("beta1_power", "beta2_power"):
                 _fill(live, float(getattr(self._optimizer, key.removesuffix("_power"))) ** step)
 
-    def _live_groups(self) -> list[dict[str, Any]]:
+    def _live_groups(self) -> list[Json]:
         optimizer = self._optimizer
         if isinstance(optimizer, optim.Optimizer):
             return list(optimizer.param_groups)
         # The `nn` optimizers fix all else when they are built. A schedule among them follows the step.
         rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate] * len(self._weights)
-        groups: dict[int, dict[str, Any]] = {}
+        groups: dict[int, Json] = {}
         for weight, rate in zip(self._weights, rates):
             options = {"lr": rate} if isinstance(rate, Parameter) else {}
             groups.setdefault(id(rate), {"params": [], **options})["params"].append(weight)
         return list(groups.values())
 
-    def _keys(self, group: Mapping[str, Any]) -> dict[str, str]:
+    def _keys(self, group: Json) -> dict[str, str]:
         """The slots that this group uses, by their keys in a checkpoint."""
         if self.kind not in _KEYS:
             return {slot: slot for slot in self._slots}
@@ -153,18 +153,18 @@ class MindSporeTrainingState:
     def optimizer(self, optimizer: object) -> MindSporeOptimizer | None:
         return MindSporeOptimizer(optimizer) if isinstance(optimizer, (nn.Optimizer, optim.Optimizer)) else None
 
-    def scheduler_state(self, scheduler: object) -> dict[str, Any] | None:
+    def scheduler_state(self, scheduler: object) -> Json | None:
         if not any(cls.__module__ == optim.lr_scheduler.__name__ for cls in type(scheduler).__mro__):
             return None
         own = vars(scheduler)
-        state: dict[str, Any] = {key: _number(own[key]) for key in _PROGRESS if key in own}
+        state: Json = {key: _number(own[key]) for key in _PROGRESS if key in own}
         if "last_epoch" in state:
             state["last_epoch"] = int(state["last_epoch"])
         if private.INNER_SCHEDULERS in own:
             state[private.INNER_SCHEDULERS] = [self.scheduler_state(inner) for inner in own[private.INNER_SCHEDULERS]]
         return state
 
-    def restore_scheduler(self, scheduler: Any, state: Mapping[str, Any]) -> None:
+    def restore_scheduler(self, scheduler: Any, state: Json) -> None:
         own = vars(scheduler)
         for inner, inner_state in zip(own.get(private.INNER_SCHEDULERS, ()), state.get(private.INNER_SCHEDULERS, ())):
             self.restore_scheduler(inner, inner_state)

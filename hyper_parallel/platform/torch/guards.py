@@ -33,7 +33,7 @@ class TorchGuards:
         guard_state(module, hooks, private.SAVE_STATE, private.LOAD_STATE)
         native = getattr(module, private.CONVERT)
 
-        def convert(function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def convert(function: Callable[[Tensor], Tensor], *args: object, **kwargs: object) -> object:
             # torch would make new parameters of those that leave meta, and so split ties and lose optimizers.
             with hooks.hidden():
                 result = native(function, *args, **kwargs)

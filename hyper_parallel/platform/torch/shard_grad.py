@@ -29,8 +29,8 @@ class ShardGrad(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         with private.disable_subclasses():
             result = func(*args, **kwargs)
@@ -47,7 +47,7 @@ class ShardGrad(Tensor):
                     _mark(result, vars(first)[_LAYOUT])
         return result
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
 
@@ -64,7 +64,7 @@ def _mark(tensor: Tensor, layout: object) -> None:
     tensor.__class__ = ShardGrad
 
 
-def _name(func: Any) -> str:
+def _name(func: object) -> str:
     name: str = getattr(func, "__name__", "")
     return getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
 
@@ -78,7 +78,7 @@ def _whole_norms(tensors: Sequence[Tensor], local: Sequence[Tensor], order: floa
     return norms
 
 
-def _order(func: Any, grad: Tensor, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> float:
+def _order(func: object, grad: Tensor, args: Sequence[object], kwargs: dict[str, object], result: Tensor) -> float:
     order = args[0] if args else kwargs.get(_NORMS[func])
     dim = args[1] if args[1:] else kwargs.get("dim")
     is_of_matrix = func is torch.linalg.norm and grad.ndim == 2 and order not in (None, "fro")

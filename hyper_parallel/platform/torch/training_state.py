@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, optim
 
 from hyper_parallel.platform.api.training_state import ADAM_KEYS, GroupInfo, ParameterState, numeric_options
 from hyper_parallel.platform.torch import private
+from hyper_parallel.transport.wire import Json
 
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")  # by shape alone, a scalar parameter's moments would look the same
 # Another layout may have other groups. The first two follow from the groups' options; the rest never change.
@@ -32,7 +32,7 @@ class TorchOptimizer:
             for group in self._optimizer.param_groups
         ]
 
-    def set_options(self, group: int, options: Mapping[str, Any]) -> None:
+    def set_options(self, group: int, options: Json) -> None:
         live = self._optimizer.param_groups[group]
         for key, value in options.items():
             live[key] = _assigned(live.get(key), value)
@@ -60,7 +60,7 @@ class TorchOptimizer:
         groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
         for parameter, state in states:
             self._optimizer.state.pop(parameter, None)
-            scalars: dict[str, Any] = dict(state.scalars)
+            scalars: Json = dict(state.scalars)
             if self.kind in ("adam", "sgd"):
                 scalars = {"step": float(scalars.get("step", 0))} if self.kind == "adam" and state.tensors else {}
             group = groups[id(parameter)]
@@ -72,7 +72,7 @@ class TorchOptimizer:
             if state.tensors or scalars:
                 self._optimizer.state[parameter] = {**scalars, **state.tensors}
 
-    def _tensor_keys(self, group: Mapping[str, Any]) -> frozenset[str] | None:
+    def _tensor_keys(self, group: Json) -> frozenset[str] | None:
         if self.kind == "adam":
             return ADAM_KEYS | {"max_exp_avg_sq"} if group.get("amsgrad") else ADAM_KEYS
         if self.kind == "sgd":
@@ -84,7 +84,7 @@ class TorchTrainingState:
     def optimizer(self, optimizer: object) -> TorchOptimizer | None:
         return TorchOptimizer(optimizer) if isinstance(optimizer, optim.Optimizer) else None
 
-    def scheduler_state(self, scheduler: object) -> dict[str, Any] | None:
+    def scheduler_state(self, scheduler: object) -> Json | None:
         if not isinstance(scheduler, optim.lr_scheduler.LRScheduler):
             return None
         state = {key: value for key, value in scheduler.state_dict().items() if key not in _PER_GROUP}
@@ -96,7 +96,7 @@ class TorchTrainingState:
             ]
         return state
 
-    def restore_scheduler(self, scheduler: Any, state: Mapping[str, Any]) -> None:
+    def restore_scheduler(self, scheduler: Any, state: Json) -> None:
         for inner, inner_state in zip(
             vars(scheduler).get(private.INNER_SCHEDULERS, ()), state.get(private.INNER_SCHEDULERS, ())
         ):

@@ -45,8 +45,12 @@ class _Copy:
 class WholeView(Tensor):
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         with private.disable_subclasses():
             return _run(func, args, kwargs or {})
 
@@ -56,8 +60,12 @@ class WholeParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         name, access = _describe(func)
         with private.disable_subclasses():
@@ -91,7 +99,7 @@ def _describe(func: Any) -> tuple[str, str | None]:
     return (func.__self__.__name__, name) if name in ("__get__", "__set__") else (name, None)
 
 
-def _run(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
     copies: dict[_Copy, int] = {}
     originals: dict[int, Tensor] = {}
 
