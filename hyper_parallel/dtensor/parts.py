@@ -35,8 +35,12 @@ def broadcast(
 
 
 def from_first_rank(whole: Tensor, layout: Layout, doing: str, source: int = 0) -> Tensor:
-    """The values of a weight that one of the layout's ranks has passed in."""
-    return broadcast(whole, [split.mesh for split in layout.splits], source, doing, paced=True)
+    """The values of a weight that one of the layout's ranks has passed in.
+
+    Not across pipeline stages, which reach a tied weight at different times: the schedule makes their copies equal.
+    """
+    axes = [split.mesh for split in layout.splits if split.dim is not None or split.mesh.mesh_dim_names != ("pp",)]
+    return broadcast(whole, axes, source, doing, paced=True)
 
 
 def padded(part: Tensor, shape: Shape, device: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,14 @@ from hyper_parallel.nn.layer import Init, Layer
 from hyper_parallel.platform import Shape, Tensor, memory, modules, ops
 from hyper_parallel.transport.arrays import Array
 
+_RECIPE = "_hyper_parallel_recipe"
+_Recipe = tuple[int, str, float, Shape, float | None]  # plain values, since torch saves them with a parameter
+
+
+def _draw(init: Init, recipe: _Recipe) -> Array:
+    seed, name, std, shape, fill = recipe
+    return replace(init, seed=seed, name=name, std=std).normal(shape) if fill is None else np.full(shape, fill, "f")
+
 
 class WeightedLayer(Layer):
     """A layer that can draw its parameters again at any time: after deferred building, and after sharding."""
@@ -19,26 +27,27 @@ class WeightedLayer(Layer):
     def __init__(self, init: Init | None = None) -> None:
         super().__init__()
         self.init = init or Init.unnamed()
-        self._draws: dict[str, Callable[[], Array]] = {}
+        self._recipes: dict[str, _Recipe] = {}
 
     def add_parameter(self, name: str, shape: Shape, fill: float | None = None) -> None:
         """Normally distributed, unless it is filled with one value."""
-        draw = partial((self.init / name).normal, shape) if fill is None else partial(np.full, shape, fill, np.float32)
-        self._draws[name] = draw
-        parameter, initialized = modules.lazy_parameter(shape, self.init.dtype, draw)
+        init = self.init / name
+        recipe = self._recipes[name] = (init.seed, init.name, init.std, tuple(shape), fill)
+        parameter, initialized = modules.lazy_parameter(shape, init.dtype, partial(_draw, self.init, recipe))
+        vars(parameter)[_RECIPE] = recipe  # a layer that is tied to it later must draw the same values
         setattr(self, name, parameter)
         if not initialized:
             self._reset(name)
 
     def reset_parameters(self) -> None:
-        for name in self._draws:
+        for name in self._recipes:
             self._reset(name)
 
     def _reset(self, name: str) -> None:
         parameter = modules.parameter_table(self)[name]
         if parameter is None or memory.device_of(parameter) == "meta":
             return
-        values, layout = self._draws[name](), layout_of(parameter)
+        values, layout = _draw(self.init, vars(parameter).get(_RECIPE, self._recipes[name])), layout_of(parameter)
         part = values if layout is None else values[layout.box]
         if part.size:
             memory.write(parameter, memory.host_tensor(np.ascontiguousarray(part)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -167,7 +168,7 @@ def set_dotted(tree: Json, key: str, value: object) -> None:
         for name, inner in value.items():
             set_dotted(tree[last], name, inner)
     else:
-        tree[last] = value
+        tree[last] = copy.deepcopy(value)  # or the next key would be merged into the mapping of the caller
 
 
 def dotted_fields(section: type[BaseModel] = Config, prefix: str = "") -> Json:

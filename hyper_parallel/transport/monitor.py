@@ -1,7 +1,15 @@
-"""A rank's link to the coordinator.
+"""A rank's link to the coordinator on rank 0, which turns a hang into an error that names the cause.
 
-Every collective is noted in its group's ledger, which costs an append. A thread sends the notes on, so checking
-them never delays a launch, and it breaks off this rank's waits when a failure comes back.
+Every collective is noted in its group's ledger, which costs an append. A thread sends the notes on, and the coordinator
+compares those of all ranks. When they differ, a rank dies or a wait runs out, it sends one `Failure` to all. The thread
+stores it and calls the transports' `abort`, and the wait that this breaks off raises it. A rank that finds a failure
+itself calls `propose`.
+
+What must stay true:
+- Noting never blocks or touches the socket, so checking never delays a launch.
+- The first failure stays, and every later note and wait raises it.
+- A transport's own error first waits a moment for the coordinator's, which knows the cause and not just the symptom.
+- Every wait ends without the coordinator too: a closed connection is a failure, and the thread times the waits itself.
 """
 
 from __future__ import annotations

@@ -1,4 +1,15 @@
-"""The transport for ranks on one host: two copies through shared memory, and no thread or framework."""
+"""The transport for ranks on one host: two copies through shared memory, and no thread or framework.
+
+Starting a call packs this rank's data into a block of its own outbox, and posts a note (tag, offset, size) to each
+reader. Waiting collects the peers' notes, copies or reduces straight out of their blocks, and releases them. `mailbox`
+carries the notes, `segments` owns the blocks, and `plan` says where each tensor lies in one.
+
+What must stay true:
+- A collective is one round, and starting it waits for no peer's data. So calls may be waited for in any order.
+- A block is written before its note is posted, and is not reused until each of its readers has released it.
+- Data is taken only under its tag, which covers all earlier calls. Ranks that diverged wait, and never mix data.
+- Every rank reduces the parts in the group's order, so that all get the same bits.
+"""
 
 from __future__ import annotations
 
@@ -61,8 +72,6 @@ class ShmTransport:
 
 
 class ShmChannel:
-    """Each collective is one round, so waiting for it needs only that the other ranks have started it."""
-
     def __init__(self, mailbox: Mailbox, ranks: tuple[int, ...]) -> None:
         self._mailbox, self._ranks, self._index = mailbox, ranks, ranks.index(mailbox.rank)
         self._peers = [rank for rank in ranks if rank != mailbox.rank]

@@ -38,7 +38,7 @@ class World:
         return self._meeting.monitor
 
     def transport(self) -> Transport:
-        """The host transport. All ranks must make the first call together; a job on accelerators never does."""
+        """The host transport. All ranks make the first call together, on their first collective of host tensors."""
         if self._transport is None:
             self._transport = self._open_transport()
             self.monitor.on_failure(self._transport.abort)

@@ -117,3 +117,9 @@ def test_schedule(style, after_warmup):
 def test_the_reference_page_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "config_reference.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run scripts/config_reference.py"
+
+
+def test_the_mappings_that_are_given_stay_as_they_were():
+    section = {"optimizer": {"lr": 0.5}}
+    Config().with_values({"train": section, "train.optimizer.eps": 0.1, "train.seed": 3})
+    assert section == {"optimizer": {"lr": 0.5}}

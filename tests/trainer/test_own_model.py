@@ -64,9 +64,6 @@ def tied_spec():
             model = super().build(config, part, seed)
             if part.first and part.last:
                 model.head.weight = model.embed.weight
-            if part.last:
-                model.head.init = None  # or deferred building would draw the tie a second time
-                model.head._draws = {} if part.first else model.head._draws
             return model
 
         def tensor_parallel_plan(self, model, sequence_parallel):
