@@ -10,8 +10,7 @@ from unittest import mock
 import hyper_parallel as hp
 from benchmarks.harness import GLOO, Table, grown_mib, mark_baseline, ranks, verdict
 from hyper_parallel.checkpoint.plan import SavePlan
-from hyper_parallel.planner.estimate import Cluster, estimate
-from hyper_parallel.planner.search import best_layouts
+from hyper_parallel.planner.search import Cluster, best_layouts, estimate
 from hyper_parallel.planner.share import Share
 from hyper_parallel.platform.common.collectives import chunk_ranges
 from hyper_parallel.platform.common.group import GroupBase

@@ -57,4 +57,4 @@ class CheckpointMismatchError(CheckpointError, ValueError):
 
 def listed(items: Collection[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
     shown = separator.join(list(items)[:most])
-    return shown + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
+    return shown + (f"{separator.rstrip(', ')} and {len(items) - most} more" if len(items) > most else "")

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hyper_parallel.trainer.run_files import read_metrics
+from hyper_parallel.trainer.metrics import read_metrics
 
 BACKENDS = ("torch", "mindspore")
 # Training amplifies rounding, so the first steps are held to a tighter bound than the rest.

@@ -55,3 +55,8 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run_command=module.run)
     return parser
+
+
+def refuse_extra(extra: Sequence[str], command: str) -> None:
+    if extra:
+        raise UsageError(f"Unknown argument {extra[0]}. See `hyper-parallel {command} --help`.")

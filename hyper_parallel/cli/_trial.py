@@ -99,7 +99,7 @@ def _extensions(subject: str) -> Iterator[Finding]:
 
 def _transport(subject: str, transport: str) -> Finding:
     if transport == "gloo" and not importlib.util.find_spec("torch"):
-        return Finding("absent", subject, "it comes with torch, and only CPU ranks on several hosts need it")
+        return Finding("absent", subject, "it comes with torch, and only jobs on several hosts need it")
     platform = get_platform()
     try:
         runtime.init_process_group(transport, timeout=SECONDS / 2)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.cli import refuse_extra
 from hyper_parallel.platform import NAMES
 
 
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.cli._checkup import check_up
 
-    if extra:
-        raise UsageError(f"Unknown argument {extra[0]}. See `hyper-parallel doctor --help`.")
+    refuse_extra(extra, "doctor")
     findings = []
     for finding in check_up([args.backend] if args.backend else NAMES):
         findings.append(finding)

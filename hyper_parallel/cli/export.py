@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import argparse
 
-from hyper_parallel.errors import UsageError, as_usage_error
+from hyper_parallel.cli import refuse_extra
+from hyper_parallel.errors import as_usage_error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.checkpoint import CheckpointError
     from hyper_parallel.trainer.export import export_run, find_checkpoint
 
-    if extra:
-        raise UsageError(f"export does not take {extra[0]!r}. See `hyper-parallel export --help`.")
+    refuse_extra(extra, "export")
     with as_usage_error("", CheckpointError):
         checkpoint = find_checkpoint(args.source)
         export_run(checkpoint, args.output, args.tokenizer, args.dtype)

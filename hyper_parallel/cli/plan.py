@@ -13,13 +13,13 @@ import argparse
 import json
 import os
 import re
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.transport.wire import Json
 
 if TYPE_CHECKING:
-    from hyper_parallel.planner.estimate import Cluster
+    from hyper_parallel.planner.search import Cluster
     from hyper_parallel.trainer.config import Config
 
 MOST_RANKS = 1 << 20
@@ -46,21 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.models import LlamaSpec, get_model_spec
     from hyper_parallel.planner import text
-    from hyper_parallel.planner.estimate import estimate
-    from hyper_parallel.planner.search import best_layouts
+    from hyper_parallel.planner.search import best_layouts, estimate
     from hyper_parallel.trainer import load_config
     from hyper_parallel.trainer.checks import fit_to_ranks, with_model_shape
 
     _check_numbers(args)
     limit, size = None if args.memory is None else parse_size(args.memory), args.world_size
     config = load_config(args.config, extra)
-    if not isinstance(get_model_spec(config.model.name), LlamaSpec):
+    if not isinstance(spec := get_model_spec(config.model.name), LlamaSpec):
         raise UsageError("plan knows the llama and moe models only. For a Llama, Mistral or Qwen, set name: llama.")
     config = with_model_shape(config)
-    cluster, count = (
-        _cluster(args, config),
-        cast(LlamaSpec, get_model_spec(config.model.name)).parameter_count(config.model),
-    )
+    cluster, count = _cluster(args, config), spec.parameter_count(config.model)
     result: Json = {"parameters": count, "world_size": size, "transport": cluster.transport}
     sections = [f"{config.model.name} with {count:,} parameters, on {size:,} x {cluster.transport}"]
     try:
@@ -104,7 +100,7 @@ def _check_numbers(args: argparse.Namespace) -> None:
 
 
 def _cluster(args: argparse.Namespace, config: Config) -> Cluster:
-    from hyper_parallel.planner.estimate import Cluster
+    from hyper_parallel.planner.search import Cluster
 
     device, is_small = config.train.device, args.world_size <= _ONE_HOST
     if device == "auto":  # a small run is one that could start here

@@ -13,6 +13,7 @@ import os
 import sys
 from pathlib import Path
 
+from hyper_parallel.cli import refuse_extra
 from hyper_parallel.errors import UsageError
 
 _MOST_BYTES = 64 << 20
@@ -38,8 +39,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.pipeline.generators import GENERATORS
     from hyper_parallel.pipeline.plan import PipelinePlan
 
-    if extra:
-        raise UsageError(f"Unknown argument {extra[0]}. See `hyper-parallel schedule --help`.")
+    refuse_extra(extra, "schedule")
     try:
         if args.schedule in GENERATORS:
             default = 2 if args.schedule == "interleaved" else 1

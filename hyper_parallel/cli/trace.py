@@ -12,6 +12,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from hyper_parallel.cli import refuse_extra
 from hyper_parallel.errors import UsageError
 from hyper_parallel.transport.trace import join_traces
 from hyper_parallel.transport.wire import name_ranks
@@ -23,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
-    if extra:
-        raise UsageError(f"Unknown argument {extra[0]}. See `hyper-parallel trace --help`.")
+    refuse_extra(extra, "trace")
     output = args.output or args.folder / "trace.json"
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Give --output a file's name.")

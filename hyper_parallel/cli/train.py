@@ -15,7 +15,7 @@ import signal
 import sys
 import tempfile
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.runtime.launcher import MOST_RANKS, launch
 
@@ -36,10 +36,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"--stop-after must be 1 or more, not {args.stop_after}.")
     if args.nproc is not None and not 1 <= args.nproc <= MOST_RANKS:
         raise UsageError(f"--nproc must be from 1 to {MOST_RANKS}, not {args.nproc}.")
-    try:
+    with as_usage_error(""):
         started = read_launch(os.environ).size
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     if started > 1 and args.nproc not in (None, started):
         raise UsageError(f"A launcher has already started {started} ranks. Leave out --nproc {args.nproc}.")
     try:

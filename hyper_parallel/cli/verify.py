@@ -14,7 +14,7 @@ import argparse
 import os
 import sys
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import as_usage_error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.trainer.verify import RunFailedError, Verification
     from hyper_parallel.verification.api import check_settings
 
-    try:
+    with as_usage_error("--"):
         check_settings(args.steps, args.tolerance)
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
     verification = Verification(load_config(args.config, extra), args.nproc, args.steps, args.across_backends)
     os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
     try:

@@ -12,7 +12,7 @@ from hyper_parallel.dtensor.placements import Replicate, Shard, checked_placemen
 from hyper_parallel.dtensor.redistribute import redistribute_along
 from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common import collectives
-from hyper_parallel.platform.common.collectives import LinearMap, filled_ranges, ranges_in, ranges_of
+from hyper_parallel.platform.common.collectives import LinearMap, even_ranges, filled_ranges, ranges_in, ranges_of
 from hyper_parallel.transport.arrays import Array
 
 
@@ -29,7 +29,7 @@ class Arrangement:
             raise ValueError(f"A sequence of {length} tokens is too short to cut among {size} ranks. Pad it.")
         if not balanced or size == 1:
             return Arrangement(tuple((run,) for run in filled_ranges(length, size)))
-        runs = ranges_of([len(range(i, length, 2 * size)) for i in range(2 * size)])
+        runs = even_ranges(length, 2 * size)
         return Arrangement(tuple(tuple(run for run in (runs[i], runs[-1 - i]) if run) for i in range(size)))
 
     @staticmethod

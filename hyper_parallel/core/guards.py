@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from hyper_parallel.core.grads import backward_stores_gradients
-from hyper_parallel.core.norms import any_rank, whole_norms
+from hyper_parallel.core.grads import any_rank, backward_stores_gradients, whole_norms
 from hyper_parallel.core.params import load_value, owner_of, write_part
 from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor

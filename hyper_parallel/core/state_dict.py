@@ -11,6 +11,7 @@ from hyper_parallel.core.params import load_value
 from hyper_parallel.dtensor import DTensor
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.parts import gather_whole
+from hyper_parallel.errors import listed
 from hyper_parallel.platform import Module, Tensor, memory, modules, platform_for
 from hyper_parallel.platform.common.walk import join_names, named_modules
 
@@ -75,8 +76,7 @@ def load_full_state_dict(model: Module, state_dict: Mapping[str, Any], *, strict
         elif tuple(value.shape) != shape:
             problems.append(f"'{name}' has shape {tuple(value.shape)}, not {shape}")
     if problems:
-        more = f"; and {len(problems) - 20} more" if len(problems) > 20 else ""
-        raise ValueError(f"The state does not fit the model, which is unchanged: {'; '.join(problems[:20])}{more}.")
+        raise ValueError(f"The state does not fit the model, which is unchanged: {listed(problems, '; ', 20)}.")
     for name in given.values():
         value = state_dict[name]
         load_value(tensors[name], memory.from_numpy(value, "cpu") if isinstance(value, np.ndarray) else value)

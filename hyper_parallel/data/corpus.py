@@ -11,9 +11,8 @@ import numpy as np
 
 from hyper_parallel.data.cache import Tokens, cached, in_memory
 from hyper_parallel.data.config import DataConfig
-from hyper_parallel.data.documents import find_files, holds_rows, pieces, read_documents
+from hyper_parallel.data.documents import find_files, holds_rows, pieces, read_documents, read_text
 from hyper_parallel.data.encoding import Encoder
-from hyper_parallel.data.text import read_text
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import ModelConfig

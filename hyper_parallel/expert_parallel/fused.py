@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
-from hyper_parallel.expert_parallel.dispatch import Chunk
-from hyper_parallel.expert_parallel.plain import selected
+from hyper_parallel.expert_parallel.dispatch import Chunk, selected
 from hyper_parallel.platform import Group, SavingNode, Tensor, autograd, memory, ops
 
 
 def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> Tensor:
-    """What `plain.dispatch_and_combine` gives. `matrices` are gate, up and down, each [experts x hidden, inner]."""
+    """What `dispatch_and_combine` gives. `matrices` are gate, up and down, each [experts x hidden, inner]."""
     is_recording, kept = autograd.is_recording(), []
     with autograd.no_grad():
         relay, dtype = _Relay(rows, chunks, group, "tokens"), memory.dtype_name(rows)

@@ -10,10 +10,16 @@ import numpy as np
 
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.expert_parallel import plain
-from hyper_parallel.expert_parallel.dispatch import Dispatch, Permutation, plan_dispatch
+from hyper_parallel.expert_parallel.dispatch import (
+    Dispatch,
+    Permutation,
+    dispatch_and_combine,
+    grouped_swiglu,
+    plan_dispatch,
+    selected,
+    unpermute,
+)
 from hyper_parallel.expert_parallel.fused import overlapped
-from hyper_parallel.expert_parallel.plain import selected
 from hyper_parallel.expert_parallel.router import Router, RouterOptions
 from hyper_parallel.nn import Init, Layer, WeightedLayer
 from hyper_parallel.platform import Module, Tensor, autograd, memory, ops
@@ -61,12 +67,12 @@ class Experts(WeightedLayer):
         dispatch = remembered(lambda: self._plan(choices))
         rows = _copying(dispatch.outgoing, choices.shape[1])(tokens)
         if spread is None:
-            rows = plain.grouped_swiglu(rows, matrices, dispatch.chunks[0].counts)
+            rows = grouped_swiglu(rows, matrices, dispatch.chunks[0].counts)
         elif spread.chunks is None:
-            rows = plain.dispatch_and_combine(rows, matrices, dispatch.chunks[0], spread.mesh.get_group())
+            rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], spread.mesh.get_group())
         else:
             rows = overlapped(rows, matrices, dispatch.chunks, spread.mesh.get_group())
-        rows = plain.unpermute(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
+        rows = unpermute(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
         return ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
 
     def _plan(self, choices: Array) -> Dispatch:
@@ -82,9 +88,9 @@ def _copying(outgoing: Permutation, top_k: int) -> LinearMap:
     """A row for each choice, in the order in which they leave."""
 
     def back(grad: Tensor) -> Tensor:
-        return ops.sum(plain.selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
+        return ops.sum(selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
 
-    return LinearMap(lambda tokens: plain.selected(tokens, outgoing.order // top_k), back)
+    return LinearMap(lambda tokens: selected(tokens, outgoing.order // top_k), back)
 
 
 class MixtureOfExperts(Layer):

@@ -14,7 +14,7 @@ from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
 from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
 from hyper_parallel.platform import Module, Tensor, modules
-from hyper_parallel.platform.common.collectives import ranges_of
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.transport.arrays import Array
 
 MOST_CHUNKS = 1024
@@ -54,7 +54,7 @@ class ExpertParallel(ParallelStyle):
                         f"{site.label} is tensor-parallel over {split.mesh!r}, which overlaps {site.mesh!r}. Give "
                         "ExpertParallel ranks that hold different samples, in a parallelize_module call of its own."
                     )
-        owned = ranges_of([len(range(rank, count, ranks)) for rank in range(ranks)])
+        owned = even_ranges(count, ranks)
         return Change(finish=partial(_spread_out, experts, Spread(site.mesh, owned, self.chunks)))
 
 

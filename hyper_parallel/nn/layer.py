@@ -14,6 +14,7 @@ import numpy as np
 from typing_extensions import Self
 
 from hyper_parallel.platform import Shape, modules
+from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.common.walk import join_names
 from hyper_parallel.transport.arrays import Array
 
@@ -50,7 +51,7 @@ class Init:
 class Layer:
     """Subclass it, call `super().__init__()` and define `forward`. An instance is also an `nn.Module` or a `Cell`."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         base: Any = modules.base
         plain: type = cls
         layer: Self = base.__new__(cls if issubclass(cls, base) else _native_class(plain))
@@ -63,14 +64,14 @@ class Layer:
 
     if TYPE_CHECKING:
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+        def __call__(self, *args: object, **kwargs: object) -> Any: ...
         def __getattr__(self, name: str) -> Any: ...
 
 
 class LayerList(Layer):
     """Modules named by number. Given a mapping, it keeps those numbers, as a part of a longer list."""
 
-    def __init__(self, layers: Iterable[Any] | Mapping[int, Any] = ()) -> None:
+    def __init__(self, layers: Iterable[Module] | Mapping[int, Module] = ()) -> None:
         super().__init__()
         for index, layer in layers.items() if isinstance(layers, Mapping) else enumerate(layers):
             self[index] = layer
@@ -89,10 +90,10 @@ class LayerList(Layer):
             raise IndexError(f"There is no layer {index} here, only {list(layers)}.")
         return layers[index]
 
-    def __setitem__(self, index: int, layer: Any) -> None:
+    def __setitem__(self, index: int, layer: Module) -> None:
         setattr(self, str(list(self._by_number())[index] if index < 0 else index), layer)
 
-    def _by_number(self) -> dict[int, Any]:
+    def _by_number(self) -> dict[int, Module]:
         return dict(sorted((int(name), child) for name, child in modules.children(self)))
 
 
@@ -104,7 +105,7 @@ def _native_class(plain: type) -> type:
     return types.new_class(plain.__name__, (plain, modules.base), exec_body=lambda body: body.update(members))
 
 
-def _call_forward(self: Layer, *args: Any, **kwargs: Any) -> Any:
+def _call_forward(self: Layer, *args: object, **kwargs: object) -> object:
     return self.forward(*args, **kwargs)
 
 

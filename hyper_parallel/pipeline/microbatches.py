@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.platform.common.tree import tree_map
 
 
@@ -31,16 +32,10 @@ def split(value: object, dim: int | None, count: int, name: str) -> Sequence[Any
                 f"{name} of shape {tuple(tensor.shape)} cannot be cut into {count} micro-batches along dim {dim}. Use "
                 "a larger batch or fewer micro-batches."
             )
-        run = even_run(tensor.shape[dim], count, index)
+        run = even_ranges(tensor.shape[dim], count)[index]
         return ops.narrow(tensor, dim, run.start, len(run))
 
     return [tree_map(functools.partial(piece, index), value) for index in range(count)]
-
-
-def even_run(length: int, parts: int, index: int) -> range:
-    """One of the runs whose lengths differ by one at most, the longer ones first."""
-    size, longer = divmod(length, parts)
-    return range(index * size + min(index, longer), (index + 1) * size + min(index + 1, longer))
 
 
 def chunk_dim(spec: object) -> int | None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.pipeline.generators import GENERATORS
-from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.pipeline.plan import most_in_flight
 from hyper_parallel.pipeline.simulator import Timeline, simulate
 from hyper_parallel.platform import Shape
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.tensor_parallel.layers import head_share
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.transport.arrays import DTYPES
@@ -99,7 +99,7 @@ class Share:
             self.kv_heads = self.kv_held
         count = sizes.pp * sizes.stages_per_rank
         self.stages = [
-            Stage(len(even_run(model.num_hidden_layers, count, index)), index == 0, index == count - 1)
+            Stage(len(even_ranges(model.num_hidden_layers, count)[index]), index == 0, index == count - 1)
             for index in range(pp_rank, count, sizes.pp)
         ]
         self.layers = sum(stage.layers for stage in self.stages)

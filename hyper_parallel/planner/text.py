@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hyper_parallel.planner.estimate import Estimate
+from hyper_parallel.planner.search import Estimate
 from hyper_parallel.trainer.config import SIZES, Config
 from hyper_parallel.transport.wire import Json
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Literal
+import sys
+from collections.abc import Sequence
+from typing import Literal, Protocol
 
-from hyper_parallel.platform import Memory, Shape, Tensor, memory
-from hyper_parallel.symmetric_memory.heap import COMPARISONS, Heap
+from hyper_parallel.platform import Group, Memory, Shape, Tensor, memory
+from hyper_parallel.platform.api import DTypeLike
+from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.symmetric_memory.heap import COMPARISONS, Heap, HostHeap, SoloHeap
 from hyper_parallel.transport.mailbox import HIGHEST, LOWEST
+
+MOST_SIGNALS = 1 << 20
 
 
 def within(value: int, lowest: int, highest: int, what: str) -> int:
@@ -146,3 +152,35 @@ class SymmetricBuffer:
         if start + count > total:
             raise ValueError(f"{count} elements from offset {start} do not fit a buffer of shape {self.shape}.")
         return start
+
+
+class Mesh(Protocol):
+    """A one-dimensional DeviceMesh."""
+
+    def get_group(self) -> Group: ...
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, mesh: Mesh | None = None) -> SymmetricBuffer:
+    """A zeroed tensor for each rank of `mesh` (default: all ranks). All give the same shape and dtype."""
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    checked, name = tuple(within(size, 0, sys.maxsize, "A size") for size in sizes), memory.dtype_name(dtype)
+    return SymmetricBuffer(_heap(mesh), memory, checked, name)
+
+
+def signals(count: int = 1, *, mesh: Mesh | None = None) -> Signals:
+    """`count` signals for each rank of `mesh` (default: all ranks)."""
+    count = within(count, 1, MOST_SIGNALS, "The number of signals")
+    return Signals(_heap(mesh), count)
+
+
+def _heap(mesh: Mesh | None) -> Heap:
+    if mesh is not None and not hasattr(mesh, "get_group"):
+        raise TypeError(f"mesh must be a one-dimensional DeviceMesh, not {type(mesh).__name__}.")
+    world = current_world()
+    ranks = tuple(range(world.size))
+    if mesh is not None:
+        group = mesh.get_group()
+        if group.device_type != "cpu":
+            raise ValueError(f"Symmetric memory is for CPU tensors. Use a 'cpu' mesh, not '{group.device_type}'.")
+        ranks = group.ranks
+    return HostHeap(world, ranks) if len(ranks) > 1 else SoloHeap(ranks)

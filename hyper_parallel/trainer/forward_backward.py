@@ -28,9 +28,8 @@ class ForwardBackward:
 
     def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective) -> None:
         self._spec, self._objective, self._train = spec, objective, config.train
-        self._own = list(enumerate(stage_parts(config)))[
-            meshes.world.get_local_rank("pp") :: config.train.accelerator.pp
-        ]
+        stage = meshes.world.get_local_rank("pp")
+        self._own = list(enumerate(stage_parts(config)))[stage :: config.train.accelerator.pp]
         self.parts = [build_part(config, spec, meshes, part) for _, part in self._own]
         objective.count_experts(self.parts[0])
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import importlib
+import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +22,124 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
-from hyper_parallel.trainer.run_files import RunFiles, claim
 from hyper_parallel.transport.wire import Json
 
+METRICS, SUMMARY = "metrics.jsonl", "run.json"
+_ROW_KEYS, _SUMMARY_KEYS = {"step", "loss", "grad_norm", "lr", "tokens_per_s"}, {"config", "local_parameters"}
+_ROW_START = b'{"step": '
 Row: TypeAlias = Json
+
+
+class RunFiles:
+    def __init__(self, folder: Path) -> None:
+        self._metrics, self._summary = folder / METRICS, folder / SUMMARY
+
+    def rewind(self, steps_done: int) -> None:
+        """Drop what an earlier run recorded after this step, so that each appears once. Lines not ours are kept."""
+        lines = _lines(self._metrics)
+        kept = [line for line in lines if (row["step"] <= steps_done if (row := _row(line)) else not _is_torn(line))]
+        _replace(self._metrics, b"".join(line + b"\n" for line in kept))
+        self._summary.unlink(missing_ok=True)
+
+    def log(self, row: Json, *, durably: bool = False) -> None:
+        # JSON has no NaN or infinity.
+        valid = {
+            k: None if isinstance(value, float) and not math.isfinite(value) else value for k, value in row.items()
+        }
+        with _writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(valid) + "\n")
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def finish(self, summary: Json) -> None:
+        """That of a run which had already ended stays."""
+        if not self._summary.exists():
+            _replace(self._summary, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[RunFiles]:
+    """Make the folder, and keep other runs out of it."""
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"Another run is writing to '{folder}'. Wait for it, or choose another train.checkpoint.output_dir."
+            ) from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield RunFiles(folder)
+    finally:
+        os.close(descriptor)
+
+
+def check_files_are_ours(folder: Path) -> None:
+    """A run replaces both, so it must not start among another program's."""
+    rows, summary = _lines(folder / METRICS), b"".join(_lines(folder / SUMMARY))
+    foreign = {
+        METRICS: not (any(map(_row, rows)) or all(map(_is_torn, rows))),
+        SUMMARY: summary and not _object_with(summary, _SUMMARY_KEYS),
+    }
+    for name in filter(foreign.get, foreign):
+        raise UsageError(
+            f"'{folder / name}' was not written by the trainer, which would replace it. Move it, or choose another "
+            "train.checkpoint.output_dir."
+        )
+
+
+def read_metrics(folder: Path) -> list[Json]:
+    """A line that a killed run left unfinished is passed over."""
+    return list(filter(None, map(_row, _lines(folder / METRICS))))
+
+
+def _lines(path: Path) -> list[bytes]:
+    try:
+        return path.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UsageError(f"'{path}' cannot be read: {error.strerror}.") from None
+
+
+def _row(line: bytes) -> Json | None:
+    row = _object_with(line, _ROW_KEYS)
+    return row if row and isinstance(row["step"], int) else None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is the start of a row. After a power cut, the rest may be zeros."""
+    return _ROW_START.startswith(line.rstrip(b"\0")[: len(_ROW_START)]) and _object_with(line, set()) is None
+
+
+def _object_with(text: bytes, keys: set[str]) -> Json | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and keys <= value.keys() else None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f".{path.name}.partial")
+    with _writing(path):
+        with unfinished.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"'{path}' cannot be written: {error.strerror}.") from None
 
 
 def say(text: str) -> None:

@@ -22,8 +22,8 @@ from hyper_parallel.models.huggingface.load import load_pretrained
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import expert_parallel_plan
 from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec
-from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.platform import Module, get_platform, modules, platform_for
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.recompute.wrap import apply_activation_checkpointing
 from hyper_parallel.tensor_parallel.parallelize import parallelize_module
@@ -33,10 +33,8 @@ from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 def new_model(config: Config, spec: ModelSpec | None = None, part: Part | None = None) -> Module:
     """The model, or a part of it, unsharded. Under `init_empty_weights` it takes no memory."""
-    spec, part = (
-        spec or get_model_spec(config.model.name),
-        part or Part(range(config.model.num_hidden_layers), True, True),
-    )
+    spec = spec or get_model_spec(config.model.name)
+    part = part or Part(range(config.model.num_hidden_layers), True, True)
     platform_for(model := spec.build(spec.configure(config.model), part, config.train.seed))
     modules.set_training(model, True)
     return model
@@ -44,11 +42,9 @@ def new_model(config: Config, spec: ModelSpec | None = None, part: Part | None =
 
 def stage_parts(config: Config) -> list[Part]:
     """Layers that are left over go to the early stages, since the last one also runs the head and the loss."""
-    count, layers = (
-        config.train.accelerator.pp * config.train.accelerator.stages_per_rank,
-        config.model.num_hidden_layers,
-    )
-    return [Part(even_run(layers, count, index), index == 0, index == count - 1) for index in range(count)]
+    sizes = config.train.accelerator
+    runs = even_ranges(config.model.num_hidden_layers, sizes.pp * sizes.stages_per_rank)
+    return [Part(run, index == 0, index == len(runs) - 1) for index, run in enumerate(runs)]
 
 
 def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part) -> Module:

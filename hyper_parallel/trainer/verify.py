@@ -57,10 +57,8 @@ class Verification:
         config = config.with_values({"train": train, "train.logging": {"eval_steps": 0, "tensorboard": False}})
         backend = check_backend(config.train.backend)
         config = self._with_comparable_precision(config)
-        self.ranks, self.parallel = (
-            ranks,
-            checked(config.with_values({"train.backend": backend}), ranks, uses_output_dir=False),
-        )
+        self.ranks = ranks
+        self.parallel = checked(config.with_values({"train.backend": backend}), ranks, uses_output_dir=False)
         other = next(name for name in NAMES if name != backend) if across_backends else backend
         alone = {
             "accelerator": dict.fromkeys(SIZES, 1),

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, TypeAlias, TypeVar
 
+from hyper_parallel.errors import listed
+
 # A JSON object from a file or another rank. Whoever reads it checks its values.
 Json: TypeAlias = dict[str, Any]
 
@@ -83,5 +85,5 @@ class Wire:
 
 def name_ranks(ranks: list[int]) -> str:
     """'rank 3', or 'ranks 1, 2, 5', cut short for large jobs."""
-    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    shown = listed(list(map(str, ranks)), most=16)
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

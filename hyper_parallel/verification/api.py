@@ -1,20 +1,40 @@
-"""`verify`, for a model and a plan of the user's own."""
+"""`verify`: trains a user's model for a few steps, on one process and under their plan."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
-from hyper_parallel.dtensor import DeviceMesh
+import numpy as np
+
+from hyper_parallel.context_parallel import shard_sequence
+from hyper_parallel.core.objects import from_first, to_first
+from hyper_parallel.core.optimizer import step_optimizer
+from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
+from hyper_parallel.fsdp import full_state_dict, load_full_state_dict
+from hyper_parallel.optim import AdamW
+from hyper_parallel.pipeline import PipelineSchedule
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
+from hyper_parallel.platform.common.tree import tree_leaves, tree_map
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size, is_initialized, spawn
 from hyper_parallel.runtime.environment import read_launch
+from hyper_parallel.transport.wire import Json
+from hyper_parallel.verification.compare import CALM_EPS, compare
+from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationError, VerificationReport
-from hyper_parallel.verification.trial import Trial
 
 MOST_RANKS, MOST_STEPS = 32, 20
+MOST_ELEMENTS = 64_000_000  # parameters times ranks: each rank hands in several whole copies
+
+Batch = tuple[Any, Any]
+Passes = Callable[[Batch], tuple[float, Sequence["Tensor | None"]]]  # forward and backward: the loss and the gradients
 
 
 def verify(
@@ -52,25 +72,19 @@ def verify(
     """
     running = get_world_size() if is_initialized() else read_launch(os.environ).size
     axes = {"dp": max(2, running)} if mesh is None else mesh
-    functions = {"make_model": make_model, "parallelize": parallelize, "make_batch": make_batch, "loss_fn": loss_fn}
-    optional = {"parallel_loss_fn": parallel_loss_fn, "make_optimizer": make_optimizer}
+    functions: Json = {
+        "make_model": make_model,
+        "parallelize": parallelize,
+        "make_batch": make_batch,
+        "loss_fn": loss_fn,
+    }
+    optional: Json = {"parallel_loss_fn": parallel_loss_fn, "make_optimizer": make_optimizer}
     _check_functions(functions | {name: function for name, function in optional.items() if function is not None})
     size = _checked_size(axes, running)
     check_settings(steps, tolerance)
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}.")
-    trial = Trial(
-        make_model,
-        parallelize,
-        make_batch,
-        loss_fn,
-        dict(axes),
-        steps,
-        parallel_loss_fn,
-        make_optimizer,
-        reduction,
-        tolerance,
-    )
+    trial = Trial(**functions, **optional, axes=dict(axes), steps=steps, reduction=reduction, tolerance=tolerance)
     report = trial.run() if size == running and (size > 1 or is_initialized()) else _on_new_ranks(trial, size)
     if check and not report.passed:
         raise VerificationError(report)
@@ -118,3 +132,160 @@ def _on_new_ranks(trial: Trial, size: int) -> VerificationReport:
 
 def _run(rank: int, trial: Trial) -> VerificationReport:
     return trial.run()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The arguments of `verify`."""
+
+    make_model: Callable[[], Any]
+    parallelize: Callable[[Any, DeviceMesh], Any]
+    make_batch: Callable[[int], Batch]
+    loss_fn: Callable[[Any, Any], Any]
+    axes: Mapping[str, int]
+    steps: int
+    parallel_loss_fn: Callable[[Any, Any, DeviceMesh], Any] | None
+    make_optimizer: Callable[[list[Any]], Any] | None
+    reduction: str
+    tolerance: float | None
+
+    def run(self) -> VerificationReport:
+        """All ranks call it, and get the same report."""
+        model = self.make_model()
+        platform_for(model)
+        self._check_size(model)
+        mesh = init_device_mesh("cpu", tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
+        references: list[Recording] = []  # stays on rank 0
+        # Rank 0's weights and batches serve all, so that nothing has to be seeded.
+        state, batches = from_first(lambda: self._run_alone(references.append))
+        load_full_state_dict(model, state)
+        del state
+        ranks = to_first(self._parallel(model, mesh, [_own_part(batch, mesh) for batch in batches]))
+        layout = ", ".join(f"{name} {size}" for name, size in self.axes.items())
+        title = f"{type(model).__name__} on {get_platform().name}: {layout} against one process"
+        return from_first(lambda: VerificationReport(title, compare(references[0], ranks, self.axes, self.tolerance)))
+
+    def _check_size(self, model: Module) -> None:
+        count = sum(math.prod(p.shape) for _, p in named_parameters(modules, model))
+        if not 0 < count * get_world_size() <= MOST_ELEMENTS:
+            raise ValueError(
+                f"verify takes 1 to {MOST_ELEMENTS // get_world_size():,} parameters on {get_world_size()} ranks, not "
+                f"{count:,}. A plan that is right for a model of few, narrow layers is right for a large one."
+            )
+
+    def _run_alone(self, keep: Callable[[Recording], None]) -> tuple[dict[str, Any], list[Batch]]:
+        model = self.make_model()
+        state = {name: memory.to_numpy(value) for name, value in full_state_dict(model).items()}
+        batches = [self.make_batch(step) for step in range(self.steps)]
+        if not all(isinstance(batch, (tuple, list)) and len(batch) == 2 for batch in batches):
+            raise TypeError("make_batch must return a pair: the model's inputs, and the target for loss_fn.")
+        with autograd.no_grad():
+            first, again = (float(self.loss_fn(_call(model, batches[0][0]), batches[0][1])) for _ in range(2))
+        if abs(first - again) > 1e-6 * abs(first):
+            raise ValueError(
+                f"One process gives a loss of {first:.6g}, then {again:.6g}, for the same batch, so there is nothing "
+                "to compare with. Turn dropout and other randomness off in make_model."
+            )
+        load_full_state_dict(model, state)  # those two calls may have changed running statistics
+        parameters = _trainable([model])
+        passes = _passes(model, parameters, self.loss_fn)
+        keep(self._train(Recorder([model], None), parameters, passes, batches, float))
+        return state, batches
+
+    def _parallel(self, model: Module, mesh: DeviceMesh, batches: Sequence[Batch]) -> Recording:
+        held = list(named_modules(modules, model))  # held, so that no id is used again
+        result = self.parallelize(model, mesh)
+        if isinstance(result, PipelineSchedule):
+            parts, has_loss = [stage.submod for stage in result.stages], result.stages[-1].is_last
+            parameters, passes = result.parameters(), _pipelined(result)
+        else:
+            parts, has_loss = [model if result is None else result], True
+            parameters, own = _trainable(parts), self.parallel_loss_fn
+            passes = _passes(parts[0], parameters, (lambda *pair: own(pair[0], pair[1], mesh)) if own else self.loss_fn)
+        recorder = Recorder(parts, mesh, has_last_stage=has_loss, names={id(module): name for name, module in held})
+        sharing = math.prod(size for name, size in self.axes.items() if _cuts_batch(name) or name == "cp")
+
+        def whole_loss(loss: float) -> float:
+            group = get_platform().comm.group(None, "cpu", "verify")
+            own = memory.from_numpy(np.array([loss, 1.0] if has_loss else [0.0, 0.0]), "cpu")
+            total, count = memory.to_numpy(group.all_reduce([own], "summing the loss")()[0])
+            return float(total / count) * (sharing if self.reduction == "sum" else 1)
+
+        return self._train(recorder, parameters, passes, batches, whole_loss)
+
+    def _train(
+        self,
+        recorder: Recorder,
+        parameters: list[Tensor],
+        passes: Passes,
+        batches: Sequence[Batch],
+        whole_loss: Callable[[float], float],
+    ) -> Recording:
+        optimizer = (self.make_optimizer or partial(AdamW, eps=CALM_EPS))(parameters) if parameters else None
+        recorder.note_weights()
+        for step, batch in enumerate(batches, 1):
+            with recorder.watching_outputs() if step == 1 else contextlib.nullcontext():
+                loss, grads = passes(batch)
+            recorder.recording.numbers.append({"loss": whole_loss(loss)})
+            recorder.note_gradients(parameters, grads)
+            if optimizer is not None:
+                step_optimizer(optimizer, parameters, grads)
+            if step in (1, len(batches)):
+                recorder.note_weights()
+        return recorder.recording
+
+
+def _trainable(parts: Sequence[Module]) -> list[Tensor]:
+    platform_for(parts[0])
+    return [p for part in parts for _, p in named_parameters(modules, part) if autograd.requires_grad(p)]
+
+
+def _arguments(inputs: object) -> tuple[Sequence[Any], dict[str, Any]]:
+    return ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+
+
+def _call(model: Any, inputs: object) -> object:
+    args, kwargs = _arguments(inputs)
+    return model(*args, **kwargs)
+
+
+def _passes(model: Module, parameters: list[Tensor], loss_fn: Callable[[Any, Any], Any]) -> Passes:
+    def run(batch: Batch) -> tuple[float, Sequence[Tensor | None]]:
+        loss, grads = autograd.value_and_grad(lambda: loss_fn(_call(model, batch[0]), batch[1]), parameters)
+        return float(loss), grads
+
+    return run
+
+
+def _pipelined(schedule: PipelineSchedule) -> Passes:
+    def run(batch: Batch) -> tuple[float, Sequence[Tensor | None]]:
+        args, kwargs = _arguments(batch[0])
+        schedule.step(*args, target=batch[1], return_outputs=False, **kwargs)
+        return (0.0 if (loss := schedule.loss) is None else float(loss)), schedule.take_gradients()
+
+    return run
+
+
+def _cuts_batch(axis: str) -> bool:
+    return axis.startswith("dp") or axis in ("fsdp", "ep")
+
+
+def _own_part(batch: Batch, mesh: DeviceMesh) -> Batch:
+    names = mesh.mesh_dim_names or ()
+    index, count = 0, 1
+    for name in filter(_cuts_batch, names):
+        index, count = index * mesh.size(name) + mesh.get_local_rank(name), count * mesh.size(name)
+    for tensor in tree_leaves(batch):
+        if tensor.ndim and tensor.shape[0] % count:
+            raise ValueError(
+                f"A tensor of shape {tuple(tensor.shape)} in the batch does not divide among {count} data-parallel "
+                f"ranks. Let make_batch return a multiple of {count} rows."
+            )
+
+    def cut(tensor: Tensor) -> Tensor:
+        if tensor.ndim:
+            rows = tensor.shape[0] // count
+            tensor = memory.copy(ops.narrow(tensor, 0, index * rows, rows))
+        return shard_sequence(tensor, mesh["cp"]) if "cp" in names and tensor.ndim > 1 else tensor
+
+    return tree_map(cut, batch)

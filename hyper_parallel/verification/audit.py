@@ -18,6 +18,7 @@ from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.errors import listed
 from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import Array
@@ -203,8 +204,7 @@ def _describe(faults: Sequence[Faults]) -> str:
 
 def _sentence(message: str, names: Iterable[str]) -> str:
     quoted = [name if " " in name else repr(name) for name in dict.fromkeys(names)]
-    more = f" and {len(quoted) - _MOST_NAMES} more" if len(quoted) > _MOST_NAMES else ""
-    subject = f"{', '.join(quoted[:_MOST_NAMES])}{more} {'is' if len(quoted) == 1 else 'are'}"
+    subject = f"{listed(quoted, most=_MOST_NAMES)} {'is' if len(quoted) == 1 else 'are'}"
     return message.format(subject) if quoted else ""
 
 

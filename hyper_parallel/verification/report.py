@@ -6,6 +6,8 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 
+from hyper_parallel.errors import listed
+
 _MOST_SHOWN = 5
 
 
@@ -80,8 +82,7 @@ class VerificationReport:
         lines += ["", f"FAILED. The first to depart is {first.subject}, by {first.error:.2g}."]
         lines.append(f"Likely cause: {first.cause}.")
         if others := [repr(c.name) for c in rows[first.kind, first.step] if not c.passed and c is not first and c.name]:
-            more = f" and {len(others) - _MOST_SHOWN} more" if len(others) > _MOST_SHOWN else ""
-            lines.append(f"After it: {', '.join(others[:_MOST_SHOWN])}{more}.")
+            lines.append(f"After it: {listed(others, most=_MOST_SHOWN)}.")
         return "\n".join(lines)
 
 

@@ -6,7 +6,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.models import Llama, LlamaConfig
 from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
-from hyper_parallel.pipeline.microbatches import even_run
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime.process_group import current_world
 from tests.pipeline import toy
@@ -40,7 +40,7 @@ def pipelined(mesh, name, prepare=None, loss_fn=toy.summed_loss, seed=0):
     count, stages = mesh.size() * (2 if name == "interleaved" else 1), []
     for index in range(mesh.get_local_rank(), count, mesh.size()):
         first, last = index == 0, index == count - 1
-        layers = even_run(CONFIG.num_hidden_layers, count, index)
+        layers = even_ranges(CONFIG.num_hidden_layers, count)[index]
         part = llama(mesh.device_type, prepare, seed=seed, layers=layers, first=first, last=last)
         tied = {"embedding": "model.embed_tokens.weight"} if first or last else None
         stages.append(hp.PipelineStage(part, index, count, group=mesh, tied_weights=tied))

@@ -9,9 +9,9 @@ import pytest
 from hyper_parallel import PipelinePlan
 from hyper_parallel.cli import main
 from hyper_parallel.pipeline.actions import Action, Message
-from hyper_parallel.pipeline.microbatches import even_run
 from hyper_parallel.pipeline.p2p import Spec, decode, encode
 from hyper_parallel.pipeline.program import Receive, Send, check_channels, lower
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.transport.arrays import DTYPES
 from tests.harness.pool import ROOT
 
@@ -131,7 +131,7 @@ def test_headers_and_runs_keep_everything():
         specs = tuple(rng.choice([None, Spec(s, rng.choice(list(DTYPES)), rng.random() < 0.5)]) for s in shapes)
         assert decode(encode(specs)) == specs
         length, count = rng.randrange(50), rng.randint(1, 9)
-        runs = [even_run(length, count, index) for index in range(count)]
+        runs = [even_ranges(length, count)[index] for index in range(count)]
         assert [i for run in runs for i in run] == list(range(length))
         assert len(runs) == count and len(runs[0]) - len(runs[-1]) in (0, 1)
     with pytest.raises(ValueError, match="too many"):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hyper_parallel.cli import main
-from hyper_parallel.trainer.run_files import read_metrics
+from hyper_parallel.trainer.metrics import read_metrics
 from tests.harness.pool import ROOT, clean_environment
 from tests.trainer.runs import assert_same_curves, small_config, train_plainly
 

@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint import Checkpoint
 from hyper_parallel.cli import main
 from hyper_parallel.trainer import Config, Trainer
 from hyper_parallel.trainer.checks import checked
-from hyper_parallel.trainer.run_files import read_metrics
+from hyper_parallel.trainer.metrics import read_metrics
 from tests.harness.pool import clean_environment
 from tests.huggingface.support import SIZES, reference_logits
 from tests.trainer.runs import assert_same_curves, command, small_config, train, train_with_transformers

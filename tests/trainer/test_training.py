@@ -7,7 +7,7 @@ from hyper_parallel import get_rank, get_world_size
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models import Llama
 from hyper_parallel.trainer import Config, Trainer
-from hyper_parallel.trainer.run_files import read_metrics
+from hyper_parallel.trainer.metrics import read_metrics
 from tests.trainer.runs import assert_same_curves, assert_same_gradients, every_gradient, refusal, small_config, train
 
 # With a tiny eps, AdamW's first step is the gradient's sign, which rounding decides for those near zero.

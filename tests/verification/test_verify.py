@@ -10,7 +10,7 @@ import hyper_parallel as hp
 from hyper_parallel.core.wrap import wrap_forward
 from hyper_parallel.models import Llama
 from hyper_parallel.models.llama_plan import context_parallel_plan, tensor_parallel_plan
-from hyper_parallel.pipeline.microbatches import even_run
+from hyper_parallel.platform.common.collectives import even_ranges
 from tests.pipeline import toy
 from tests.pipeline.test_compositions import CONFIG as THREE_LAYERS
 
@@ -55,7 +55,7 @@ def cut_sequence(mode, model, mesh):
 def stages_of(model, mesh, tied=True):
     stages = []
     for index in range(mesh.get_local_rank("pp"), 4, 2):
-        part = Llama(CONFIG, layers=even_run(2, 4, index), first=index == 0, last=index == 3)
+        part = Llama(CONFIG, layers=even_ranges(2, 4)[index], first=index == 0, last=index == 3)
         hp.load_full_state_dict(part, hp.full_state_dict(model), strict=False)
         ties = {"words": "model.embed_tokens.weight"} if tied and index in (0, 3) else None
         stages.append(hp.PipelineStage(part, index, 4, group=mesh["pp"], tied_weights=ties))

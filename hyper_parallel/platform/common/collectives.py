@@ -8,6 +8,7 @@ contiguous before it reaches a group [layout.forward-contiguous] [layout.backwar
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -100,10 +101,16 @@ def chunk_ranges(length: int, parts: int) -> tuple[range, ...]:
     return tuple(range(min(i * step, length), min((i + 1) * step, length)) for i in range(parts))
 
 
+@functools.lru_cache(256)
+def even_ranges(length: int, parts: int) -> tuple[range, ...]:
+    """Runs whose lengths differ by one at most, the longer ones first."""
+    return ranges_of([len(range(i, length, parts)) for i in range(parts)])
+
+
 def filled_ranges(length: int, parts: int) -> tuple[range, ...]:
-    """Chunks, unless one of them would be empty: then runs that differ by one at most."""
+    """Chunks, unless one of them would be empty: then even runs."""
     chunks = chunk_ranges(length, parts)
-    return chunks if chunks[-1] else ranges_of([len(range(i, length, parts)) for i in range(parts)])
+    return chunks if chunks[-1] else even_ranges(length, parts)
 
 
 def shapes_in(group: Group, shape: Shape, doing: str) -> list[Shape]:
