@@ -1,4 +1,4 @@
-"""The torch backend: primitives only, one file per role."""
+"""The torch backend: one file for each role."""
 
 from torch import Tensor
 
