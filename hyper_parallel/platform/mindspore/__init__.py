@@ -1,4 +1,4 @@
-"""The MindSpore backend: primitives only, one file per role."""
+"""The MindSpore backend: one file for each role."""
 
 from mindspore import Tensor
 
