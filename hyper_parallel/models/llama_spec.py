@@ -23,6 +23,11 @@ class LlamaSpec(ModelSpec):
     axes: tuple[str, ...] = ("tp", "cp", "pp")
     model_class: type[Llama] = Llama
 
+    @property
+    def deferred_init(self) -> bool:
+        """A variant may write to its weights while it is built."""
+        return self.model_class in (Llama, MoE) and type(self).build is LlamaSpec.build
+
     def build(self, config: LlamaConfig, part: Part, seed: int) -> Llama:
         return self.model_class(config, seed=seed, **part._asdict())
 

@@ -47,6 +47,11 @@ class ModelSpec(ABC):
     axes: tuple[str, ...] = ()
     seeds_itself = takes_lora = False
 
+    @property
+    def deferred_init(self) -> bool:
+        """Whether to build it without weights. What `build` writes to them is then lost: see `materialize`."""
+        return False
+
     @abstractmethod
     def build(self, config: Any, part: Part, seed: int) -> Module:
         """An unsharded module whose parameters have the names that they have in the whole model."""

@@ -17,6 +17,7 @@ from hyper_parallel.transport.wire import Json
 
 class TransformersSpec(ModelSpec):
     name, backends, takes_lora = "hf", ("torch",), True
+    deferred_init = True
 
     def build(self, config: ModelConfig, part: Part, seed: int) -> Module:
         return new_transformers_model(config)

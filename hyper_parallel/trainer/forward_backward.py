@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-from hyper_parallel.core.deferred_init import init_empty_weights
 from hyper_parallel.core.grads import accumulate, take_gradient
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.data.loader import MicroBatch
@@ -17,21 +16,24 @@ from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.schedules import PipelineSchedule
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform import Tensor, autograd, memory, ops
+from hyper_parallel.platform.api import Module
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.objective import Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims
-from hyper_parallel.trainer.parallelize import build_part, new_model, stage_parts, tied_weights
+from hyper_parallel.trainer.parallelize import build_part, stage_parts, tied_weights, unsharded_part
 
 
 class ForwardBackward:
     """Without a pipeline: one micro-batch after another."""
 
-    def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective) -> None:
+    def __init__(
+        self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective, whole: Module | None = None
+    ) -> None:
         self._spec, self._objective, self._train = spec, objective, config.train
         stage = meshes.world.get_local_rank("pp")
         self._own = list(enumerate(stage_parts(config)))[stage :: config.train.accelerator.pp]
-        self.parts = [build_part(config, spec, meshes, part) for _, part in self._own]
-        objective.count_experts(self.parts[0])
+        self.parts = [build_part(config, spec, meshes, part, whole) for _, part in self._own]
+        objective.count_experts(self.parts[0] if whole is None else whole)
 
     def __call__(
         self, micro_batches: Sequence[MicroBatch], parameters: Sequence[Tensor], weight: float
@@ -68,11 +70,9 @@ class ForwardBackward:
 
 class PipelinedForwardBackward(ForwardBackward):
     def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective) -> None:
-        with init_empty_weights():
-            whole = new_model(config, spec)
+        whole = unsharded_part(config, spec)
         ties = tied_weights(config, spec, whole)
-        super().__init__(config, spec, meshes, objective)
-        objective.count_experts(whole)
+        super().__init__(config, spec, meshes, objective, whole)
         train, sizes = config.train, config.train.accelerator
         stages = [
             PipelineStage(

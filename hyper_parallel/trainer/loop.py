@@ -41,7 +41,7 @@ class Trainer:
 
     Args:
         model_spec: Your own model, in place of the one that `model.name` chooses.
-        loss: Takes a micro-batch's logits, over the whole vocabulary, and its labels, of which those that are -100 do
+        loss: Takes a micro-batch's float32 logits [batch, seq, vocab] and its labels, of which those that are -100 do
             not count. It returns the sum over the tokens, which the trainer divides by the labels of all ranks.
         optimizer: Takes this rank's trainable shards, and returns an elementwise optimizer of the framework's, or
             `hyper_parallel.AdamW`. Each group's learning rate is the peak of the config's schedule.
@@ -78,7 +78,6 @@ class Trainer:
         self.batches = batches_of(corpus.training, config, *place)
         self._held_out = None if corpus.held_out is None else batches_of(corpus.held_out, config, *place)
         self._objective = Objective(config, spec, meshes, loss)
-        seed_generators(spec, train.seed)
         passes = PipelinedForwardBackward if meshes.stages else ForwardBackward
         self.forward_backward = passes(config, spec, meshes, self._objective)
         self.parts = self.forward_backward.parts
@@ -89,12 +88,21 @@ class Trainer:
         seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(modules, part)]
         self.parameters = [p for _, p in self.named_parameters if autograd.requires_grad(p)]
-        make = optimizer or (lambda own: AdamW(own, settings.lr, settings.betas, settings.eps, settings.weight_decay))
-        self.optimizer: Any = make(list(self.parameters))
+        if not (self.parameters or meshes.stages):
+            raise UsageError(f"Every weight of the {spec.name} model is frozen, so there is nothing to train.")
+        self.optimizer: Any = (
+            optimizer(list(self.parameters))
+            if optimizer and self.parameters  # a pipeline stage may be frozen whole, which the frameworks' refuse
+            else AdamW([{"params": self.parameters}], settings.lr, settings.betas, settings.eps, settings.weight_decay)
+        )
+        if isinstance(self.optimizer, (list, tuple)):
+            raise TypeError(f"optimizer must return one optimizer, not a {type(self.optimizer).__name__}. Use groups.")
         self._access = optimizer_access(self.optimizer)
-        self._peak_rates = {
-            i: info.options["lr"] for i, (_, info) in enumerate(self._access.groups()) if "lr" in info.options
-        }
+        self._peak_rates = (
+            {i: info.options["lr"] for i, (_, info) in enumerate(self._access.groups()) if "lr" in info.options}
+            if self.parameters or not optimizer
+            else {}
+        )
         precision = train.mixed_precision
         scaled = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
         self.scaler = LossScaler(precision.initial_loss_scale) if scaled else None

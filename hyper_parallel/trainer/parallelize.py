@@ -1,4 +1,4 @@
-"""Builds a model that no rank ever holds whole."""
+"""Builds this rank's parts of a model. With `deferred_init`, no rank ever holds it whole."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 
 from hyper_parallel.core.deferred_init import init_empty_weights, materialize
+from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.errors import UsageError, as_usage_error, listed
 from hyper_parallel.expert_parallel.balancing import routers_of
 from hyper_parallel.expert_parallel.layer import Experts
@@ -22,7 +23,7 @@ from hyper_parallel.models.huggingface.load import load_pretrained
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import expert_parallel_plan
 from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec
-from hyper_parallel.platform import Module, get_platform, modules, platform_for
+from hyper_parallel.platform import Module, get_platform, memory, modules, platform_for
 from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.recompute.wrap import apply_activation_checkpointing
@@ -47,12 +48,24 @@ def stage_parts(config: Config) -> list[Part]:
     return [Part(run, index == 0, index == len(runs) - 1) for index, run in enumerate(runs)]
 
 
-def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part) -> Module:
-    """Split, recomputed and sharded, in that order, with no values yet: see `fill_weights`."""
-    train = config.train
+def unsharded_part(config: Config, spec: ModelSpec, part: Part | None = None) -> Module:
+    seed_generators(spec, config.train.seed)
+    if not spec.deferred_init:
+        return materialize(new_model(config, spec, part), device="cpu")
     with init_empty_weights():
-        model = new_model(config, spec, part)
+        return new_model(config, spec, part)
+
+
+def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part, whole: Module | None) -> Module:
+    """Split, recomputed and sharded, in that order. If it is deferred, `fill_weights` gives it values."""
+    train, model = config.train, unsharded_part(config, spec, part)
+    if whole is not None and not spec.deferred_init:  # a stage's own draws would depend on the layout
+        values = {each.name: each.tensor for each in named_tensors(whole, repeats=True)}
+        for each in named_tensors(model):
+            if each.name in values and values[each.name].shape == each.tensor.shape:
+                memory.write(each.tensor, values[each.name])
     _split(model, spec, train.accelerator, meshes)
+    _check_keywords(config, spec, model)
     recompute = train.gradient_checkpointing
     if recompute.activation_checkpoint != "off":
         apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
@@ -64,11 +77,8 @@ def tied_weights(config: Config, spec: ModelSpec, whole: Module) -> list[dict[st
     """For each stage, the weights of the whole model that another stage has too: by their first name, its own."""
     firsts = dict[int, str]()
     labels = {name: firsts.setdefault(id(p), name) for name, p in named_parameters(modules, whole, repeats=True)}
-    with init_empty_weights():
-        stages = (
-            named_parameters(modules, new_model(config, spec, part), repeats=True) for part in stage_parts(config)
-        )
-        held = [{labels.get(name, name): name for name, _ in stage} for stage in stages]
+    stages = (unsharded_part(config, spec, part) for part in stage_parts(config))
+    held = [{labels.get(name, name): name for name, _ in named_parameters(modules, s, repeats=True)} for s in stages]
     holders = Counter(itertools.chain(*held))
     if odd := sorted(holders.keys() ^ firsts.values()):
         raise UsageError(
@@ -92,6 +102,20 @@ def seed_generators(spec: ModelSpec, seed: int) -> None:
     if not spec.seeds_itself:
         for set_seed in (random.seed, np.random.seed, get_platform().device.manual_seed):
             set_seed(seed % 2**32)
+
+
+def _check_keywords(config: Config, spec: ModelSpec, model: Module) -> None:
+    """A forward that cannot be told would train on, with wrong positions or without dropout."""
+    reasons = {
+        "position_ids": config.train.accelerator.cp > 1 and "Under cp a rank holds scattered tokens",
+        "dropout_keys": config.model.hidden_dropout and spec.seeds_itself and "model.hidden_dropout is set",
+    }
+    for name, reason in reasons.items() if type(spec).keywords is ModelSpec.keywords else ():
+        if reason and not spec.keywords(model, {name: memory.zeros((1, 1), "int64", "cpu")}):
+            raise UsageError(
+                f"{reason}, but the forward of the {spec.name} model takes no `{name}`. Add that argument, or hand it "
+                "over in its ModelSpec's `keywords`."
+            )
 
 
 def _split(model: Module, spec: ModelSpec, sizes: AcceleratorConfig, meshes: ParallelDims) -> None:

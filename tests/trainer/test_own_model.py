@@ -66,6 +66,8 @@ def tied_spec():
                 model.head.weight = model.embed.weight
             return model
 
+        deferred_init = True
+
         def tensor_parallel_plan(self, model, sequence_parallel):
             return {key: style for key, style in super().tensor_parallel_plan(model, False).items() if key != "head"}
 
@@ -221,11 +223,81 @@ def test_mistakes_are_named(platform, tmp_path):
     refused("stages differ in blocks.2", {"train.accelerator.pp": 2}, {"build": renumbered})
     refused(r"logits of shape \(1, 8, 256\), not shape \(1, 8, 100\)", members={"build": narrow})
     refused("does not add up", loss=lambda logits, labels: ops.mean(ops.logsumexp(logits, -1)))
+    refused("does not add up", loss=lambda x, labels: ops.cross_entropy(x, labels) + 0.01 * ops.mean(x * x + 5))
+    refused("does not add up", loss=lambda x, _: ops.mean(ops.logsumexp(x, -1)) * np.random.uniform(0.999, 1))
+    with pytest.warns(UserWarning, match="could not be tried"):
+        refused(r"loss failed on logits of shape \(1, 8, 256\)", loss=lambda x, _: ops.sum(x.reshape((7, 11))))
+    plain = {"axes": ("cp",), "context_parallel_plan": lambda *_: {"head": hp.PrepareModuleInput()}}
+    refused("takes no `position_ids`", {"train.accelerator.cp": 2}, plain)
+    refused("no MixtureOfExperts", {"train.accelerator.ep": 2}, {"axes": ("ep",)})
+    by_rank = {"auxiliary_loss": lambda *_: platform.memory.zeros((), "float32", "cpu") + hp.get_rank()}
+    refused("differs between the tp ranks", {"train.accelerator.tp": 2}, by_rank)
+    refused("one optimizer, not a list", optimizer=list)
     refused("scalar tensor", loss=lambda logits, labels: ops.logsumexp(logits, -1))
     refused(
         "a function that makes one",
         optimizer=momentum([p for _, p in named_parameters(platform.modules, nn.Linear(2, 2))]),
     )
-    refused("optimizer, hyper_parallel.AdamW", optimizer=list)
+    refused("optimizer, hyper_parallel.AdamW", optimizer=len)
     with pytest.raises(UsageError, match="register_model_spec"):
         load_config("demo", ["--model.name=mixer"])
+
+
+def written_spec(width=257, frozen=False):
+    """It draws from the global generator while it is built, ties, and overwrites what its layers' initializers gave."""
+    platform = hp.get_platform()
+
+    class Written(page()["MixerSpec"]):
+        seeds_itself = False
+
+        def build(self, config, part, seed):
+            model = super().build(dataclasses.replace(config, vocab_size=width), part, seed)
+            for name, parameter in named_parameters(platform.modules, model):
+                values = np.random.normal(0, 0.3, parameter.shape).astype(np.float32)
+                if platform.name == "torch":
+                    parameter.data.copy_(platform.memory.from_numpy(values, "cpu"))
+                else:
+                    parameter.set_data(platform.memory.from_numpy(values, "cpu"))
+                if frozen and name.startswith(("embed", "blocks.0", "blocks.1")):
+                    platform.modules.set_requires_grad(parameter, False)
+            return model
+
+    return Written()
+
+
+def written_rows(config, options):
+    trainer = Trainer(config, resume=False, model_spec=written_spec(**options), optimizer=momentum)
+    return [trainer.step() for _ in range(3)]
+
+
+def written_loss(config, options):
+    np.random.seed(config.train.seed)
+    model = written_spec(**options).build(page()["MixerConfig"](257, 8, 3), Part(range(3), True, True), 0)
+    batch = batches_of(corpus_of(config).training, config.with_values({"train.micro_batch_size": 12}), 0, 1).at(1)
+    (whole,) = batch.micro_batches
+    return float(hp.get_platform().ops.cross_entropy(model(whole.input_ids), whole.labels)) / batch.tokens
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [({"pp": 2}, {}), ({"pp": 2}, {"frozen": True}), ({"tp": 2}, {"width": 514}), ({"tp": 2}, {"width": 320})],
+    ids=str,
+)
+def test_it_starts_from_what_build_wrote_with_any_head_and_frozen_stages(on_ranks, tmp_path, backend, layout, options):
+    config = mixer_config(tmp_path)
+    alone = on_ranks(backend, 1, written_rows, config, options)
+    assert alone[0]["loss"] == pytest.approx(on_ranks(backend, 1, written_loss, config, options), rel=1e-5)
+    rows = on_ranks(backend, 2, written_rows, config.with_values({"train.accelerator": layout}), options)
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in rows] == pytest.approx([row[key] for row in alone], rel=1e-4)
+
+
+@pytest.mark.ranks(1)
+def test_a_loss_gets_float32_logits_under_mixed_precision(platform, tmp_path):
+    def loss(logits, labels):
+        assert platform.memory.dtype_name(logits) == "float32"
+        return platform.ops.cross_entropy(logits, labels)
+
+    config = mixer_config(tmp_path, {"train.mixed_precision": {"enabled": True, "param_dtype": "float16"}})
+    own, built_in = (Trainer(config, model_spec=page()["MixerSpec"](), loss=each).step() for each in (loss, None))
+    assert own["loss"] == pytest.approx(built_in["loss"], rel=1e-5)

@@ -56,8 +56,8 @@ class Guards(Protocol[T]):
     def install(self, layouts: Layouts[T]) -> None:
         """Called once, before the others. From then on, optimizers that are not elementwise refuse shards."""
 
-    def guard_module(self, module: Module, hooks: StateDictHooks[T]) -> None:
-        """Send the module's `state_dict`, `load_state_dict` and conversions through these hooks."""
+    def guard_module(self, module: Module, keeper: StateDictHooks[T]) -> None:
+        """Send the module's `state_dict`, `load_state_dict` and conversions through `keeper`."""
 
     def is_compiled_whole(self, module: Module) -> bool:
         """Whether its forward runs as a graph that would take gathered weights for constants."""

@@ -98,8 +98,8 @@ class MindSporeGuards:
     def install(self, layouts: Layouts[Tensor]) -> None:
         Shard.layouts = layouts
 
-    def guard_module(self, module: Module, hooks: StateDictHooks[Tensor]) -> None:
-        guard_state(module, hooks, private.SAVE_STATE, private.LOAD_STATE)
+    def guard_module(self, module: Module, keeper: StateDictHooks[Tensor]) -> None:
+        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
 
     def is_compiled_whole(self, module: Module) -> bool:
         return hasattr(getattr(module, "construct", None), private.JIT_MARK)

@@ -29,15 +29,15 @@ class TorchGuards:
         private.optimizer_foreach_types.append(shard_grad.MainGradParameter)
         StepGuard(layouts).register()
 
-    def guard_module(self, module: Module, hooks: StateDictHooks[Tensor]) -> None:
-        guard_state(module, hooks, private.SAVE_STATE, private.LOAD_STATE)
+    def guard_module(self, module: Module, keeper: StateDictHooks[Tensor]) -> None:
+        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
         native = getattr(module, private.CONVERT)
 
         def convert(function: Callable[[Tensor], Tensor], *args: object, **kwargs: object) -> object:
             # torch would make new parameters of those that leave meta, and so split ties and lose optimizers.
-            with hooks.hidden():
+            with keeper.hidden():
                 result = native(function, *args, **kwargs)
-            for name, parameter in hooks.parameters().items():
+            for name, parameter in keeper.parameters().items():
                 with torch.no_grad(), private.disable_subclasses():
                     old, grad = parameter.detach(), parameter.grad
                     new = function(old)
@@ -45,7 +45,7 @@ class TorchGuards:
                     grad = None if grad is None or is_empty else function(grad)
                 if new is not old:
                     parameter.grad = None
-                    hooks.replace(name, new, is_empty)
+                    keeper.replace(name, new, is_empty)
                     parameter.grad = grad
                     self.mark_gradients([parameter])
             return result
