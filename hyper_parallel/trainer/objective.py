@@ -33,6 +33,8 @@ class Objective:
     def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, loss: Loss | None) -> None:
         self._spec, self._meshes, self._loss, self._vocab_size = spec, meshes, loss, config.model.vocab_size
         self._tp, self._weight = meshes.world["tp"], 0.0
+        if self._tp.size() > 1:  # now, since all ranks must open the host transport together
+            self._tp_hosts = get_platform().comm.group(self._tp.get_group().ranks, "cpu", "checks")
         self._experts: dict[str, int] = {}  # how many each mixture has, on any stage
         self._logit_widths: tuple[int, int] | None = None  # this rank's and the whole, once they are known
         self._is_loss_tried = loss is None or _check_sums(loss, config)
@@ -58,7 +60,8 @@ class Objective:
                 raise
             raise UsageError(
                 f"loss failed on logits of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)}: "
-                f"{error} The vocabulary is the last dim; a framework's cross-entropy needs both flattened first."
+                f"{str(error).rstrip('.')}. The vocabulary is the last dim; a framework's cross-entropy needs "
+                "both flattened first."
             ) from error
 
     def auxiliary_loss(self, part: Module) -> Tensor | None:
@@ -124,8 +127,7 @@ class Objective:
 
     def _on_tp_ranks(self, values: Array, doing: str) -> Array:
         """A row for each rank."""
-        hosts = get_platform().comm.group(self._tp.get_group().ranks, "cpu", "checks")
-        own = memory.from_numpy(values.astype(np.float64), "cpu")
+        hosts, own = self._tp_hosts, memory.from_numpy(values.astype(np.float64), "cpu")
         return memory.to_numpy(hosts.all_gather([own], [(hosts.size, values.size)], doing)()[0])
 
 
