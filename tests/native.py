@@ -1,6 +1,7 @@
 """What the contract suite needs from the framework itself, so that it can stay free of backend names."""
 
 import importlib
+import warnings
 
 import hyper_parallel as hp
 from hyper_parallel.platform import NAMES
@@ -21,6 +22,45 @@ class Torch:
 
     def batch_norm(self, width):
         return self.torch.nn.BatchNorm1d(width)
+
+    def embedding(self, ids, width):
+        return self.torch.nn.Embedding(ids, width)
+
+    def seed(self, seed):
+        self.torch.manual_seed(seed)
+
+    def generator_state(self):
+        return self.torch.get_rng_state().tolist()
+
+    def stored_gradient(self, parameter):
+        return parameter.grad
+
+    def in_mixed_precision(self, module, device):
+        return self.torch.autocast(device, self.torch.float16)(module.__call__)
+
+    def recompute_from_now_on(self, module):
+        checkpoint, forward = importlib.import_module("torch.utils.checkpoint").checkpoint, module.forward
+        module.forward = lambda *inputs: checkpoint(forward, *inputs, use_reentrant=False)
+
+    def initialize(self, parameter, values):
+        """As an initializer would."""
+        with self.torch.no_grad():
+            parameter.copy_(values)
+
+    def backward(self, loss_of, parameters):
+        """The gradients that a user finds after one more backward."""
+        loss_of().backward()
+        return [parameter.grad for parameter in parameters]
+
+    def gradient_norm(self, parameters, grads):
+        return self.torch.nn.utils.clip_grad_norm_(parameters, 1e9)
+
+    def whole_weight_optimizer(self, parameters):
+        return self.torch.optim.Adafactor(parameters)
+
+    def scheduled_optimizers(self):
+        """The namespaces of the optimizers that have groups of options, and of their schedulers."""
+        return self.torch.optim, self.torch.optim.lr_scheduler
 
     def dropout(self, p):
         return self.torch.nn.Dropout(p)
@@ -89,6 +129,41 @@ class MindSpore:
     def batch_norm(self, width):
         return self.ms.nn.BatchNorm1d(width)
 
+    def embedding(self, ids, width):
+        return self.ms.nn.Embedding(ids, width)
+
+    def seed(self, seed):
+        self.ms.set_seed(seed)
+        self.ms.manual_seed(seed)
+
+    def generator_state(self):
+        return self.ms.get_rng_state().asnumpy().tolist()
+
+    def stored_gradient(self, parameter):
+        return getattr(parameter, "grad", None)
+
+    def in_mixed_precision(self, module, device):
+        return importlib.import_module("mindspore.amp").auto_mixed_precision(module, "auto", self.ms.float16)
+
+    def recompute_from_now_on(self, module):
+        module.recompute()
+
+    def initialize(self, parameter, values):
+        parameter.set_data(values)
+
+    def backward(self, loss_of, parameters):
+        return list(self.ms.value_and_grad(lambda: loss_of(), None, parameters)()[1])
+
+    def gradient_norm(self, parameters, grads):
+        return hp.clip_grad_norm_(parameters, 1e9, grads=grads)  # its own cannot tell a shard's gradient from others
+
+    def whole_weight_optimizer(self, parameters):
+        return self.ms.nn.Lamb(parameters, 0.1)
+
+    def scheduled_optimizers(self):
+        optim = importlib.import_module("mindspore.experimental.optim")
+        return optim, optim.lr_scheduler
+
     def dropout(self, p):
         return self.ms.nn.Dropout(p=p).set_train()
 
@@ -132,6 +207,96 @@ class MindSpore:
             return float(loss), list(grads)
 
         return step
+
+
+# Apart from the classes above, because the fast tier leaves out every test that can reach a compiler.
+class TorchCompiler:
+    takes_sharded_modules = True
+
+    def __init__(self):
+        self.torch = importlib.import_module("torch")
+        self.is_compiling = self.torch.compiler.is_compiling
+
+    def compiled(self, function):
+        self.torch.compiler.reset()
+        warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+        return self.torch.compile(function, backend="eager")
+
+    traced = compiled  # under the compiler that may meet our code
+
+    def compiled_linear(self):
+        return self.torch.jit.script(self.torch.nn.Linear(2, 2))
+
+    def ops_seen(self, function, *args):
+        """What a dispatch mode sees."""
+        seen = []
+
+        class Watching(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                seen.append(func)
+                return func(*args, **kwargs or {})
+
+        with Watching():
+            function(*args)
+        return seen
+
+
+class MindSporeCompiler:
+    takes_sharded_modules = False
+
+    def __init__(self):
+        self.ms = importlib.import_module("mindspore")
+
+    def is_compiling(self):
+        return False
+
+    def compiled(self, function):
+        @self.ms.jit
+        def call(x):
+            return function(x)
+
+        return call
+
+    def traced(self, function):
+        return function  # no compiler may meet our code
+
+    def compiled_linear(self):
+        class Compiled(self.ms.nn.Dense):
+            @self.ms.jit
+            def construct(self, x):
+                return x @ self.weight
+
+        return Compiled(2, 2)
+
+    def ops_seen(self, function, *args):
+        return []  # it has no dispatch modes
+
+
+# Mutants that nothing can tell from the real member on one backend. See tests/contract/mutants.py.
+EQUIVALENT_MUTANTS = {
+    "torch": {
+        "modules.portable_key idle": "the portable keys are its own",
+        "modules.initial_value idle": "its parameters carry no initializer",
+        "device.repeatable_draws idle": "its generator's state covers every random op",
+        **dict.fromkeys(("guards.guard_entry idle", "guards.guard_entry wrong"), "its compiler needs no guard"),
+        **dict.fromkeys(("guards.refresh idle", "guards.refresh wrong"), "sharding keeps the parameter objects"),
+    },
+    "mindspore": {
+        **dict.fromkeys(("memory.mark_changed idle", "memory.mark_changed wrong"), "its check cannot be told"),
+        **dict.fromkeys(("autograd.untraced idle", "autograd.uncompiled idle"), "PyNative mode traces nothing"),
+        **dict.fromkeys(
+            [
+                *("modules.grad idle", "modules.set_grad idle", "modules.set_grad wrong"),
+                *("guards.mark_gradients idle", "guards.mark_gradients wrong"),
+            ],
+            "it stores no gradients",
+        ),
+    },
+}
+
+
+def compiler(platform):
+    return {"torch": TorchCompiler, "mindspore": MindSporeCompiler}[platform.name]()
 
 
 def native(platform):

@@ -1,4 +1,4 @@
-"""How a test declares the contracts that it verifies, and says which one it found broken."""
+"""How a test declares the members and contracts that it checks, and says which contract it found broken."""
 
 import contextlib
 import re
@@ -8,10 +8,14 @@ import pytest
 
 from hyper_parallel.platform.api.contracts import CONTRACTS
 
+from .members import MEMBERS
+
+NOT_CONTIGUOUS = "contiguous"
 LINKS = ("default", "gloo", "stand-in")
 
 on_every_link = pytest.mark.ranks(1, 2, 3, links=LINKS)
 on_one_rank = pytest.mark.ranks(1)
+on_two_ranks = pytest.mark.ranks(2)
 
 
 class Violation(AssertionError):
@@ -28,6 +32,16 @@ def verifies(*contracts):
     return declare
 
 
+def covers(*members):
+    """The members, as `role.member`, whose results a test checks. The mutant runner holds it to that."""
+
+    def declare(test):
+        test.members = [MEMBERS[member].id for member in members]
+        return test
+
+    return declare
+
+
 def require(condition, contract, evidence):
     if not condition:
         raise Violation(contract, evidence)
@@ -39,7 +53,7 @@ def blaming(contract, symptom):
     try:
         yield
     except Exception as error:
-        if re.search(symptom, str(error)):
+        if not isinstance(error, Violation) and re.search(symptom, str(error)):
             raise Violation(contract, error) from error
         raise
 
@@ -58,3 +72,11 @@ def noise(*seed, shape):
 
 def leaf(platform, array, device, requires_grad=True):
     return platform.modules.new_parameter(platform.memory.from_numpy(array, device), requires_grad)
+
+
+def module_of(platform, forward, **members):
+    """A plain module of the framework's own."""
+    module = type("Custom", (platform.modules.base,), {platform.modules.forward_name: forward})()
+    for name, member in members.items():
+        setattr(module, name, member)
+    return module

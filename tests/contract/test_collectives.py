@@ -5,9 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 
-from .support import assert_equal, blaming, leaf, noise, on_every_link, require, verifies
-
-NOT_CONTIGUOUS = "contiguous"
+from .support import NOT_CONTIGUOUS, assert_equal, blaming, covers, leaf, noise, on_every_link, require, verifies
 
 
 class Witness:
@@ -109,6 +107,12 @@ def rotated_group(platform, device):
     return platform.comm.group(np.roll(np.arange(hp.get_world_size()), 1).tolist(), device)
 
 
+@covers(
+    "platform.differentiable_all_gather_concat",
+    "platform.differentiable_all_reduce",
+    "platform.differentiable_reduce_scatter",
+    "platform.differentiable_all_to_all",
+)
 @verifies("autograd.adjoint", "layout.rank-order")
 @on_every_link
 def test_backward_is_the_adjoint(platform, device):

@@ -9,7 +9,7 @@ import hyper_parallel as hp
 from hyper_parallel.platform.api import Incoming
 from hyper_parallel.transport.arrays import DTYPES
 
-from .support import LINKS, assert_equal, on_every_link, require, verifies
+from .support import LINKS, assert_equal, covers, on_every_link, require, verifies
 
 REDUCE = {"sum": np.sum, "max": np.max, "min": np.min}
 SHAPES = [(), (0,), (1,), (5,), (2, 3), (3, 0), (4, 1, 2), (33,)]
@@ -47,6 +47,7 @@ def check(platform, wait, expected, inputs=(), specs=()):
         assert_equal(platform, tensor, value(hp.get_rank(), number, *spec), "layout.no-alias")
 
 
+@covers("comm.group", "Group.ranks", "Group.size", "Group.index", "Group.device_type", "Group.all_gather")
 @verifies("layout.rank-order")
 @on_every_link
 def test_all_gather_joins_pieces_in_order_and_drops_the_excess(platform, device):
@@ -63,6 +64,7 @@ def reduced(group, number, spec, op):
     return np.asarray(REDUCE[op]([value(rank, number, *spec) for rank in group.ranks], axis=0)).astype(DTYPES[spec[1]])
 
 
+@covers("Group.all_reduce", "Group.reduce_scatter")
 @verifies("layout.rank-order", "layout.no-alias")
 @on_every_link
 def test_reductions_take_ragged_wholes_of_any_dtype(platform, device):
@@ -80,6 +82,7 @@ def test_reductions_take_ragged_wholes_of_any_dtype(platform, device):
             check(platform, wait, pieces, tensors, specs)
 
 
+@covers("Group.all_reduce", "Group.reduce_scatter")
 @on_every_link
 def test_16_bit_floats_are_reduced_and_scaled_in_float32(platform, device):
     group = platform.comm.group(None, device)
@@ -103,6 +106,7 @@ def test_nan_on_one_rank_reaches_all(platform, device):
             np.testing.assert_array_equal(platform.memory.to_numpy(result).astype(np.float32), REDUCE[op](arrays, 0))
 
 
+@covers("Group.broadcast")
 @verifies("layout.rank-order")
 @on_every_link
 def test_broadcast_comes_from_an_index(platform, device):
@@ -113,6 +117,7 @@ def test_broadcast_comes_from_an_index(platform, device):
         check(platform, group.broadcast(tensors, source, "broadcasting"), expected, tensors, specs)
 
 
+@covers("Group.all_to_all")
 @verifies("layout.rank-order")
 @on_every_link
 def test_all_to_all_takes_uneven_and_empty_runs(platform, device):
@@ -127,6 +132,7 @@ def test_all_to_all_takes_uneven_and_empty_runs(platform, device):
         check(platform, wait, [np.concatenate([sent[group.index] for sent in runs])])
 
 
+@covers("Group.exchange")
 @verifies("layout.rank-order")
 @on_every_link
 def test_messages_match_in_order_however_they_are_batched(platform, device):
@@ -191,6 +197,7 @@ def test_calls_in_flight_keep_their_buffers_and_end_in_any_order(platform, devic
         assert_equal(platform, results[4 + number], rows.sum(0), "layout.stream-safe")
 
 
+@covers("Group.broadcast", "Group.all_to_all", "Group.exchange")
 @on_every_link
 def test_bad_arguments_are_refused_before_anything_is_sent(platform, device):
     group, tensor = platform.comm.group(None, device), platform.memory.zeros((2, 3), "float32", device)
@@ -207,6 +214,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(platform, device):
     check(platform, group.all_reduce([tensor], "reducing"), [np.zeros((2, 3), np.float32)])
 
 
+@covers("Group.share")
 @verifies("layout.write-through")
 @on_every_link
 def test_shared_wholes_show_every_ranks_piece_or_no_rank_has_them(platform, device):

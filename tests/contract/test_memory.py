@@ -1,5 +1,6 @@
 """Making, inspecting and writing tensors."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from hyper_parallel.transport.arrays import DTYPES
 from tests.native import native
 
-from .support import assert_equal, blaming, leaf, noise, on_one_rank, require, verifies
+from .support import assert_equal, blaming, covers, leaf, module_of, noise, on_one_rank, require, verifies
 
 VALUES = noise(0, shape=(4, 6))
 
@@ -33,6 +34,15 @@ def internal_ops(platform):
     yield lambda tensor: memory.view_at(tensor, memory.locate(platform.ops.narrow(memory.alias(tensor), 0, 1, 2)))
 
 
+@covers(
+    "memory.is_tensor",
+    "memory.dtype_name",
+    "memory.device_of",
+    "memory.shape_of",
+    "memory.zeros",
+    "memory.from_numpy",
+    "memory.to_numpy",
+)
 @on_one_rank
 def test_every_dtype_and_shape_makes_the_round_trip(platform, device):
     memory = platform.memory
@@ -52,6 +62,7 @@ def test_every_dtype_and_shape_makes_the_round_trip(platform, device):
         memory.dtype_name("float33")
 
 
+@covers("memory.copy")
 @verifies("layout.no-alias")
 @on_one_rank
 def test_copies_share_nothing(platform, device):
@@ -68,13 +79,14 @@ def test_copies_share_nothing(platform, device):
     assert_equal(platform, tensor, VALUES, "layout.no-alias")
 
 
+@covers("memory.contiguous", "memory.is_contiguous")
 @verifies("layout.forward-contiguous")
 @on_one_rank
 def test_contiguous_copies_only_when_it_must(platform, device):
     memory, contract = platform.memory, "layout.forward-contiguous"
     tensor = memory.from_numpy(VALUES, device)
     for view, expected in views(platform, tensor):
-        assert memory.is_contiguous(view) == expected.flags.c_contiguous
+        require(memory.is_contiguous(view) == expected.flags.c_contiguous, contract, "is_contiguous is wrong")
         made = memory.contiguous(view)
         assert_equal(platform, made, expected, contract)
         require(memory.is_contiguous(made), contract, "it is still strided")
@@ -82,6 +94,7 @@ def test_contiguous_copies_only_when_it_must(platform, device):
         require(copied != expected.flags.c_contiguous, contract, "a contiguous tensor was copied")
 
 
+@covers("memory.write", "memory.scale", "memory.alias")
 @verifies("layout.write-through")
 @on_one_rank
 def test_writes_reach_every_reader(platform, device):
@@ -99,6 +112,7 @@ def test_writes_reach_every_reader(platform, device):
         assert_equal(platform, reader, values, contract)
 
 
+@covers("memory.pinned", "memory.host_array", "memory.host_tensor")
 @verifies("layout.write-through", "layout.stream-safe")
 @on_one_rank
 def test_host_arrays_and_tensors_share_memory(platform):
@@ -118,6 +132,7 @@ def test_host_arrays_and_tensors_share_memory(platform):
     require((memory.host_array(product) == 300**2).all(), "layout.stream-safe", "it was read before it was computed")
 
 
+@covers("memory.storage_key", "memory.locate", "memory.view_at")
 @verifies("layout.storage-views")
 @on_one_rank
 def test_a_view_is_rebuilt_over_an_equal_storage(platform, device):
@@ -129,6 +144,7 @@ def test_a_view_is_rebuilt_over_an_equal_storage(platform, device):
         assert_equal(platform, memory.view_at(second, memory.locate(view)), -expected, contract)
 
 
+@covers("memory.version", "memory.versions")
 @on_one_rank
 def test_the_version_counts_changes_in_place(platform, device):
     memory = platform.memory
@@ -163,8 +179,7 @@ def test_a_view_made_on_the_first_pass_only_does_not_upset_recompute(platform, d
             refreshed.append(memory.alias(parameter, (2, 6)))
         return ops.exp(x * parameter)
 
-    layer = type("Refreshing", (platform.modules.base,), {platform.modules.forward_name: forward})()
-    recomputed = native(platform).recomputed(layer)
+    recomputed = native(platform).recomputed(module_of(platform, forward))
     with blaming(contract, native(platform).recompute_mismatch):
         _, (grad,) = platform.autograd.value_and_grad(lambda: ops.sum(recomputed(x)), [parameter])
     assert_equal(platform, grad, (VALUES + 1) * np.exp((VALUES + 1) * VALUES), contract, 1e-4)
@@ -186,3 +201,38 @@ def test_internal_ops_leave_requires_grad_alone(platform, device):
             op(parameter)
             kept = platform.autograd.requires_grad(parameter) == wanted and not platform.autograd.requires_grad(other)
             require(kept, "autograd.keeps-requires-grad", f"{op} changed it from {wanted}")
+
+
+@covers("memory.address", "memory.strides")
+@on_one_rank
+def test_an_address_and_strides_lead_to_every_element(platform):
+    memory = platform.memory
+    for view, expected in views(platform, memory.from_numpy(VALUES / 2, "cpu") * 2):
+        assert [4 * stride for stride in memory.strides(view)] == list(expected.strides)
+        assert memory.address(view) == memory.storage_key(view) + expected.ctypes.data - VALUES.ctypes.data
+        first = np.frombuffer((ctypes.c_float * 1).from_address(memory.address(view)), np.float32)
+        np.testing.assert_array_equal(np.lib.stride_tricks.as_strided(first, view.shape, expected.strides), expected)
+
+
+@covers("memory.is_plain")
+@on_one_rank
+def test_only_ordinary_tensors_are_plain(platform):
+    memory, x, answers = platform.memory, platform.memory.from_numpy(VALUES, "cpu"), []
+    assert memory.is_plain([x, leaf(platform, VALUES, "cpu")], "float32")
+    for kind in (((2,), "float16", "cpu"), ((0, 2), "float32", "cpu"), ((2,), "float32", "meta")):
+        assert not memory.is_plain([x, memory.zeros(*kind)], "float32")
+    asking = module_of(platform, lambda self, x: answers.append(memory.is_plain([x], "float32")) or x)
+    native(platform).in_mixed_precision(asking, "cpu")(x)
+    assert answers == [False]
+
+
+@covers("memory.mark_changed")
+@on_one_rank
+def test_a_raw_write_is_marked_as_the_frameworks_own_optimizers_mark_theirs(platform, device):
+    memory, stepped = platform.memory, leaf(platform, VALUES, device)
+    first, second, untouched = (leaf(platform, VALUES, device) for _ in range(3))
+    before = memory.versions([stepped, first, second, untouched])
+    native(platform).trainer([stepped], native(platform).optimizers()[1])(lambda: platform.ops.sum(stepped * 3))
+    memory.mark_changed([first, second])
+    is_counted, *changed = np.greater(memory.versions([stepped, first, second, untouched]), before)
+    assert changed == [is_counted, is_counted, False]

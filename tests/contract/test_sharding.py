@@ -7,7 +7,7 @@ from hyper_parallel.nn import Dropout, Init, Layer, dropout_keys
 from hyper_parallel.platform.common.walk import named_parameters
 from tests.native import native
 
-from .support import assert_equal, blaming, leaf, noise, on_every_link, on_one_rank, require, verifies
+from .support import assert_equal, blaming, covers, leaf, noise, on_every_link, on_one_rank, require, verifies
 
 WIDTH, ROWS, STEPS = 5, 4, 3  # the width divides by no group size but 1
 
@@ -143,6 +143,7 @@ def test_a_norm_sharded_on_its_own_inside_a_recomputed_layer(platform, device):
         require(frozen == ["block.up.bias"], "autograd.keeps-requires-grad", f"{frozen} are frozen")
 
 
+@covers("device.repeatable_draws")
 @verifies("autograd.recompute-invisible")
 @on_one_rank
 def test_native_dropout_draws_the_same_mask_when_recomputed(platform, device):
@@ -163,6 +164,7 @@ def test_native_dropout_draws_the_same_mask_when_recomputed(platform, device):
     assert_equal(platform, grad, 2 * squares, "autograd.recompute-invisible")
 
 
+@covers("modules.call_name")
 @verifies("autograd.call-recorded")
 @on_every_link
 def test_a_module_with_hooks_as_the_function_to_differentiate(platform, device):

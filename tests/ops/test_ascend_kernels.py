@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 
-from tests.ops.test_ops import ANGLES, CUBE, SOME_BLIND, K, Q, V
+from tests.contract.test_ops import ANGLES, CUBE, SOME_BLIND, K, Q, V
 
 
 @pytest.mark.ranks(1, backends=("mindspore",))

@@ -78,6 +78,11 @@ _ALL = (
         "MindSpore's `value_and_grad(cell)` starts recording inside the call, so a gather before that gives zeros.",
     ),
     Contract(
+        "autograd.complete",
+        "Backward gives the same gradients whole, in two halves, and through a custom node",
+        "Pipelines and fused kernels drive autograd by hand, and a gradient lost there raises nothing.",
+    ),
+    Contract(
         "leaf.optimizable",
         "A shard is a leaf parameter that the framework's own optimizers move",
         "AdamW rejects a view of a parameter, and MindSpore's optimizers leave one where it is.",
@@ -96,6 +101,21 @@ _ALL = (
         "leaf.size-one",
         "A group of one takes the same path: plain tensors in forward, gradients on the shard",
         "Shortcuts for one rank skip steps, and the optimizer then does nothing.",
+    ),
+    Contract(
+        "leaf.guarded",
+        "The framework's own tools act on the whole of a sharded parameter, or raise",
+        "A shard looks like any parameter, so a norm, a hook or a list made earlier would be silently wrong.",
+    ),
+    Contract(
+        "ops.as-defined",
+        "Each op gives the values and gradients of its formula, whatever the strides",
+        "A model is written once, so it must be the same model on each framework.",
+    ),
+    Contract(
+        "state.round-trip",
+        "An optimizer, a scheduler or a generator that is given its saved state goes on as the original does",
+        "A resumed run that has lost some state still trains, but it is another run.",
     ),
     Contract(
         "isolation.imports",

@@ -3,6 +3,12 @@
 import numpy as np
 import pytest
 
+from hyper_parallel.platform.api import Ops
+from hyper_parallel.platform.api.ops import AdamWStep
+
+from .support import assert_equal, covers, leaf, on_one_rank, require, verifies
+
+CONTRACT = "ops.as-defined"
 RANDOM = np.random.default_rng(0)
 
 
@@ -50,6 +56,9 @@ def reduction(function):
 
 
 REFERENCES = {
+    "narrow": lambda x, dim, start, length: np.take(x, range(start, start + length), dim),
+    "transpose": np.swapaxes,
+    "clamp_max": np.minimum,
     "split": lambda x, sizes, dim: np.split(x, np.cumsum(sizes)[:-1], dim),
     "pad": lambda x, dim, a, b, value=0: np.pad(
         x, [(a, b) if d == dim % x.ndim else (0, 0) for d in range(x.ndim)], constant_values=value
@@ -85,6 +94,9 @@ Q, K, V = floats(2, 4, 5, 6), floats(2, 2, 5, 6), floats(2, 2, 5, 6)
 ANGLES = np.tile(floats(2, 1, 5, 3), 2)
 SOME_BLIND = (floats(2, 1, 5, 5) > 0) & (np.arange(5) != 2)[:, None]
 CASES = {
+    "narrow": [(X, 0, 1, 3), (CUBE, -1, 2, 2)],
+    "transpose": [(X, 0, 1), (CUBE, -1, 0)],
+    "clamp_max": [(X, 0.25)],
     "split": [(X, [2, 0, 3], 0), (X, [1, 3], -1), (NONE, [0, 0], 0)],
     "pad": [(X, 0, 0, 2), (CUBE, -2, 1, 2, 7.0), (NONE, 0, 1, 0), (ints(1, 2), 0, 0, 2, -100), (X > 0, 1, 0, 1)],
     "sum": [(X,), (CUBE, 1), (CUBE, -1, True), (NONE, 0), (NONE, 1), (NONE,), (X > 0, 0)],
@@ -174,7 +186,7 @@ def check(platform, device, name, arguments, dtype, tolerance):
         assert memory.dtype_name(result) == (
             "float32" if name == "cross_entropy" else dtype if is_float(value) else value.dtype.name
         )
-        np.testing.assert_allclose(memory.to_numpy(result), value, rtol=tolerance, atol=tolerance)
+        assert_equal(platform, result, value, CONTRACT, tolerance)
 
     varied = [i for i, a in enumerate(arguments) if is_float(a) and i not in CONSTANT_ARGUMENTS.get(name, ())]
     if not varied:
@@ -201,11 +213,15 @@ def check(platform, device, name, arguments, dtype, tolerance):
     for i, grad in zip(varied, grads):
         direction = floats(*exact[i].shape).astype(np.float64)
         slope = (reference_loss(i, direction * 1e-6) - reference_loss(i, direction * -1e-6)) / 2e-6
-        assert (memory.to_numpy(grad) * direction).sum() == pytest.approx(slope, rel=tolerance, abs=10 * tolerance)
-        np.testing.assert_array_equal(memory.to_numpy(tensors[i]), arguments[i])
+        found = (memory.to_numpy(grad) * direction).sum()
+        is_close = found == pytest.approx(slope, rel=tolerance, abs=10 * tolerance)
+        require(is_close, CONTRACT, f"the slope along argument {i} is {found}, not {slope}")
+        assert_equal(platform, tensors[i], arguments[i], "layout.no-alias")
 
 
-@pytest.mark.ranks(1)
+@covers(*[f"ops.{name}" for name in CASES])
+@verifies(CONTRACT)
+@on_one_rank
 @pytest.mark.parametrize("name", CASES)
 def test_op_matches_numpy(platform, device, name):
     for number, arguments in enumerate(CASES[name]):
@@ -213,17 +229,18 @@ def test_op_matches_numpy(platform, device, name):
             try:
                 check(platform, device, name, arguments, dtype, tolerance)
             except Exception as error:
-                raise AssertionError(f"case {number} in {dtype}") from error
+                error.args = (f"{error}\n(case {number} in {dtype})",)
+                raise
 
 
-@pytest.mark.ranks(1)
+@on_one_rank
 def test_operators(platform, device):
     x = platform.memory.from_numpy(X, device)
     for function in (lambda x: (x > 0) & ~(x >= 1) | (x < -1) & (x <= 0), lambda x: 1 + 2 * (3 - 1 / x)):
         np.testing.assert_allclose(platform.memory.to_numpy(function(x)), function(X), rtol=1e-5)
 
 
-@pytest.mark.ranks(1)
+@on_one_rank
 def test_extreme_values_stay_finite(platform, device):
     ops, memory = platform.ops, platform.memory
     x = memory.from_numpy(np.array([[1000, 1000], [-np.inf, -np.inf]], np.float32), device)
@@ -231,3 +248,66 @@ def test_extreme_values_stay_finite(platform, device):
     assert float(ops.cross_entropy(x[:1], memory.from_numpy(ints(0), device))) == pytest.approx(np.log(2), rel=1e-4)
     large = memory.from_numpy(np.full((1, 4), 1000, np.float16), device)
     np.testing.assert_allclose(memory.to_numpy(ops.rms_norm(large, large[0] / 1000, 1e-5)), 1, rtol=1e-3)
+
+
+@covers("ops.cast", "ops.cat")
+@on_one_rank
+def test_cast_and_cat_carry_values_and_gradients(platform, device):
+    ops, memory, weights = platform.ops, platform.memory, floats(5, 7).astype(np.float16)
+    left, right, results = leaf(platform, X, device), leaf(platform, X[:, :3] + 1, device), []
+
+    def loss():
+        results.append(ops.cat([left, right], -1))
+        results.append(ops.cast(results[0], "float16"))
+        return ops.sum(results[1] * memory.from_numpy(weights, device))
+
+    _, grads = platform.autograd.value_and_grad(loss, [left, right])
+    joined = np.concatenate([X, X[:, :3] + 1], -1)
+    for tensor, expected in zip([*results, *grads], [joined, joined.astype(np.float16), *np.split(weights, [4], -1)]):
+        assert_equal(platform, tensor, expected, CONTRACT)
+    assert list(map(memory.dtype_name, [*results, *grads])) == ["float32", "float16", "float32", "float32"]
+    assert_equal(platform, ops.cast(memory.from_numpy(ints(1, -2), device), "float32") / 4, [0.25, -0.5], CONTRACT)
+
+
+@covers("ops.norm", "ops.clamp_max")
+@on_one_rank
+def test_a_norm_covers_all_elements_and_nan_spreads(platform, device):
+    ops, memory = platform.ops, platform.memory
+    arrays = [X, NONE, (CUBE * 300).astype(np.float16)]  # its squares overflow in float16
+    tensors = [memory.from_numpy(array, device) for array in arrays]
+    tensors[0], spoilt = ops.transpose(tensors[0], 0, 1), memory.from_numpy(np.float32([1, np.nan]), device)
+    for order in (1, 2, 3, np.inf):
+        expected = np.linalg.norm(np.concatenate([array.ravel().astype(np.float64) for array in arrays]), order)
+        assert_equal(platform, norm := ops.norm(tensors, order), expected, CONTRACT, 1e-5)
+        assert memory.dtype_name(norm) == "float32" and np.isnan(float(ops.norm([*tensors, spoilt], order)))
+    np.testing.assert_array_equal(memory.to_numpy(ops.clamp_max(spoilt, 0.5)), [0.5, np.nan])
+
+
+@covers("ops.adamw")
+@verifies(CONTRACT)
+@on_one_rank
+def test_adamw_follows_its_formula_in_place(platform, device):
+    memory, starts = platform.memory, [X, CUBE.astype(np.float16)]
+    parameters = [leaf(platform, start, device) for start in starts]
+    moments = [[memory.zeros(start.shape, "float32", device) for start in starts] for _ in range(2)]
+    expected = [(start.astype(np.float64), 0, 0) for start in starts]
+    for step in (1, 2, 3):
+        arrays = [floats(*start.shape).astype(start.dtype) for start in starts]
+        grads = [memory.from_numpy(array, device) for array in arrays]
+        platform.ops.adamw(parameters, grads, *moments, AdamWStep(step, 0.1, 0.8, 0.9, 1e-2, 0.3))
+        for i, (p, m, v) in enumerate(expected):
+            g = arrays[i].astype(np.float64)
+            m, v = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g * g
+            p = p * (1 - 0.1 * 0.3) - 0.1 * m / (1 - 0.8**step) / (np.sqrt(v / (1 - 0.9**step)) + 1e-2)
+            expected[i] = p, m, v
+            assert_equal(platform, parameters[i], p, CONTRACT, 2e-3 if i else 1e-5)
+            assert_equal(platform, moments[0][i], m, CONTRACT, 1e-5)
+            assert_equal(platform, moments[1][i], v, CONTRACT, 1e-5)
+            assert_equal(platform, grads[i], arrays[i], "layout.no-alias")
+
+
+@covers("ops.slow_on_host")
+@on_one_rank
+def test_the_slow_ops_are_among_those_with_fused_kernels(platform):
+    members = list(vars(Ops))
+    assert set(platform.ops.slow_on_host) <= set(members[members.index("linear") : members.index("slow_on_host")])
