@@ -10,22 +10,28 @@ from pathlib import Path
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.platform import NAMES, api
+from hyper_parallel.platform import NAMES
 from hyper_parallel.platform.api.contracts import CONTRACTS
 from tests.harness.pool import ROOT, RankFailure
+from tests.native import EQUIVALENT_MUTANTS
 
 from .broken import BREAKAGES
+from .members import MEMBERS, ROLES
+from .mutants import EQUIVALENT
+from .mutations import IDLE, ONLY_WAITS, WRONG, all_mutants
 from .table import PAGE, current_page
 
 SUITE = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path != Path(__file__)]
-# The other roles are tested beside the features that call them.
-ROLES = (api.Memory, api.Autograd, api.Modules, api.Device, api.Comm, api.Group)
+
+
+def applies(name):
+    return BREAKAGES[name].where(hp.get_platform())
 
 
 def run_broken(name):
     platform, breakage = hp.get_platform(), BREAKAGES[name]
     breakage.apply(platform)
-    arguments = {"platform": platform, "device": "cpu"}
+    arguments = {"platform": platform, "device": "cpu", **breakage.arguments}
     breakage.caught_by(**{key: arguments[key] for key in inspect.signature(breakage.caught_by).parameters})
 
 
@@ -34,8 +40,12 @@ def test_a_broken_platform_fails_on_its_own_contract(pool, backend, name):
     breakage = BREAKAGES[name]
     assert breakage.contract in breakage.caught_by.contracts
     ranks = pool.fresh(backend, breakage.size, breakage.link)
-    with contextlib.closing(ranks), pytest.raises(RankFailure) as failure:
-        ranks.run(run_broken, name)
+    with contextlib.closing(ranks):
+        if not all(ranks.run(applies, name)):
+            assert ranks.run(run_broken, name) == [None] * breakage.size  # on this framework it is no mistake
+            return
+        with pytest.raises(RankFailure) as failure:
+            ranks.run(run_broken, name)
     last_error = str(failure.value).rpartition("Traceback (most recent call last):")[2]
     assert re.findall(r"^\S+\.Violation: \[(\S+)\]", last_error, re.MULTILINE) == [breakage.contract], failure.value
 
@@ -46,7 +56,7 @@ def test_every_contract_has_a_broken_platform():
 
 def test_the_source_cites_only_real_contracts():
     # An id in brackets, but not an index such as `sizes[layout.dim]` or a list such as `[layout.box]`.
-    citation = re.compile(r"(?<![\w\])])\[((?:layout|autograd|leaf|isolation)\.[\w-]+)\]")
+    citation = re.compile(r"(?<![\w\])])\[((?:layout|autograd|leaf|ops|state|isolation)\.[\w-]+)\]")
     cited = set()
     for path in ROOT.glob("hyper_parallel/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -55,11 +65,16 @@ def test_the_source_cites_only_real_contracts():
     assert len(cited) > 10 and cited <= set(CONTRACTS)
 
 
-def test_every_member_of_the_protocol_is_exercised():
-    trees = [ast.parse(path.read_text()) for path in SUITE if path.name != "broken.py"]
-    used = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    members = [(role.__name__, name) for role in ROLES for name in vars(role) if not name.startswith("_")]
-    assert [".".join(member) for member in members if member[1] not in used] == []
+def test_every_member_of_the_protocol_is_declared_by_a_test():
+    files = [importlib.import_module(f"{__package__}.{path.stem}") for path in SUITE if path.stem.startswith("test_")]
+    tests = [test for file in files for name, test in vars(file).items() if name.startswith("test_")]
+    assert len(ROLES) == 8
+    assert sorted(set(MEMBERS).difference(*[getattr(test, "members", ()) for test in tests])) == []
+
+
+def test_the_mutant_tables_name_only_what_exists():
+    assert {*IDLE, *WRONG, *ONLY_WAITS} <= set(MEMBERS) == {mutant.member for mutant in all_mutants()}
+    assert set(EQUIVALENT).union(*EQUIVALENT_MUTANTS.values()) <= set(map(str, all_mutants()))
 
 
 def test_the_suite_names_no_backend_and_excuses_no_test():
