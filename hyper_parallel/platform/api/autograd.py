@@ -37,6 +37,8 @@ class SavingNode(Generic[T]):
 
 
 class Autograd(Protocol[T]):
+    """Backward gives the same gradients, however it is driven [autograd.complete]."""
+
     def apply(self, node: Node[T], inputs: Sequence[T], constant: Collection[int] = ()) -> Sequence[T]:
         """Run a node and record it. The outputs at the `constant` positions do not require gradients."""
 

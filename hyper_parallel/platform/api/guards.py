@@ -53,6 +53,8 @@ class StateDictHooks(Protocol[T]):
 
 
 class Guards(Protocol[T]):
+    """The framework's own tools act on the whole of a shard, or raise [leaf.guarded]."""
+
     def install(self, layouts: Layouts[T]) -> None:
         """Called once, before the others. From then on, optimizers that are not elementwise refuse shards."""
 

@@ -44,6 +44,8 @@ class OptimizerAccess(Protocol[T]):
 
 
 class TrainingState(Protocol[T]):
+    """What is given its saved state goes on as the original does [state.round-trip]."""
+
     def optimizer(self, optimizer: object) -> OptimizerAccess[T] | None:
         """None unless it is one of the framework's optimizers."""
 
