@@ -93,7 +93,7 @@ def test_the_demo_fails_when_it_should():
 def test_a_terminal_gets_a_bar(tmp_path):
     ours, theirs = pty.openpty()
     script = (
-        "from hyper_parallel.trainer.progress import show_progress\n"
+        "from hyper_parallel.trainer.metrics import show_progress\n"
         "with show_progress(0, 4) as show: show(dict(step=3, loss=1.5, grad_norm=1, lr=1, tokens_per_s=1))"
     )
     subprocess.run([sys.executable, "-c", script], stdout=theirs, env=clean_environment(TERM="xterm"), check=True)

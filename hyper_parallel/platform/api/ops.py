@@ -18,7 +18,7 @@ class AdamWStep(NamedTuple):
 
 
 class Ops(Protocol[T]):
-    """Differentiable maths [ops.as-defined]. No op changes its arguments [layout.no-alias], but for the optimizer's update.
+    """Differentiable maths [ops.as-defined]. No op changes its arguments [layout.no-alias], but for AdamW's update.
 
     Indices are int64. A tensor with no rows is fine: it stays in the graph, and what met it gets zero gradients.
     From `linear` on, each is one fused kernel where the framework has one for the device.
