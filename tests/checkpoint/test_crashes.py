@@ -69,12 +69,14 @@ def load_latest(run):
 def test_ranks_killed_at_50_seeded_points(pool, backend, tmp_path, request):
     generator, survivors, parent = random.Random(backend), pool.shared(backend, 2), pool.fresh(backend, 1)
     request.addfinalizer(parent.close)
-    for _ in range(2):
-        counts = survivors.run(save_until, good := tmp_path / "step-1", last := 1, None, None)
-    points = [(rank, point) for rank, count in enumerate(counts) for point in range(count)]
-    outcomes = set()
-    for step, (victim, point) in enumerate(generator.sample(points, 50), start=2):
-        replaces = generator.random() < 0.5
+    good, last, outcomes = tmp_path / "step-1", 1, set()
+    early, late, others = [], [], []
+    for replaces in (False, True):  # a new checkpoint takes other calls than a replacement
+        counts = survivors.run(save_until, good, last, None, None)
+        first, *middle, final = ((replaces, 0, point) for point in range(counts[0]))
+        early, late = [*early, first], [*late, final]
+        others += [*middle, *((replaces, 1, point) for point in range(counts[1]))]
+    for step, (replaces, victim, point) in enumerate([*early, *late, *generator.sample(others, 46)], start=2):
         (statuses,) = parent.run(run_doomed_job, good if replaces else tmp_path / f"step-{step}", step, victim, point)
         assert statuses[victim] == -signal.SIGKILL and statuses[1 - victim] in (0, 3)
         (good, found), other = survivors.run(load_latest, tmp_path)
