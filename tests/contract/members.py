@@ -29,7 +29,8 @@ RESULTS = {"Group": api.Group, "OptimizerAccess": OptimizerAccess, "OffloadedTen
 MEMBERS = {
     f"{role}.{name}": Member(f"{role}.{name}", role, name, declaration)
     for role, protocol in {**ROLES, **RESULTS, "platform": api.Platform}.items()
-    for name, declaration in vars(protocol).items()
+    for part in protocol.__mro__
+    for name, declaration in vars(part).items()
     # The platform's own properties are its name, the roles, and the earlier views of them.
     if not name.startswith("_") and (role != "platform" or inspect.isfunction(declaration))
 }

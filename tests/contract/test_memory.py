@@ -236,3 +236,13 @@ def test_a_raw_write_is_marked_as_the_frameworks_own_optimizers_mark_theirs(plat
     memory.mark_changed([first, second])
     is_counted, *changed = np.greater(memory.versions([stepped, first, second, untouched]), before)
     assert changed == [is_counted, is_counted, False]
+
+
+@covers("memory.arange")
+@on_one_rank
+def test_a_range_is_made_on_the_device(platform, device):
+    memory = platform.memory
+    for start, stop in ((0, 5), (-2, 1), (3, 3)):
+        made = memory.arange(start, stop, device)
+        assert (memory.dtype_name(made), memory.device_of(made)) == ("int64", device)
+        assert memory.to_numpy(made).tolist() == list(range(start, stop))

@@ -310,4 +310,5 @@ def test_adamw_follows_its_formula_in_place(platform, device):
 @on_one_rank
 def test_the_slow_ops_are_among_those_with_fused_kernels(platform):
     members = list(vars(Ops))
-    assert set(platform.ops.slow_on_host) <= set(members[members.index("linear") : members.index("slow_on_host")])
+    fused = members[members.index("linear") : members.index("slow_on_host")]
+    assert set(platform.ops.slow_on_host) <= {*fused, "attention"}

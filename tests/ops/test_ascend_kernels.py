@@ -12,7 +12,7 @@ from tests.contract.test_ops import ANGLES, CUBE, SOME_BLIND, K, Q, V
 def test_calls_fit_the_real_signatures(platform):
     from mindspore import ops
 
-    from hyper_parallel.platform.mindspore import ops_layers
+    from hyper_parallel.platform.mindspore import ops_attention, ops_layers
 
     calls = {}
 
@@ -27,10 +27,11 @@ def test_calls_fit_the_real_signatures(platform):
 
     q, k, v, angles, x = (platform.memory.from_numpy(a.astype(np.float16), "cpu") for a in (Q, K, V, ANGLES, CUBE))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops_layers, "_on_npu", lambda tensor: True)
+        for module in (ops_layers, ops_attention):
+            patch.setattr(module, "on_npu", lambda tensor: True)
         for name in ("rms_norm", "swiglu", "rotary_position_embedding", "flash_attention_score"):
             patch.setattr(ops, name, recorder(name))
-        layers = ops_layers.MindSporeLayerOps()
+        layers = platform.ops
         layers.rms_norm(x, x[0, 0], 0.5)
         layers.swiglu(x, x)
         layers.rotary(q, angles, angles)

@@ -28,8 +28,11 @@ class Memory(Protocol[T]):
 
     def zeros(self, shape: Shape, dtype: str, device: str) -> T: ...
 
+    def arange(self, start: int, stop: int, device: str) -> T:
+        """The int64 numbers from `start` up to `stop`, made on the device."""
+
     def from_numpy(self, array: Array, device: str) -> T:
-        """A copy [layout.no-alias]."""
+        """A copy [layout.no-alias]. It does not wait for the device."""
 
     def to_numpy(self, tensor: T) -> Array:
         """A copy. It waits for the device."""

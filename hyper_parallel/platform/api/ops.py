@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from hyper_parallel.platform.api.ops_attention import AttentionOps
+from hyper_parallel.platform.api.ops_experts import ExpertOps
 from hyper_parallel.platform.api.tensor import T
 
 
@@ -17,7 +19,7 @@ class AdamWStep(NamedTuple):
     weight_decay: float
 
 
-class Ops(Protocol[T]):
+class Ops(AttentionOps[T], ExpertOps[T], Protocol[T]):
     """Differentiable maths [ops.as-defined]. No op changes its arguments [layout.no-alias], but for AdamW's update.
 
     Indices are int64. A tensor with no rows is fine: it stays in the graph, and what met it gets zero gradients.
@@ -86,12 +88,6 @@ class Ops(Protocol[T]):
     def index_add(self, tensor: T, indices: T, rows: T) -> T:
         """A new tensor with `rows[i]` added to row `indices[i]`. Indices may repeat."""
 
-    def topk(self, tensor: T, k: int) -> tuple[T, T]:
-        """The largest values along the last dim, in falling order, and their indices."""
-
-    def argsort(self, tensor: T) -> T:
-        """Ascending and stable, along the last dim."""
-
     def linear(self, tensor: T, weight: T, bias: T | None = None) -> T:
         """`weight` is [out, in]."""
 
@@ -107,16 +103,6 @@ class Ops(Protocol[T]):
         """Rotate each pair (i, i + head_dim / 2) of [batch, heads, seq, head_dim].
 
         `cos` and `sin` are constants of shape [batch or 1, 1, seq, head_dim], whose two halves are equal.
-        """
-
-    def attention(
-        self, query: T, key: T, value: T, mask: T | None = None, causal: bool = False, scale: float | None = None
-    ) -> T:
-        """Scaled dot-product attention on [batch, heads, seq, head_dim].
-
-        With fewer key heads, each serves a run of query heads. `mask` is boolean, True where a query may look, and
-        broadcasts to [batch, heads, queries, keys]. `causal` also hides key j from query i when j > i. A query that
-        sees no key gives zeros. `scale` defaults to head_dim ** -0.5.
         """
 
     def cross_entropy(self, logits: T, labels: T, ignore_index: int = -100) -> T:

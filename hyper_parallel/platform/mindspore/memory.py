@@ -57,6 +57,11 @@ class MindSporeMemory:
                 return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype])
         return mint.zeros(tuple(shape), dtype=NATIVE_DTYPES[dtype])
 
+    def arange(self, start: int, stop: int, device: str) -> Tensor:
+        if device == "cpu":
+            return self.host_tensor(np.arange(start, stop, dtype=np.int64))
+        return mint.arange(start, stop, dtype=mindspore.int64)
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
         tensor = self.host_tensor(np.array(array, order="C"))
         return tensor if device == "cpu" else tensor.move_to(_NATIVE_DEVICES[device])

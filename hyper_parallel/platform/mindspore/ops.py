@@ -11,13 +11,16 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
-from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps, batched_matmul, select_rows, zeros_from
+from hyper_parallel.platform.mindspore.ops_attention import MindSporeAttentionOps
+from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, select_rows, zeros_from
+from hyper_parallel.platform.mindspore.ops_experts import MindSporeExpertOps
+from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 _MEMORY = MindSporeMemory()
 
 
-class MindSporeOps(MindSporeLayerOps):
+class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         native = NATIVE_DTYPES[dtype]
         return tensor if tensor.dtype == native else ops.cast(tensor, native)
@@ -116,18 +119,6 @@ class MindSporeOps(MindSporeLayerOps):
         if not rows.size:
             return tensor + zeros_from(tensor.shape, rows)
         return ops.tensor_scatter_add(tensor, indices.reshape((-1, 1)), rows)  # `index_add` changes its input
-
-    def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        if tensor.size:
-            indices = ops.cast(ops.topk(_MEMORY.contiguous(tensor), k)[1], mindspore.int64)
-        else:
-            indices = _MEMORY.zeros(_resized(tensor, -1, k), "int64", _MEMORY.device_of(tensor))
-        return self.take_along_dim(tensor, indices, -1), indices
-
-    def argsort(self, tensor: Tensor) -> Tensor:
-        if _MEMORY.device_of(tensor) == "cpu":
-            return _MEMORY.host_tensor(np.argsort(_MEMORY.to_numpy(tensor), kind="stable"))
-        return mint.sort(_MEMORY.alias(tensor), dim=-1, stable=True)[1]
 
 
 def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from hyper_parallel.transport.arrays import DTYPES, Array
 NATIVE_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
 _BFLOAT16 = DTYPES["bfloat16"]
+_MOST_STAGED = 1 << 26  # bytes. torch never gives page-locked memory back, so a whole weight takes none
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -47,8 +48,16 @@ class TorchMemory:
     def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
         return torch.zeros(shape, dtype=NATIVE_DTYPES[dtype], device=device)
 
+    def arange(self, start: int, stop: int, device: str) -> Tensor:
+        return torch.arange(start, stop, device=device)
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
-        return self.copy(self.host_tensor(np.require(array, requirements=["C", "W"])), device)
+        tensor = self.host_tensor(np.require(array, requirements=["C", "W"]))
+        if device in ("cpu", "meta") or not 0 < array.nbytes <= _MOST_STAGED:
+            return self.copy(tensor, device)
+        # torch keeps the page-locked copy until the device has read it.
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+        return staged.to(device, non_blocking=True)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         copy = self.copy(tensor, "cpu")

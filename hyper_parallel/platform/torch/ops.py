@@ -11,9 +11,11 @@ from torch.nn import functional
 from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
+from hyper_parallel.platform.torch.ops_attention import TorchAttentionOps
+from hyper_parallel.platform.torch.ops_experts import TorchExpertOps
 
 
-class TorchOps:
+class TorchOps(TorchAttentionOps, TorchExpertOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(NATIVE_DTYPES[dtype])
 
@@ -94,13 +96,6 @@ class TorchOps:
     def index_add(self, tensor: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         return tensor.index_add(0, indices, rows)
 
-    def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        values, indices = tensor.topk(k)
-        return values, indices
-
-    def argsort(self, tensor: Tensor) -> Tensor:
-        return tensor.argsort(dim=-1, stable=True)
-
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(tensor, weight, bias)
 
@@ -125,29 +120,6 @@ class TorchOps:
             return rotated
         first, second = tensor.chunk(2, -1)
         return torch.addcmul(tensor * cos, torch.cat((-second, first), -1), sin)
-
-    def attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None = None,
-        causal: bool = False,
-        scale: float | None = None,
-    ) -> Tensor:
-        grouped = query.shape[1] != key.shape[1]
-        if mask is None:
-            return functional.scaled_dot_product_attention(
-                query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped
-            )
-        lengths = query.shape[2], key.shape[2]
-        mask = mask & mask.new_ones(lengths).tril() if causal else mask.expand(*mask.shape[:-2], *lengths)
-        # What a query that sees nothing gives differs between kernels, so no kernel meets one.
-        blind = ~mask.any(-1, keepdim=True)
-        output = functional.scaled_dot_product_attention(
-            query, key, value, mask | blind, scale=scale, enable_gqa=grouped
-        )
-        return output.masked_fill(blind, 0)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
         rows = logits.reshape(-1, logits.shape[-1]).float()
