@@ -5,10 +5,11 @@ Its arguments are pickled, except `platform` and `device`, which each rank fills
 
     backends=("torch",)            only these
     links=("gloo", "stand-in")     once over each of these, not over the one that `--link` names
+    links=("simulated",)           on the simulated device, which is then `device`. links.py lists its variants
     fresh=True                     on new ranks that are ended afterwards, for tests that break them
     joined=False                   on new ranks that have not called init_process_group
 
-The links of a marker carry CPU tensors, so they are left out under another `--device`, as gloo is without torch.
+The links of a marker need no accelerator, so they are left out under another `--device`, as gloo is without torch.
 Any other test can take `backend` to run once for each, and `pool` to start ranks itself.
 """
 
@@ -16,9 +17,9 @@ import importlib.util
 
 import pytest
 
-from tests.harness import fast_tier
+from tests.harness import fast_tier, links
 from tests.harness.pool import Pool, RankFailure
-from tests.harness.rank import run_test
+from tests.harness.rank import run_test, simulate
 
 BACKENDS = ("torch", "mindspore")
 _FILLED_ON_RANKS = ("platform", "device")
@@ -28,7 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda", "npu"))
     parser.addoption("--fast", action="store_true", help="only the tier that tests/harness/fast_tier.py chooses")
-    parser.addoption("--link", default="default", help="a host transport, or stand-in for the device code on CPU")
+    parser.addoption("--link", default="default", help="a host transport, stand-in, simulated or simulated-cuda")
 
 
 def pytest_configure(config):
@@ -61,16 +62,17 @@ def _names(argnames):
 
 def pytest_collection_modifyitems(config, items):
     backends = (*(config.getoption("backend") or BACKENDS), None)
-    on_host, has_gloo = config.getoption("device") == "cpu", _has_gloo()
+    on_host = config.getoption("device") == "cpu"
 
     def applies(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         link = params.get("link", "default")
-        can_link = link in ("default", config.getoption("link")) or (on_host and (link != "gloo" or has_gloo))
+        can_link = link in ("default", config.getoption("link")) or on_host
         marker = item.get_closest_marker("ranks")
         first_link = marker.kwargs.get("links", [link])[0] if marker else link
-        repeats = params.get("size") == 1 and link != first_link  # one rank uses no link
-        return params.get("backend") in backends and can_link and not repeats
+        repeats = params.get("size") == 1 and link not in (first_link, *links.SIMULATED)  # one rank uses no link
+        backend = params.get("backend")
+        return backend in backends and can_link and links.exists(link, backend) and not repeats
 
     kept = list(filter(applies, items))
     wanted = fast_tier.choose(kept) if config.getoption("fast") else set(kept)
@@ -86,12 +88,8 @@ def _pooled_ranks(item):
     return params.get("backend", ""), params["link"] if is_marked else "default", size
 
 
-def _has_gloo():
-    return importlib.util.find_spec("torch") is not None
-
-
 def pytest_terminal_summary(terminalreporter):
-    if not _has_gloo():
+    if not links.has_torch():
         terminalreporter.write_line("The tests over gloo were left out: it comes with torch, which is not installed.")
 
 
@@ -109,7 +107,8 @@ def platform():
 
 @pytest.fixture
 def device(request):
-    return request.config.getoption("device")
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    return links.device_of(params.get("link"), request.config.getoption("device"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -125,6 +124,8 @@ def pytest_pyfunc_call(pyfuncitem):
     kwargs = {name: values[name] for name in names if name not in _FILLED_ON_RANKS}
     wanted = [name for name in names if name in _FILLED_ON_RANKS]
     try:
+        if link is None and values["link"] in links.SIMULATED:
+            ranks.run(simulate, values["link"])
         ranks.run(run_test, pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs, wanted)
     except RankFailure as failure:
         raise pytest.fail.Exception(str(failure), pytrace=False) from None

@@ -11,6 +11,8 @@ import time
 from multiprocessing.connection import Listener, wait
 from pathlib import Path
 
+from tests.simulator import autoload
+
 ROOT = Path(__file__).parents[2]
 MOST_IDLE_RANKS = 14
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "MS_WORKER", "HYPER_PARALLEL_")
@@ -24,7 +26,7 @@ def clean_environment(**extra):
     """The environment for a process that a test starts: this checkout, one thread, and no launcher's variables."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    return {**environment, **threads, "GLOG_v": "3", "PYTHONPATH": str(ROOT), **extra}
+    return {**environment, **threads, "GLOG_v": "3", "PYTHONPATH": str(ROOT), **autoload.inherited(), **extra}
 
 
 class Server:

@@ -1,0 +1,5 @@
+"""The device's kernels for a mixture of experts."""
+
+
+def register(flavour):
+    pass
