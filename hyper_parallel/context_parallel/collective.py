@@ -9,13 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from hyper_parallel.context_parallel.masks import visible
 from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.dtensor.redistribute import gather_from_sequence_parallel_region, redistribute_along
 from hyper_parallel.nn import AttentionMask
+from hyper_parallel.nn.attention_blocks import blockwise_attention, in_one_dtype, plan_for
+from hyper_parallel.nn.attention_mask import visible
 from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common.collectives import chunk_ranges
 
@@ -36,10 +35,10 @@ def ulysses_attention(
 ) -> Tensor:
 
     def by_heads(tensor: Tensor) -> Tensor:
-        heads = tensor.shape[1]
+        batch, heads, *rest = tensor.shape
         if heads % group.size:  # repeat each key head just often enough
-            repeated = np.repeat(np.arange(heads, dtype=np.int64), group.size // math.gcd(heads, group.size))
-            tensor = ops.index_select(tensor, 1, memory.from_numpy(repeated, memory.device_of(tensor)))
+            copies = [tensor.reshape((batch, heads, 1, *rest))] * (group.size // math.gcd(heads, group.size))
+            tensor = ops.cat(copies, 2).reshape((batch, heads * len(copies), *rest))
         runs = chunk_ranges(tensor.shape[1], group.size)
         return held.in_position_order(
             redistribute_along(group, _TOKENS, _HEADS, held.slots, runs, "trading tokens for heads")(tensor), 2
@@ -55,7 +54,10 @@ def gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scale: float, group: Group, held: Arrangement
 ) -> Tensor:
     gather = gather_from_sequence_parallel_region(group, 2, held.slots, "gathering keys and values")
-    # They stay in the order of the ranks: the mask goes by their positions.
-    key, value = ops.split(gather(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]], 3)
-    seen = visible(mask, held.positions(group.index), held.order, memory.device_of(query))
-    return ops.attention(query, key, value, seen, scale=scale)
+    (query, key, value), runs = in_one_dtype(query, key, value), held.runs[group.index]
+    whole = held.in_position_order(gather(ops.cat([key, value], 3)), 2)
+    key, value = ops.split(whole, [key.shape[3], value.shape[3]], 3)
+    plan = plan_for(mask, held.length, runs, query, value)
+    if plan.beats_a_dense_mask:
+        return blockwise_attention(query, key, value, plan, scale)
+    return ops.attention(query, key, value, visible(mask, held.length, runs, memory.device_of(query)), scale=scale)

@@ -2,46 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from dataclasses import dataclass
-
-import numpy as np
-
+from hyper_parallel.nn.attention_blocks import blockwise_attention, in_one_dtype, plan_for
+from hyper_parallel.nn.attention_mask import AttentionMask, has_tensors, has_window
 from hyper_parallel.nn.layer import Layer
-from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform import Tensor, autograd, memory, ops
 
-
-@dataclass(frozen=True, eq=False)
-class AttentionMask:
-    """Which keys a query sees, as rules. Unlike a dense mask, they can follow a sequence that is cut among ranks."""
-
-    causal: bool = True
-    window: int | None = None  # only keys fewer than this many positions away
-    document_ids: Tensor | None = None  # [batch, seq]: only keys of the query's own document
-    padding: Tensor | None = None  # [batch, seq], boolean: True for a token that nobody sees
-
-    def __post_init__(self) -> None:
-        if self.window is not None and self.window < 1:
-            raise ValueError(f"An attention window must hold at least 1 position, not {self.window}.")
-
-    def dense(self, length: int, device: str) -> Tensor | None:
-        """All rules but `causal`, as a boolean tensor that is True where a query may look. None if there are none."""
-        rules = []
-        if self.window is not None and self.window < length:
-            reach = np.tri(length, k=self.window - 1, dtype=bool)
-            rules.append(memory.from_numpy((reach & reach.T)[None, None], device))
-        if (ids := self.document_ids) is not None:
-            rules.append(ops.equal(ids.reshape((-1, 1, length, 1)), ids.reshape((-1, 1, 1, length))))
-        if self.padding is not None:
-            rules.append(~self.padding.reshape((-1, 1, 1, length)))
-        return functools.reduce(operator.and_, rules) if rules else None
+__all__ = ["AttentionCore", "AttentionMask"]
 
 
 class AttentionCore(Layer):
     """Attention on [batch, heads, seq, head_dim], with as many key heads or fewer. It is causal by default."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        mask = mask or AttentionMask()
-        dense = mask.dense(key.shape[2], memory.device_of(query))
-        return ops.attention(query, key, value, dense, mask.causal)
+        mask, length, device = mask or AttentionMask(), key.shape[2], memory.device_of(query)
+        has_rules = has_tensors(mask) or has_window(mask, length)
+        if has_rules and device != "cpu" and query.shape[2] == length and 0 not in query.shape:
+            output = autograd.uncompiled(_by_blocks, query, key, value, mask)
+            if output is not None:
+                return output
+        return ops.attention(query, key, value, mask.dense(length, device) if has_rules else None, mask.causal)
+
+
+def _by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor | None:
+    """None where a dense mask does better."""
+    (query, key, value), length = in_one_dtype(query, key, value), key.shape[2]
+    plan = plan_for(mask, length, [range(length)], query, value)
+    return blockwise_attention(query, key, value, plan, query.shape[3] ** -0.5) if plan.beats_a_dense_mask else None

@@ -107,9 +107,9 @@ def _context_parallel(share: Share, stage: Stage) -> int:
     model, ranks, size = share.model, share.sizes.cp, share.compute_bytes
     own, length, head = share.lengths[0], sum(share.lengths), share.rows * model.head_size
     pairs = 2 * share.kv_heads * head  # the keys and values of one position
-    if share.sizes.cp_mode == "ring":  # every block but the next rank's, and in backward all their float32 gradients
+    if share.sizes.cp_mode == "ring":  # every block but the next rank's, and in backward the others' float32 gradients
         forward = pairs * (length - share.lengths[1]) * size
-        backward = forward + pairs * length * 4
+        backward = forward + pairs * (length - own) * 4
     elif share.sizes.cp_mode == "gather":
         forward = backward = pairs * max(share.lengths) * size * (ranks - 1)
     else:

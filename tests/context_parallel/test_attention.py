@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.context_parallel import ring
-from hyper_parallel.context_parallel.masks import is_out_of_reach
 from hyper_parallel.context_parallel.style import MODES
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.nn import AttentionCore, AttentionMask
+from hyper_parallel.nn import AttentionCore, AttentionMask, attention_plan
 from tests.tensor_parallel import native
 from tests.tensor_parallel.compare import assert_near, to_numpy
 from tests.tensor_parallel.test_styles import draw, line
@@ -63,7 +61,7 @@ def test_every_mask_gives_the_result_of_one_process(platform, device, mode):
             whole = {name: platform.memory.from_numpy(tokens[name], device) for name in names}
             own = {name: hp.shard_sequence(tensor, mesh, balanced=balanced) for name, tensor in whole.items()}
             masks = {"whole": [AttentionMask(**rules, **whole)], "own": [AttentionMask(**rules, **own)]}
-            with mock.patch.object(ring, "TILE", 3) if balanced else contextlib.nullcontext():
+            with mock.patch.object(attention_plan, "TILE", 3) if balanced else contextlib.nullcontext():
                 assert_attends_alike(AttentionCore(), core, mesh, balanced, kv_heads=(2, 3, 6)[number % 3], **masks)
     assert_attends_alike(AttentionCore(), core, mesh, True, length=max(2, mesh.size()))
 
@@ -172,13 +170,9 @@ def test_arrangements_hold_each_token_once_and_balance_causal_work():
     random = np.random.default_rng(0)
     for _ in range(300):
         size = int(random.integers(1, 9))
-        length, window = int(random.integers(size, 70)), int(random.integers(1, 40))
-        mask = AttentionMask(causal=bool(random.integers(2)), window=window)
+        length = int(random.integers(size, 70))
         for balanced in (False, True):
             held = Arrangement.of(length, size, balanced)
             assert sorted(held.order) == list(range(length)) and all(held.slots)
-        for queries, keys in ((a, b) for a in held.runs[0] for runs in held.runs for b in runs):
-            seen = any(abs(i - j) < window and (j <= i or not mask.causal) for i in queries for j in keys)
-            assert is_out_of_reach(mask, queries, keys) == (not seen)
         even = Arrangement.of(2 * size * length, size, True)
         assert len({int(even.positions(index).sum()) for index in range(size)}) == 1

@@ -19,6 +19,8 @@ find = private_names("MindSpore", mindspore.__version__, "Use MindSpore 2.10.")
 Function = find("mindspore.common._grad_function", "_Function")
 no_grad = find("mindspore", "_no_grad")
 as_strided = find("mindspore.ops.auto_generate", "as_strided")
+FlashAttentionScore = find("mindspore.ops.auto_generate", "FlashAttentionScore")
+FlashAttentionScoreGrad = find("mindspore.ops.auto_generate", "FlashAttentionScoreGrad")
 # `mindspore.runtime.synchronize` only logs an error on the CPU.
 synchronize = find("mindspore.graph.api", "_pynative_executor.sync")
 is_recording = find("mindspore.graph.api", "_pynative_executor.requires_grad")

@@ -1,0 +1,70 @@
+"""Which keys a query sees, as rules, and those rules applied to any runs of positions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hyper_parallel.platform import Tensor, memory, ops
+
+Runs = Sequence[range]
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMask:
+    """Which keys a query sees, as rules. Unlike a dense mask, they can follow a sequence that is cut among ranks."""
+
+    causal: bool = True
+    window: int | None = None  # only keys fewer than this many positions away
+    document_ids: Tensor | None = None  # [batch, seq]: only keys of the query's own document
+    padding: Tensor | None = None  # [batch, seq], boolean: True for a token that nobody sees
+
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"An attention window must hold at least 1 position, not {self.window}.")
+
+    def dense(self, length: int, device: str) -> Tensor | None:
+        """All rules but `causal`, as a boolean tensor that is True where a query may look. None if there are none."""
+        return visible(replace(self, causal=False), length, [range(length)], device)
+
+
+def has_window(mask: AttentionMask, length: int) -> bool:
+    return mask.window is not None and mask.window < length
+
+
+def has_tensors(mask: AttentionMask) -> bool:
+    return mask.document_ids is not None or mask.padding is not None
+
+
+def visible(mask: AttentionMask, length: int, queries: Runs, device: str) -> Tensor | None:
+    """[batch or 1, 1, queries or 1, length], True where a query at these positions may look; None if all may."""
+    rules = [] if (rule := visible_by_tensors(mask, length, queries, range(length))) is None else [rule]
+    if mask.causal or has_window(mask, length):
+        rows = _joined([memory.arange(run.start, run.stop, device) for run in queries], 0).reshape((1, 1, -1, 1))
+        columns = memory.arange(0, length, device).reshape((1, 1, 1, length))
+        rules.append(columns <= rows if mask.causal else columns - mask.window < rows)
+        if has_window(mask, length):
+            rules.append(rows - mask.window < columns)
+    return functools.reduce(operator.and_, rules) if rules else None
+
+
+def visible_by_tensors(mask: AttentionMask, length: int, queries: Runs, keys: range) -> Tensor | None:
+    """The rules of documents and padding alone."""
+
+    def part(tensor: Tensor, runs: Runs) -> Tensor:
+        rows = tensor.reshape((-1, 1, 1, length))
+        return _joined([rows if len(run) == length else ops.narrow(rows, 3, run.start, len(run)) for run in runs], 3)
+
+    rules = []
+    if (ids := mask.document_ids) is not None:
+        own = part(ids, queries)
+        rules.append(ops.equal(own.reshape((own.shape[0], 1, -1, 1)), part(ids, [keys])))
+    if mask.padding is not None:
+        rules.append(~part(mask.padding, [keys]))
+    return functools.reduce(operator.and_, rules) if rules else None
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else ops.cat(parts, dim)

@@ -1,0 +1,84 @@
+"""Cuts the meeting of some queries and some keys into blocks that a kernel takes, and leaves out what is hidden."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hyper_parallel.nn.attention_mask import AttentionMask, Runs, has_tensors, has_window
+from hyper_parallel.platform.api.ops_attention import AttentionKernel, Band
+from hyper_parallel.platform.common.collectives import ranges_of
+
+# Tokens along each side of a block whose mask or scores must exist. An accelerator needs large ones to be kept busy.
+TILE, FUSED_DEVICE_TILE = 512, 4096
+
+
+class Meeting(NamedTuple):
+    queries: range  # positions in the sequence
+    keys: range
+    rows: range  # where those lie in their tensors
+    columns: range
+    band: Band
+
+
+class Plan:
+    """For the queries at these runs of positions, in a sequence of this length."""
+
+    def __init__(self, mask: AttentionMask, length: int, queries: Runs, kernel: AttentionKernel, device: str) -> None:
+        self.mask, self.length, self._queries, self._kernel = mask, length, queries, kernel
+        self._tile = TILE if device == "cpu" or kernel == "composed" else FUSED_DEVICE_TILE
+        window = min(mask.window or length, length)
+        self._low, self._high = 1 - window, 0 if mask.causal else window - 1  # a key's position minus the query's
+        self._is_tiled = has_tensors(mask) or kernel == "composed" or (kernel == "causal" and has_window(mask, length))
+
+    @property
+    def beats_a_dense_mask(self) -> bool:
+        """Whether blocks are better than one call that gets all the rules as a tensor."""
+        is_large = sum(map(len, self._queries)) * self.length > self._tile**2
+        return self._kernel != "composed" and (is_large or (self._kernel == "banded" and not self._is_tiled))
+
+    def meetings(self, keys: Runs) -> list[Meeting]:
+        return [
+            Meeting(own, theirs, _moved(own, row_shift), _moved(theirs, column_shift), self._band(own, theirs))
+            for key_run, column_shift in self._parts(keys)
+            for query_run, row_shift in self._parts(self._queries)
+            for own, theirs in self._blocks(query_run, key_run)
+        ]
+
+    def _parts(self, runs: Runs) -> Iterator[tuple[range, int]]:
+        """Runs or tiles, each with what leads from its positions to its places in the tensor."""
+        for run, slot in zip(runs, ranges_of(list(map(len, runs)))):
+            step = self._tile if self._is_tiled else self.length
+            yield from ((run[start : start + step], slot.start - run.start) for start in range(0, len(run), step))
+
+    def _blocks(self, queries: range, keys: range) -> list[tuple[range, range]]:
+        own, theirs = self._trimmed(queries, keys)
+        if not (own and theirs):
+            return []
+        if self._is_tiled:
+            return [(queries, keys)]
+        if self._kernel == "causal":  # the keys that all see, and a triangle
+            shared = own.start - theirs.start if self.mask.causal else 0
+            blocks = [(own, theirs[:shared]), (own, theirs[shared:])] if shared > 0 else [(own, theirs)]
+        elif len(own) > len(theirs):  # set the queries at each edge of the band apart, so that they are the fewer
+            first = max(theirs[-1] - self._high - own.start, 0)
+            last = max(theirs.start - self._low + 1 - own.start, first)
+            blocks = [(own[:first], theirs), (own[first:last], theirs), (own[last:], theirs)]
+        else:
+            blocks = [(own, theirs)]
+        return [self._trimmed(*block) for block in blocks if all(block)]
+
+    def _trimmed(self, queries: range, keys: range) -> tuple[range, range]:
+        """Without the queries that see none of these keys, and the keys that none of these queries sees."""
+        return (
+            range(max(queries.start, keys.start - self._high), min(queries.stop, keys.stop - self._low)),
+            range(max(keys.start, queries.start + self._low), min(keys.stop, queries.stop + self._high)),
+        )
+
+    def _band(self, queries: range, keys: range) -> Band:
+        low, high = (bound + queries.start - keys.start for bound in (self._low, self._high))
+        return Band(low if low > 1 - len(queries) else None, high if high < len(keys) - 1 else None)
+
+
+def _moved(run: range, shift: int) -> range:
+    return range(run.start + shift, run.stop + shift)
