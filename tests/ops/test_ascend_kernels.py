@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 
-from tests.contract.test_ops import ANGLES, CUBE, SOME_BLIND, K, Q, V
+from tests.contract.test_ops import CUBE, SOME_BLIND, K, Q, V
 
 
 @pytest.mark.ranks(1, backends=("mindspore",))
@@ -25,20 +25,18 @@ def test_calls_fit_the_real_signatures(platform):
 
         return record
 
-    q, k, v, angles, x = (platform.memory.from_numpy(a.astype(np.float16), "cpu") for a in (Q, K, V, ANGLES, CUBE))
+    q, k, v, x = (platform.memory.from_numpy(a.astype(np.float16), "cpu") for a in (Q, K, V, CUBE))
     with pytest.MonkeyPatch.context() as patch:
         for module in (ops_layers, ops_attention):
             patch.setattr(module, "on_npu", lambda tensor: True)
-        for name in ("rms_norm", "swiglu", "rotary_position_embedding", "flash_attention_score"):
+        for name in ("rms_norm", "swiglu", "flash_attention_score"):
             patch.setattr(ops, name, recorder(name))
         layers = platform.ops
         layers.rms_norm(x, x[0, 0], 0.5)
         layers.swiglu(x, x)
-        layers.rotary(q, angles, angles)
         layers.attention(q, k, v, platform.memory.from_numpy(SOME_BLIND, "cpu"), causal=True)
 
     assert calls["rms_norm"]["epsilon"] == 0.5 and calls["swiglu"]["input"].shape == (2, 3, 8)
-    assert calls["rotary_position_embedding"]["mode"] == 0
     attention = calls["flash_attention_score"]
     assert (attention["head_num"], attention["input_layout"], attention["scalar_value"]) == (4, "BNSD", 6**-0.5)
     hidden = ~(SOME_BLIND & np.tri(5, dtype=bool))  # Ascend's mask is True where a query may not look

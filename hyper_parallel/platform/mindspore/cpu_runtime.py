@@ -12,7 +12,7 @@ from hyper_parallel.transport.cores import bind_to_core, usable_cores
 
 def tune_cpu_runtime() -> None:
     """MindSpore reads these settings at its first op, and ignores them afterwards."""
-    if os.environ.get("HYPER_PARALLEL_TUNE_CPU") == "0" or mindspore.get_context("device_target") != "CPU":
+    if os.environ.get("HYPER_PARALLEL_TUNE_CPU") == "0" or private.device_target() != "CPU":
         return
     mindspore.runtime.launch_blocking()  # handing each op through three threads makes a small step 7 times slower
     ranks = _number("LOCAL_WORLD_SIZE", "WORLD_SIZE", "MS_WORKER_NUM", "SLURM_STEP_NUM_TASKS") or 1

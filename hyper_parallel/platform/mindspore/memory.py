@@ -12,17 +12,17 @@ from typing import Any, TypeGuard
 
 import mindspore
 import numpy as np
-from mindspore import Tensor, mint, ops
+from mindspore import Tensor, mint
 
 from hyper_parallel.platform.api import DTypeLike, Shape
 from hyper_parallel.platform.api.tensor import Location
 from hyper_parallel.platform.common.backend import unknown_dtype
 from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.placement import is_bound_for_npu, keep_on_host, on_ascend, settled, uploaded
 from hyper_parallel.transport.arrays import DTYPES, Array, array_at
 
 NATIVE_DTYPES: dict[str, Any] = {name: getattr(mindspore, name) for name in DTYPES}
 _NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
-_NATIVE_DEVICES = {"cpu": "CPU", "npu": "Ascend"}
 
 
 class MindSporeMemory:
@@ -40,14 +40,16 @@ class MindSporeMemory:
         if isinstance(tensor, mindspore.Parameter) and tensor.has_init:
             return "meta"  # its initializer has not run
         device = tensor.device
-        return "cpu" if device == "CPU" else "npu" if device.startswith("Ascend") else device
+        if device == "CPU":
+            return "npu" if is_bound_for_npu(tensor) else "cpu"
+        return "npu" if device.startswith("Ascend") else device
 
     def shape_of(self, tensor: Tensor) -> Shape:
         shape: Shape = private.stored_shape(tensor)
         return shape
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        return tensor.data.pin_memory() if mindspore.get_context("device_target") == "Ascend" else tensor
+        return tensor.data.pin_memory() if on_ascend() else tensor
 
     def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
         if device == "cpu":
@@ -64,39 +66,49 @@ class MindSporeMemory:
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         tensor = self.host_tensor(np.array(array, order="C"))
-        return tensor if device == "cpu" else tensor.move_to(_NATIVE_DEVICES[device])
+        return tensor if device == "cpu" else self._moved(tensor, device)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         # MindSpore has a bfloat16 of its own for numpy; ours is that of ml_dtypes.
-        return np.array(self.alias(tensor).asnumpy().view(DTYPES[self.dtype_name(tensor)]), order="C")
+        return np.array(tensor.data.asnumpy().view(DTYPES[self.dtype_name(tensor)]), order="C")
 
     def copy(self, tensor: Tensor, device: str | None = None) -> Tensor:
-        source = self.device_of(tensor)
-        if source == "npu" and device in (None, "npu"):
-            return mint.clone(self.contiguous(tensor))
+        if on_ascend():
+            device = device or self.device_of(tensor)
+            if device == "npu" and tensor.device != "CPU":
+                return mint.clone(tensor.data) if tensor.is_contiguous() else tensor.data.contiguous()
         copy = self.host_tensor(self.to_numpy(tensor))
-        return copy if device in (None, "cpu") else copy.move_to(_NATIVE_DEVICES[device or source])
+        return copy if device in (None, "cpu") else self._moved(copy, device)
+
+    def _moved(self, own: Tensor, device: str | None) -> Tensor:
+        if device != "npu":
+            raise ValueError(f"MindSpore cannot copy a tensor to {device!r}. Use 'npu' or 'cpu'.")
+        return uploaded(own)
 
     def alias(self, tensor: Tensor, shape: Shape | None = None) -> Tensor:
-        alias = tensor.data
+        alias = settled(tensor).data
         if shape is None or shape == alias.shape:
             return alias
         count = math.prod(shape)
+        if on_ascend() and alias.device == "CPU":  # a view would move it
+            return self.host_tensor(alias.asnumpy().reshape(-1)[:count].reshape(shape))
         return (alias if count == alias.size else alias.reshape((-1,))[:count]).reshape(shape)
 
     def is_contiguous(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous()
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        alias = tensor.data
+        alias = settled(tensor).data
         return alias if alias.is_contiguous() else alias.contiguous()  # it would copy a run of rows too
 
     def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
-        if self.device_of(target) == "cpu":
+        if target.device == "CPU":
             values = self.host_array(source) if self._is_plain_host(source) else self.to_numpy(source).ravel()
             self.host_array(target)[start : start + values.size] = values
-        else:
-            target.data.view(-1).narrow(0, start, source.size).copy_(self.contiguous(source).view(-1))
+        elif source.size:
+            # Only between tensors on the NPU does `copy_` take another dtype or order.
+            moved = self.copy(source, "npu") if source.device == "CPU" else source.data
+            target.data.view(-1).narrow(0, start, source.size).view(source.shape).copy_(moved)
 
     def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
         on_host = [tensor for tensor in tensors if self.device_of(tensor) == "cpu"]
@@ -107,17 +119,24 @@ class MindSporeMemory:
                     array = self.host_array(tensor)
                     np.multiply(array, number, out=array, casting="unsafe")
                 else:
-                    tensor.assign_value(self.from_numpy(self.to_numpy(tensor) * number, "cpu").astype(tensor.dtype))
-        for tensor in tensors:
-            if self.device_of(tensor) != "cpu":
-                tensor.data.mul_(ops.cast(factor, tensor.dtype))
+                    array = self.to_numpy(tensor)
+                    tensor.data = self.host_tensor(np.multiply(array, number, out=array, casting="unsafe"))
+        if len(on_host) < len(tensors):
+            factor = self.copy(factor, "npu") if factor.device == "CPU" else factor.data
+            factors = {dtype: factor.to(dtype) for dtype in {tensor.dtype for tensor in tensors}}
+            for tensor in tensors:
+                if self.device_of(tensor) != "cpu":
+                    self.alias(tensor).mul_(factors[tensor.dtype])
 
     def host_array(self, tensor: Tensor) -> Array:
         # `data_ptr` waits for pending ops, and unlike `asnumpy` it does not copy a view.
         return array_at(tensor.data_ptr(), math.prod(private.stored_shape(tensor)), DTYPES[_NAMES[tensor.dtype]])
 
     def host_tensor(self, array: Array) -> Tensor:
-        return Tensor.from_numpy(array)
+        tensor = mindspore.from_numpy(array)
+        if on_ascend():
+            keep_on_host(tensor, array)
+        return tensor
 
     def storage_key(self, tensor: Tensor) -> int:
         try:
@@ -143,7 +162,11 @@ class MindSporeMemory:
 
     def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
         native = NATIVE_DTYPES[dtype]
-        return not private.amp_strategy() and all(
+        if private.amp_strategy() or (
+            on_ascend() and any(isinstance(t, Tensor) and is_bound_for_npu(t) for t in tensors)
+        ):
+            return False
+        return all(
             isinstance(t, Tensor) and t.dtype == native and not t.has_init and t.device == "CPU" and 0 not in t.shape
             for t in tensors
         )

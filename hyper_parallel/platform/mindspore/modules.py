@@ -16,10 +16,12 @@ from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.backend import ModuleTables
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.guards import shard_class
-from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES
+from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
+from hyper_parallel.platform.mindspore.placement import on_ascend
 from hyper_parallel.transport.arrays import Array
 
 _INITIALIZER = "_hyper_parallel_initializer"
+_MEMORY = MindSporeMemory()
 
 
 # Cells and primitives share these names.
@@ -91,7 +93,7 @@ class MindSporeModules(ModuleTables):
         return mindspore.Parameter(initializer(_Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
-        return Parameter(data, requires_grad=requires_grad)
+        return _parameter(data, None, requires_grad)
 
     def set_requires_grad(self, parameter: Tensor, requires_grad: bool) -> None:
         cast(Parameter, parameter).requires_grad = requires_grad
@@ -99,7 +101,7 @@ class MindSporeModules(ModuleTables):
     def reshaped_parameter(self, parameter: Tensor, data: Tensor) -> Tensor:
         # After `.data =` autograd would keep the old shape, so this has to be a new Parameter.
         old = cast(Parameter, parameter)
-        new = Parameter(data, name=old.name, requires_grad=old.requires_grad)
+        new = _parameter(data, old.name, old.requires_grad)
         vars(new)[_INITIALIZER] = _initializer_of(old)
         new.__class__ = shard_class(type(new))
         _retire(old)
@@ -123,6 +125,16 @@ class MindSporeModules(ModuleTables):
 
     def set_grad(self, parameter: Tensor, grad: Tensor | None) -> None:
         pass
+
+
+def _parameter(data: Tensor, name: str | None, requires_grad: bool) -> Parameter:
+    """A copy on the same device. Left to itself, Parameter copies to the host any tensor that has another owner."""
+    if not on_ascend() or _MEMORY.device_of(data) == "meta":
+        return Parameter(data, name=name, requires_grad=requires_grad)
+    own = _MEMORY.copy(data)
+    parameter = Parameter(own.data, name=name, requires_grad=requires_grad)
+    parameter.data = own
+    return parameter
 
 
 def _initializer_of(parameter: Tensor) -> Any:

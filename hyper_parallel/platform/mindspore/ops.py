@@ -15,6 +15,7 @@ from hyper_parallel.platform.mindspore.ops_attention import MindSporeAttentionOp
 from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, select_rows, zeros_from
 from hyper_parallel.platform.mindspore.ops_experts import MindSporeExpertOps
 from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps
+from hyper_parallel.platform.mindspore.placement import on_ascend
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 _MEMORY = MindSporeMemory()
@@ -39,12 +40,12 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
         if _MEMORY.device_of(tensors[0]) == "cpu":
             with np.errstate(all="ignore"):
                 norms = np.array([_host_norm(_MEMORY.host_array(tensor), order) for tensor in tensors])
-                return Tensor.from_numpy(np.array(_host_norm(norms, order), np.float32))
-        parts = [mint.linalg.vector_norm(ops.cast(tensor, mindspore.float32), order) for tensor in tensors]
-        return mint.linalg.vector_norm(mint.stack(parts), order)
+                return _MEMORY.host_tensor(np.array(_host_norm(norms, order), np.float32))
+        parts = [mint.linalg.vector_norm(self.cast(tensor, "float32"), order) for tensor in tensors if tensor.size]
+        return mint.linalg.vector_norm(mint.stack(parts), order) if parts else _MEMORY.zeros((), "float32", "npu")
 
     def clamp_max(self, tensor: Tensor, limit: float) -> Tensor:
-        return ops.select(tensor > limit, ops.full_like(tensor, limit), tensor)
+        return ops.select(tensor > limit, _filled(tensor.shape, limit, tensor), tensor)
 
     def split(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
         # The backward of `mint.split` is wrong when its gradients are views, such as those that `cat` hands back.
@@ -128,7 +129,9 @@ def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:
 
 
 def _filled(shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
-    return _MEMORY.from_numpy(np.full(shape, value, DTYPES[_MEMORY.dtype_name(like)]), _MEMORY.device_of(like))
+    if on_ascend():
+        return mint.full(shape, value, dtype=like.dtype)
+    return _MEMORY.host_tensor(np.full(shape, value, DTYPES[_MEMORY.dtype_name(like)]))
 
 
 def _host_norm(array: Array, order: float) -> float:

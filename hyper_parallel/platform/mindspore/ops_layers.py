@@ -52,8 +52,9 @@ class MindSporeLayerOps:
     def rotary(self, tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if not tensor.size:
             return zeros_from(tensor.shape, tensor)
-        if on_npu(tensor):
-            return ops.rotary_position_embedding(tensor, cos, sin, 0)
+        if on_npu(tensor) and _fits_rotary_kernel(tensor, cos):
+            rotated: Tensor = private.rotary(tensor, cos, sin, 0)
+            return rotated
         half = tensor.shape[-1] // 2
         first, second = mint.narrow(tensor, -1, 0, half), mint.narrow(tensor, -1, half, half)
         return tensor * cos + ops.cat((-second, first), -1) * sin
@@ -75,10 +76,37 @@ class MindSporeLayerOps:
         exp_avg_sqs: Sequence[Tensor],
         step: AdamWStep,
     ) -> None:
-        update = _on_host if _MEMORY.device_of(parameters[0]) == "cpu" else _with_ops
+        rows = zip(parameters, grads, exp_avgs, exp_avg_sqs)
         with private.no_grad(), np.errstate(all="ignore"):
-            for parameter, grad, first, second in zip(parameters, grads, exp_avgs, exp_avg_sqs):
-                update(parameter, grad, first, second, step)
+            if _MEMORY.device_of(parameters[0]) == "cpu":
+                for row in rows:
+                    _on_host(*row, step)
+                return
+            taken = mint.full((1,), step.step - 1, dtype=mindspore.float32)  # the kernel counts this step itself
+            for parameter, grad, first, second in rows:
+                if first.dtype == mindspore.float64:  # which the kernel lacks
+                    _with_ops(parameter, grad, first, second, step)
+                elif first.size:
+                    _fused(parameter, grad, first, second, taken, step)
+
+
+def _fits_rotary_kernel(tensor: Tensor, cos: Tensor) -> bool:
+    """The limits in its manual. Generating, with one position at a time, is outside them."""
+    batch, heads, length, width = tensor.shape
+    is_refused = batch * heads > 8 * length and width * tensor.itemsize % 32 == 0
+    is_carried = tensor.dtype == cos.dtype and tensor.dtype != mindspore.float64
+    return is_carried and width < 896 and max(batch, heads) < 1000 and not is_refused
+
+
+def _fused(parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, taken: Tensor, step: AdamWStep) -> None:
+    """The kernel takes tensors of one dtype, with one dim at least."""
+    value, g, m, v = (
+        cast_like(_MEMORY.contiguous(tensor), first).reshape((-1,)) for tensor in (parameter, grad, first, second)
+    )
+    settings = map(float, (step.lr, step.beta1, step.beta2, step.weight_decay, step.eps))
+    private.adamw(value, m, v, v, g, taken, *settings)  # the second `v` is for AMSGrad, which is off
+    if parameter.dtype != first.dtype:
+        _MEMORY.write(parameter, value)
 
 
 def _factors(step: AdamWStep) -> tuple[float, float, float]:

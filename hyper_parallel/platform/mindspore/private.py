@@ -23,6 +23,11 @@ FlashAttentionScore = find("mindspore.ops.auto_generate", "FlashAttentionScore")
 FlashAttentionScoreGrad = find("mindspore.ops.auto_generate", "FlashAttentionScoreGrad")
 # `mindspore.runtime.synchronize` only logs an error on the CPU.
 synchronize = find("mindspore.graph.api", "_pynative_executor.sync")
+# What `get_current_device` reads, in a tenth of the time.
+device_target = find("mindspore._c_expression", "DeviceManagerConf.get_instance")().get_device_target
+# Ascend's kernels. The first has no public function, and that of the second is deprecated.
+adamw = find("mindspore.ops.auto_generate", "adamw_op")
+rotary = find("mindspore.ops.auto_generate", "rotary_position_embedding_op")
 is_recording = find("mindspore.graph.api", "_pynative_executor.requires_grad")
 backward_id = find("mindspore.graph.api", "_pynative_executor.get_current_autodiff_engine_id")
 queue_callback = find("mindspore.graph.api", "_pynative_executor.queue_backward_final_callback")
