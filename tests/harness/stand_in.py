@@ -35,7 +35,7 @@ def attach(platform):
     """Carry this world's CPU tensors through the backend's device code. Returns the stand-in."""
     global current
     world = current_world()
-    current = (TorchStandIn if platform.name == "torch" else MindSporeStandIn)(platform.memory, world)
+    current = (TorchStandIn if platform.name == "torch" else MindSporeStandIn)(platform.memory)
     if world.size > 1:
         comm = importlib.import_module(f"hyper_parallel.platform.{platform.name}.comm")
         platform.comm.attach("cpu", comm.device_link(world, "cpu", current))
@@ -78,10 +78,14 @@ class Work:
 class StandIn:
     """What the two modules have in common."""
 
-    def __init__(self, memory, world):
-        self._memory, self._world, self._post = memory, world, None
+    def __init__(self, memory):
+        self._memory, self._post = memory, None
         self.calls = Counter()
         self.stuck = False  # set it, and no wait is ever broken off
+
+    @property
+    def _world(self):
+        return current_world()
 
     def array(self, tensor):
         return self._memory.host_array(tensor)
@@ -231,8 +235,8 @@ class StandIn:
 
 
 class TorchStandIn(StandIn):
-    def __init__(self, memory, world):
-        super().__init__(memory, world)
+    def __init__(self, memory):
+        super().__init__(memory)
         self.ReduceOp = importlib.import_module("torch.distributed").ReduceOp
         self.distributed_c10d = SimpleNamespace(_world=SimpleNamespace(group_count=1))
         self.group = SimpleNamespace(WORLD=SimpleNamespace(bound_device_id="as if the user had passed device_id"))
@@ -278,8 +282,8 @@ class TorchStandIn(StandIn):
 
 
 class MindSporeStandIn(StandIn):
-    def __init__(self, memory, world):
-        super().__init__(memory, world)
+    def __init__(self, memory):
+        super().__init__(memory)
         self._groups = {}
 
     def new_group(self, ranks=None):
