@@ -28,16 +28,16 @@ CASES = [
 ]
 
 
-def exact(query, key, value, grad, seen):
+def exact(query, key, value, grad, seen, scale=SCALE):
     """The output, the log-sum-exp and the three gradients."""
     query, key, value, grad = (np.float64(array) for array in (query, key, value, grad))
     batch, heads = key.shape[:2]
     key, value = (np.repeat(array, query.shape[1] // heads, 1) for array in (key, value))
-    weights = np.exp(query @ key.swapaxes(2, 3) * SCALE) * seen
+    weights = np.exp(query @ key.swapaxes(2, 3) * scale) * seen
     total = weights.sum(3, keepdims=True)
     weights /= np.maximum(total, 1e-300)
     output, logsumexp = weights @ value, np.where(total > 0, np.log(np.maximum(total, 1e-300)), UNSEEN)
-    scores = weights * (grad @ value.swapaxes(2, 3) - (grad * output).sum(3, keepdims=True)) * SCALE
+    scores = weights * (grad @ value.swapaxes(2, 3) - (grad * output).sum(3, keepdims=True)) * scale
     shared = [scores.swapaxes(2, 3) @ query, weights.swapaxes(2, 3) @ grad]
     return output, logsumexp, scores @ key, *[x.reshape(batch, heads, -1, *x.shape[2:]).sum(2) for x in shared]
 

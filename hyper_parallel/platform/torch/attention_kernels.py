@@ -17,29 +17,23 @@ from hyper_parallel.platform.common.attention import ASCEND_MASK_SIDE, Block, Ke
 from hyper_parallel.platform.torch import private
 
 HALVES = (torch.float16, torch.bfloat16)
-WIDEST_FLASH_HEAD = 256
 _WIDEST_ASCEND_HEAD = 768
 
 
 def fused_kernels(query: Tensor, value: Tensor) -> list[Kernel[Tensor]]:
-    """A device gets the kernels that are registered for it."""
     if query.is_cpu:
         return [Host()]
-    width, is_half = rounded_up(max(query.shape[3], value.shape[3]), 8), query.dtype in HALVES
-    is_usual = is_half or query.dtype is torch.float32
-    if query.device.type == "npu" and private.has_op("npu::npu_fusion_attention"):
-        return [Ascend()] if is_usual and width <= _WIDEST_ASCEND_HEAD else []
+    width = rounded_up(max(query.shape[3], value.shape[3]), 8)
     if query.is_cuda:  # torch knows what this GPU and this build can run, and what the user has turned off
         sample = query.new_empty((1, 1, 8, width)).requires_grad_()
         case = cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
         fits = cuda.can_use_flash_attention(case), cuda.can_use_efficient_attention(case)
-    elif query.device.type != "npu":
+        return [kernel for kernel, fit in zip((Flash(), Efficient()), fits) if fit]
+    if query.device.type != "npu":
         return []
-    elif private.has_kernel("aten::_flash_attention_forward", "PrivateUse1"):
-        fits = is_half and width <= WIDEST_FLASH_HEAD, is_usual
-    else:  # a device without attention kernels of its own falls back on the CPU's
+    if not private.has_op("npu::npu_fusion_attention"):  # such a device runs the CPU's kernels in place of its own
         return [Host()]
-    return [kernel for kernel, fit in zip((Flash(), Efficient()), fits) if fit]
+    return [Ascend()] if query.dtype in (*HALVES, torch.float32) and width <= _WIDEST_ASCEND_HEAD else []
 
 
 class Host(Kernel[Tensor]):

@@ -9,7 +9,7 @@ from torch.backends import cuda
 from torch.nn import functional
 
 from hyper_parallel.platform.common.attention import BlockAttention, Kernel
-from hyper_parallel.platform.torch.attention_kernels import HALVES, WIDEST_FLASH_HEAD, fused_kernels, with_heads
+from hyper_parallel.platform.torch.attention_kernels import HALVES, fused_kernels, with_heads
 from hyper_parallel.platform.torch.memory import TorchMemory
 
 
@@ -59,8 +59,7 @@ def _attention(
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
     if query.is_cuda:
         return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, causal, True))
-    is_square = query.shape[2] == key.shape[2]
-    return query.dtype in HALVES and query.shape[3] == value.shape[3] <= WIDEST_FLASH_HEAD and (is_square or not causal)
+    return query.dtype in HALVES
 
 
 def _padded(tensor: Tensor) -> Tensor:
