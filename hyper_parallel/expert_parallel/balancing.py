@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.expert_parallel.batches import joined
 from hyper_parallel.expert_parallel.router import TINY, Routed, Router, RouterOptions
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
+from hyper_parallel.platform.common.collectives import all_reduce
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.transport.arrays import Array
 
@@ -43,30 +45,37 @@ def balance_experts(
         return {}
     if not (mesh is None or isinstance(mesh, DeviceMesh)):
         raise TypeError(f"balance_experts takes a mesh from hyper_parallel.init_device_mesh, not {mesh!r}.")
-    platform = get_platform()
-    tallies = [router.tally for router in routers.values()]
-    hosts = platform.comm.group(None if mesh is None else mesh.mesh.ravel().tolist(), "cpu", "metrics")
+    device, loads = _device_of(list(routers.values()), mesh), []
+    for router in routers.values():
+        load, router.tally.load = router.tally.load_on(device), None
+        loads.append(memory.zeros((router.num_experts,), "int64", device) if load is None else load)
+    group = get_platform().comm.group(None if mesh is None else mesh.mesh.ravel().tolist(), device, "metrics")
     # With the name in it, pipeline stages that add up different layers are told so.
     doing = f"summing the load on the experts of '{next(iter(routers))}' and later layers"
-    totals = hosts.all_reduce([memory.from_numpy(tally.load, "cpu") for tally in tallies], doing)()
-    loads = dict(zip(routers, map(memory.to_numpy, totals)))
-    for router, load in zip(routers.values(), loads.values()):
-        router.tally.load[:] = 0
+    (total,) = group.all_reduce([joined(loads)], doing)()
+    totals = np.split(memory.to_numpy(total), np.cumsum([load.shape[0] for load in loads[:-1]], dtype=np.int64))
+    for router, counts in zip(routers.values(), totals):
         if update_bias and (rate := router.options.bias_update_rate):
-            step = (rate * np.sign(load.sum() - load * len(load))).astype(np.float32)
-            bias = router.expert_bias
-            moved = memory.from_numpy(memory.to_numpy(bias).astype(np.float32) + step, memory.device_of(bias))
+            step, bias = (rate * np.sign(counts.sum() - counts * len(counts))).astype(np.float32), router.expert_bias
+            moved = ops.cast(memory.alias(bias), "float32") + memory.from_numpy(step, memory.device_of(bias))
             if memory.dtype_name(bias) == "float32":
                 memory.write(bias, moved)
             else:  # the model was cast, and 16 bits would round the steps away
                 modules.buffer_table(router)["expert_bias"] = moved
-    return loads
+    return dict(zip(routers, totals))
+
+
+def _device_of(routers: Sequence[Router], mesh: DeviceMesh | None) -> str:
+    """Where the ranks compute. Offloaded weights do not tell, nor does a router that has yet to run."""
+    signs = [router.tally.device for router in routers]
+    signs += [None if mesh is None else mesh.device_type, memory.device_of(routers[0].weight)]
+    return next((device for device in signs if device not in (None, "cpu", "meta")), None) or "cpu"
 
 
 def forget_load(model: Module) -> None:
     """So that earlier forwards count in no step."""
     for _, router in routers_of(model):
-        router.tally.load[:] = 0
+        router.tally.load = None
 
 
 def routers_of(model: Module) -> list[tuple[str, Router]]:
@@ -77,21 +86,29 @@ def routers_of(model: Module) -> list[tuple[str, Router]]:
 
 def _loss(layers: Sequence[Routed], options: RouterOptions, mesh: DeviceMesh | None) -> Tensor:
     """All layers go through the same few ops, and one collective."""
-    platform = get_platform()
-    logits = ops.cat([layer.logits for layer in layers], 0)
-    experts, device = logits.shape[-1], memory.device_of(logits)
-    scores = options.scores(logits)
+    logits, counts = joined([layer.logits for layer in layers]), joined([layer.counts for layer in layers])
+    sequences, length, experts = layers[0].logits.shape
+    terms = options.scores(logits)
     if options.score_function != "softmax":
-        scores = scores / (ops.sum(scores, -1, keepdim=True) + TINY)
-    log_sums = ops.logsumexp(logits, -1, keepdim=True)
-    counted = memory.from_numpy(np.concatenate([layer.counted for layer in layers])[..., None], device)
-    sums = ops.sum(ops.where(counted, ops.cat([scores, log_sums * log_sums], -1), 0.0), 1)
-    counts = np.concatenate([layer.counts for layer in layers])
+        terms = terms / (ops.sum(terms, -1, keepdim=True) + TINY)
+    if has_z := options.z_loss_coef or mesh is not None:  # what the ranks exchange depends on no coefficient
+        log_sums = ops.logsumexp(logits, -1, keepdim=True)
+        terms = ops.cat([terms, log_sums * log_sums], -1)
+    if is_padded := any(layer.counted is not None for layer in layers):
+        shape, device = (sequences, length, 1), memory.device_of(logits)
+        flags = [~memory.zeros(shape, "bool", device) if layer.counted is None else layer.counted for layer in layers]
+        terms = ops.where(joined(flags), terms, 0.0)
+    sums = ops.sum(terms, 1)
     if mesh is not None:
-        group = mesh.get_group()
-        sums = platform.differentiable_all_reduce(sums, group)
-        counts = memory.to_numpy(group.all_reduce([memory.from_numpy(counts, device)], "counting routed tokens")()[0])
-    tokens = np.maximum(counts.sum(1, keepdims=True) / options.top_k, 1)  # a sequence of padding alone adds nothing
-    balance = options.balance_loss_coef * experts * counts / (options.top_k * tokens**2)
-    factors = np.concatenate([balance, options.z_loss_coef / tokens], 1) / len(layers[0].counts)
-    return ops.sum(sums * memory.from_numpy(factors.astype(np.float32), device))
+        sums = get_platform().differentiable_all_reduce(sums, mesh.get_group())
+        counts = all_reduce(counts, mesh.get_group(), "counting routed tokens")
+    counts = ops.cast(counts, "float32")
+    tokens: Tensor | int = length
+    if is_padded or mesh is not None:
+        chosen = ops.sum(counts, 1, keepdim=True)
+        tokens = ops.where(chosen > 0, chosen / options.top_k, 1.0)  # a sequence of padding alone adds nothing
+    factors = counts * (options.balance_loss_coef * experts / (options.top_k * sequences) / (tokens * tokens))
+    if not has_z:
+        return ops.sum(sums * factors)
+    scores, squares = ops.split(sums, [experts, 1], 1)
+    return ops.sum(scores * factors) + ops.sum(squares * (options.z_loss_coef / sequences / tokens))

@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
-from hyper_parallel.expert_parallel.dispatch import Chunk, selected
+from hyper_parallel.expert_parallel.batches import Batch, joined, split
+from hyper_parallel.expert_parallel.dispatch import Chunk
 from hyper_parallel.platform import Group, SavingNode, Tensor, autograd, memory, ops
+from hyper_parallel.platform.common.collectives import zeros_like
 
 
 def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk], group: Group) -> Tensor:
@@ -17,10 +19,10 @@ def overlapped(rows: Tensor, matrices: Sequence[Tensor], chunks: Sequence[Chunk]
         relay, dtype = _Relay(rows, chunks, group, "tokens"), memory.dtype_name(rows)
         for chunk, runs in relay:
             outputs = []
-            for expert, own in runs:
-                gate, up, down = _blocks(matrices, expert, own)
-                gated, lifted = ops.matmul(own, gate), ops.matmul(own, up)
-                outputs.append(ops.cast(ops.linear(ops.swiglu(gated, lifted), down), dtype))
+            for batch, own in runs:
+                gate, up, down = _blocks(matrices, batch, own)
+                gated, lifted = batch.times(own, gate), batch.times(own, up)
+                outputs.append(ops.cast(batch.times(ops.swiglu(gated, lifted), down, transposed=True), dtype))
                 kept += [own, gated, lifted] if is_recording else []
             relay.send_back(chunk, outputs)
         output = relay.returned()
@@ -39,27 +41,55 @@ class _Backward(SavingNode[Tensor]):
 
     def backward(self, *incoming: Tensor | None) -> Sequence[Tensor | None]:
         grad, saved, needed = cast(Tensor, incoming[0]), self.saved, self.needed
-        dtype, hidden = memory.dtype_name(grad), grad.shape[1]
+        # Autocast may have computed in another dtype than that of the tokens.
+        dtype, hidden = memory.dtype_name(saved[-1]), grad.shape[1]
         matrices = [ops.cast(memory.alias(matrix), dtype) for matrix in saved[:3]]
         kept = (ops.cast(memory.alias(tensor), dtype) for tensor in saved[3:])
-        totals: list[dict[int, Tensor]] = [{}, {}, {}]  # for each matrix, by expert
+        totals = [_Total(hidden) for _ in matrices]
         relay = _Relay(grad, self._chunks, self._group, "the gradients of tokens")
         for chunk, runs in relay:
             row_grads, factors = [], []
-            for expert, own_grad in runs:
-                own, gated, lifted = itertools.islice(kept, 3)
-                gate, up, down = _blocks(matrices, expert, own)
-                active, gated_grad, lifted_grad = _swiglu_backward(gated, lifted, ops.matmul(own_grad, down))
-                row_grads.append(ops.linear(gated_grad, gate) + ops.linear(lifted_grad, up))
-                factors.append((expert, [(own, gated_grad), (own, lifted_grad), (own_grad, active)]))
+            for batch, arrived in runs:
+                own_grad, (own, gated, lifted) = ops.cast(arrived, dtype), itertools.islice(kept, 3)
+                gate, up, down = _blocks(matrices, batch, own)
+                active, gated_grad, lifted_grad = _swiglu_backward(gated, lifted, batch.times(own_grad, down))
+                terms = batch.times(gated_grad, gate, transposed=True), batch.times(lifted_grad, up, transposed=True)
+                row_grads.append(ops.cast(terms[0] + terms[1], memory.dtype_name(grad)))
+                factors.append((batch, [(own, gated_grad), (own, lifted_grad), (own_grad, active)]))
             relay.send_back(chunk, row_grads)
             # No other rank waits for the weights' gradients, so they come after the send.
-            for expert, pairs in factors:
-                for total, (left, right) in itertools.compress(zip(totals, pairs), needed[1:4]):
-                    product = ops.matmul(ops.transpose(left, 0, 1), right)
-                    total[expert] = total[expert] + product if expert in total else product
-        grads = [_stacked(totals[i], matrices[i], hidden) if needed[1 + i] else None for i in range(3)]
+            for batch, pairs in factors:
+                for total, pair in itertools.compress(zip(totals, pairs), needed[1:4]):
+                    total.add(batch.experts.start * hidden, batch.outer(*pair))
+        grads = [totals[i].as_gradient_of(saved[i]) if needed[1 + i] else None for i in range(3)]
         return [relay.returned(), *grads]
+
+
+class _Total:
+    """The gradient of a matrix, from blocks in ascending order. Two may share the expert that lies across chunks."""
+
+    def __init__(self, hidden: int) -> None:
+        self._hidden, self._stop = hidden, 0
+        self._blocks: list[Tensor] = []
+
+    def add(self, start: int, block: Tensor) -> None:
+        hidden, stop = self._hidden, start + block.shape[0]
+        if start < self._stop:
+            last = self._blocks.pop()
+            *before, earlier = split(last, [size for size in (last.shape[0] - hidden, hidden) if size])
+            later, *after = split(block, [size for size in (hidden, block.shape[0] - hidden) if size])
+            self._blocks += [*before, earlier + later, *after]
+        else:
+            self._blocks += [*self._idle_until(start, block), block]
+        self._stop = stop
+
+    def as_gradient_of(self, matrix: Tensor) -> Tensor:
+        blocks, self._blocks = self._blocks, []
+        blocks += self._idle_until(matrix.shape[0], blocks[0] if blocks else matrix)
+        return ops.cast(joined(blocks), memory.dtype_name(matrix))
+
+    def _idle_until(self, row: int, like: Tensor) -> list[Tensor]:
+        return [zeros_like(like, (row - self._stop, like.shape[1]))] if row > self._stop else []
 
 
 class _Relay:
@@ -75,18 +105,18 @@ class _Relay:
         ]
         self._returns: list[Callable[[], list[Tensor]]] = []
 
-    def __iter__(self) -> Iterator[tuple[Chunk, list[tuple[int, Tensor]]]]:
-        """Each chunk, with the rows of each expert that has some in it."""
+    def __iter__(self) -> Iterator[tuple[Chunk, list[tuple[Batch, Tensor]]]]:
+        """Each chunk, with the rows of each batch that has some in it."""
         while self._arrivals:
             chunk, wait = self._arrivals.pop(0)
-            (rows,) = wait()
-            rows = selected(rows, chunk.by_expert.order) if chunk.by_expert else rows
-            busy = {expert: count for expert, count in enumerate(chunk.counts) if count}
-            yield chunk, list(zip(busy, ops.split(rows, list(busy.values()), 0))) if busy else []
+            (rows,), entering = wait(), chunk.arrangement.entering
+            rows = entering.there(rows) if entering else rows
+            busy = [batch for batch in chunk.arrangement.batches if batch.rows]
+            yield chunk, list(zip(busy, split(rows, [batch.rows for batch in busy]))) if busy else []
 
     def send_back(self, chunk: Chunk, results: Sequence[Tensor]) -> None:
-        rows = self._joined(results)
-        rows = selected(rows, chunk.by_expert.inverse) if chunk.by_expert else rows
+        rows, entering = self._joined(results), chunk.arrangement.entering
+        rows = entering.back(rows) if entering else rows
         self._returns.append(self._start(rows, chunk.received, chunk.sent, f"returning {self._what} from experts"))
 
     def returned(self) -> Tensor:
@@ -97,13 +127,12 @@ class _Relay:
         return self._group.all_to_all(rows, sent, received, doing)
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
-        parts = [part for part in parts if part.shape[0]] or [self._nothing]
-        return parts[0] if len(parts) == 1 else ops.cat(parts, 0)
+        return joined([part for part in parts if part.shape[0]] or [self._nothing])
 
 
-def _blocks(matrices: Sequence[Tensor], expert: int, rows: Tensor) -> list[Tensor]:
-    hidden = rows.shape[1]
-    return [ops.narrow(matrix, 0, expert * hidden, hidden) for matrix in matrices]
+def _blocks(matrices: Sequence[Tensor], batch: Batch, rows: Tensor) -> list[Tensor]:
+    hidden, experts = rows.shape[1], batch.experts
+    return [ops.narrow(matrix, 0, experts.start * hidden, len(experts) * hidden) for matrix in matrices]
 
 
 def _swiglu_backward(gated: Tensor, lifted: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,10 +141,3 @@ def _swiglu_backward(gated: Tensor, lifted: Tensor, grad: Tensor) -> tuple[Tenso
     silu = gated * sigmoid
     active = silu * lifted
     return active, grad * (active + sigmoid * (lifted - active)), grad * silu
-
-
-def _stacked(by_expert: dict[int, Tensor], like: Tensor, hidden: int) -> Tensor:
-    experts = range(like.shape[0] // hidden)
-    idle = (hidden, like.shape[1]), memory.dtype_name(like), memory.device_of(like)
-    blocks = [by_expert.pop(expert) if expert in by_expert else memory.zeros(*idle) for expert in experts]
-    return blocks[0] if len(blocks) == 1 else ops.cat(blocks, 0)

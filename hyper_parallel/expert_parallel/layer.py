@@ -6,26 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.expert_parallel.dispatch import (
-    Dispatch,
-    Permutation,
-    dispatch_and_combine,
-    grouped_swiglu,
-    plan_dispatch,
-    selected,
-    unpermute,
-)
+from hyper_parallel.expert_parallel.batches import Work, swiglu_of
+from hyper_parallel.expert_parallel.dispatch import Dispatch, dispatch_and_combine, plan_alone, plan_together
 from hyper_parallel.expert_parallel.fused import overlapped
 from hyper_parallel.expert_parallel.router import Router, RouterOptions
+from hyper_parallel.expert_parallel.runs import no_rows, permuting, selected
 from hyper_parallel.nn import Init, Layer, WeightedLayer
 from hyper_parallel.platform import Module, Tensor, autograd, memory, ops
-from hyper_parallel.platform.common.collectives import LinearMap, keep, shapes_in
+from hyper_parallel.platform.common.collectives import LinearMap, keep
 from hyper_parallel.platform.common.replay import remembered
-from hyper_parallel.transport.arrays import Array
 
 MATRICES = ("gate_proj", "up_proj", "down_proj")
 _DEFAULT_ROUTER = RouterOptions()
@@ -54,7 +45,7 @@ class Experts(WeightedLayer):
         for name in MATRICES:
             self.add_parameter(name, (num_experts * hidden_size, intermediate_size))
 
-    def forward(self, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
+    def forward(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """For each token, the weighted sum of its experts' outputs. `weights` and `choices` are [tokens, top_k]."""
         if (ranks := vars(self).get(AVERAGED_OVER, 1)) == 1:
             return self._mix(tokens, weights, choices)
@@ -62,35 +53,32 @@ class Experts(WeightedLayer):
         restore, divide = LinearMap(keep, lambda grad: grad * ranks), LinearMap(keep, lambda grad: grad / ranks)
         return divide(self._mix(restore(tokens), restore(weights), choices))
 
-    def _mix(self, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
+    def _mix(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         spread, matrices = self.spread, [getattr(self, name) for name in MATRICES]
-        dispatch = remembered(lambda: self._plan(choices))
-        rows = _copying(dispatch.outgoing, choices.shape[1])(tokens)
-        if spread is None:
-            rows = grouped_swiglu(rows, matrices, dispatch.chunks[0].counts)
-        elif spread.chunks is None:
-            rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], spread.mesh.get_group())
+        work = Work.of(tokens, matrices[0])
+        if spread is None or len(spread.owned) == 1:
+            dispatch = remembered(lambda: plan_alone(choices, self.num_experts, work))
+            rows = swiglu_of(_copying(dispatch, choices.shape[1])(tokens), matrices, dispatch.chunks[0].arrangement)
         else:
-            rows = overlapped(rows, matrices, dispatch.chunks, spread.mesh.get_group())
-        rows = unpermute(dispatch.outgoing)(rows).reshape((*choices.shape, self.hidden_size))
+            group = spread.mesh.get_group()
+            dispatch = remembered(lambda: plan_together(choices, spread.owned, group, spread.chunks, work))
+            rows = _copying(dispatch, choices.shape[1])(tokens)
+            if spread.chunks is None:
+                rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], group)
+            else:
+                rows = overlapped(rows, matrices, dispatch.chunks, group)
+        rows = permuting(dispatch.inverse, dispatch.order)(rows).reshape((*choices.shape, self.hidden_size))
         return ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
 
-    def _plan(self, choices: Array) -> Dispatch:
-        counts, spread = np.bincount(choices.ravel(), minlength=self.num_experts), self.spread
-        if spread is None:
-            return plan_dispatch(choices, counts[None], [range(self.num_experts)], 0, 1)
-        group = spread.mesh.get_group()
-        everyones = shapes_in(group, tuple(counts.tolist()), "counting the tokens for each expert")
-        return plan_dispatch(choices, np.array(everyones), spread.owned, group.index, spread.chunks or 1)
 
-
-def _copying(outgoing: Permutation, top_k: int) -> LinearMap:
+def _copying(dispatch: Dispatch, top_k: int) -> LinearMap:
     """A row for each choice, in the order in which they leave."""
+    order: Any = dispatch.order
 
     def back(grad: Tensor) -> Tensor:
-        return ops.sum(selected(grad, outgoing.inverse).reshape((-1, top_k, grad.shape[1])), 1)
+        return ops.sum(selected(grad, dispatch.inverse).reshape((-1, top_k, grad.shape[1])), 1)
 
-    return LinearMap(lambda tokens: selected(tokens, outgoing.order // top_k), back)
+    return LinearMap(lambda tokens: selected(tokens, order // top_k), back)
 
 
 class MixtureOfExperts(Layer):
@@ -131,19 +119,23 @@ class MixtureOfExperts(Layer):
             raise ValueError(f"These experts take hidden states of shape [..., seq, {size}], not {shape}.")
         if padding is not None and tuple(padding.shape) != shape[:-1]:
             raise ValueError(f"padding needs one flag a token, in shape {shape[:-1]}, not {tuple(padding.shape)}.")
-        sequences = math.prod(shape[:-2])
+        sequences, device = math.prod(shape[:-2]), memory.device_of(hidden)
         if not sequences * shape[-2]:
             # Padding stands in, so that this rank's graph, and the order of its collectives, is that of its peers.
             rows = max(1, sequences)
-            zeros = memory.zeros((rows, 1, size), memory.dtype_name(hidden), memory.device_of(hidden))
-            output = self._mix(zeros + ops.sum(hidden), np.zeros((rows, 1), bool))
-            return selected(output, np.empty(0, np.int64)).reshape(shape)
-        counted = np.ones(shape[:-1], bool) if padding is None else memory.to_numpy(padding) == 0
-        return self._mix(hidden, counted.reshape(sequences, -1))
+            zeros = memory.zeros((rows, 1, size), memory.dtype_name(hidden), device)
+            output = self._mix(zeros + ops.sum(hidden), rows, memory.zeros((rows, 1, 1), "bool", device))
+            return no_rows(output).reshape(shape)
+        if padding is None:
+            return self._mix(hidden, sequences, None)
+        if memory.device_of(padding) != device:
+            padding = memory.from_numpy(memory.to_numpy(padding), device)
+        counted = ~padding if memory.dtype_name(padding) == "bool" else ops.equal(padding, 0)
+        return self._mix(hidden, sequences, counted.reshape((sequences, -1, 1)))
 
-    def _mix(self, hidden: Tensor, counted: Array) -> Tensor:
+    def _mix(self, hidden: Tensor, sequences: int, counted: Tensor | None) -> Tensor:
         tokens = hidden.reshape((-1, hidden.shape[-1]))
         # Its shapes change with every choice of the router, so a compiler would gain nothing.
-        routed = autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, counted)))
+        routed = autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, sequences, counted)))
         output: Tensor = routed.reshape(hidden.shape)
         return output if self.shared_expert is None else output + self.shared_expert(hidden)

@@ -6,13 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.nn import Init, WeightedLayer
 from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.replay import is_replaying, remembered
-from hyper_parallel.transport.arrays import Array
 
 TINY = 1e-20  # all of a token's sigmoids may round to zero
 
@@ -45,20 +42,33 @@ class Routed(NamedTuple):
     """One forward, as the losses need it."""
 
     logits: Tensor  # [sequences, tokens, experts], float32
-    counts: Array  # [sequences, experts]: the tokens sent to each
-    counted: Array  # [sequences, tokens]: False for padding
+    counts: Tensor  # [sequences, experts]: the tokens sent to each
+    counted: Tensor | None  # [sequences, tokens, 1]: False for padding
 
 
 class Tally:
     """What a router has done. A copy starts empty, since this holds part of a graph."""
 
-    def __init__(self, experts: int) -> None:
+    def __init__(self) -> None:
         self.last: Routed | None = None  # until `router_loss` takes it
-        self.load = np.zeros(experts, np.int64)  # until `balance_experts` takes it
+        self.load: Tensor | None = None  # by expert, until `balance_experts` takes it
+        self.device: str | None = None  # of the last forward
         self.was_recorded = False  # whether any forward was
 
     def __reduce__(self) -> Any:
-        return Tally, (len(self.load),)
+        return Tally, ()
+
+    def note(self, routed: Routed) -> None:
+        self.last, self.device = routed, memory.device_of(routed.counts)
+        if autograd.is_recording():
+            load = ops.sum(routed.counts, 0)
+            self.load = load if self.load is None else load + self.load_on(self.device)
+            self.was_recorded = True
+
+    def load_on(self, device: str) -> Tensor | None:
+        if self.load is None or memory.device_of(self.load) == device:
+            return self.load
+        return memory.copy(self.load, device)  # the model was moved
 
 
 class Router(WeightedLayer):
@@ -66,24 +76,24 @@ class Router(WeightedLayer):
 
     def __init__(self, hidden_size: int, num_experts: int, options: RouterOptions, init: Init) -> None:
         super().__init__(init)
-        self.num_experts, self.options, self.tally = num_experts, options, Tally(num_experts)
+        self.num_experts, self.options, self.tally = num_experts, options, Tally()
         self.sequence_mesh: DeviceMesh | None = None  # the ranks that hold the other tokens of these sequences
         self.add_parameter("weight", (num_experts, hidden_size))
         if options.bias_update_rate:
             self.register_buffer("expert_bias", memory.zeros((num_experts,), "float32", "cpu"))
 
-    def forward(self, tokens: Tensor, counted: Array) -> tuple[Tensor, Array]:
+    def forward(self, tokens: Tensor, sequences: int, counted: Tensor | None) -> tuple[Tensor, Tensor]:
         """For [sequences x length, hidden] tokens, the weights and the numbers of their experts: [tokens, top_k]."""
         logits = ops.cast(ops.linear(tokens, self.weight), "float32")
         scores = self.options.scores(logits)
         # Remembered, because a replay that rounds otherwise must not break a near tie the other way.
         choices = remembered(lambda: self._choose(memory.alias(scores)))
-        weights = ops.take_along_dim(scores, memory.from_numpy(choices, memory.device_of(tokens)), -1)
+        weights = ops.take_along_dim(scores, choices, -1)
         if self.options.normalize:
             weights = weights / (ops.sum(weights, -1, keepdim=True) + TINY)
-        logits = logits.reshape((*counted.shape, self.num_experts))
+        logits = logits.reshape((sequences, -1, self.num_experts))
         if not is_replaying() and autograd.backward_id() is None:  # the framework's own recompute too
-            self._note(logits, choices, counted)
+            self.tally.note(Routed(logits, self._count(choices, sequences, counted), counted))
         elif not (is_replaying() or self.tally.was_recorded):
             raise RuntimeError(
                 "A reentrant checkpoint hides the router's forward from autograd, so its losses would train nothing. "
@@ -91,15 +101,13 @@ class Router(WeightedLayer):
             )
         return ops.cast(weights, memory.dtype_name(tokens)), choices
 
-    def _choose(self, scores: Tensor) -> Array:
+    def _choose(self, scores: Tensor) -> Tensor:
         biased = scores + self.expert_bias if self.options.bias_update_rate else scores
-        return memory.to_numpy(ops.topk(biased, self.options.top_k)[1])
+        return ops.topk(biased, self.options.top_k)[1]
 
-    def _note(self, logits: Tensor, choices: Array, counted: Array) -> None:
-        sequences, experts = len(counted), self.num_experts
-        cells = choices.reshape(*counted.shape, -1) + experts * np.arange(sequences)[:, None, None]
-        counts = np.bincount(cells[counted].ravel(), minlength=sequences * experts).reshape(sequences, experts)
-        self.tally.last = Routed(logits, counts, counted)
-        if autograd.is_recording():
-            self.tally.load += counts.sum(0)
-            self.tally.was_recorded = True
+    def _count(self, choices: Tensor, sequences: int, counted: Tensor | None) -> Tensor:
+        experts = self.num_experts
+        if counted is None:
+            return ops.bincount(choices.reshape((sequences, -1)), experts)
+        keys = ops.where(counted.reshape((-1, 1)), choices, experts)  # padding goes to a bin of its own
+        return ops.narrow(ops.bincount(keys.reshape((sequences, -1)), experts + 1), 1, 0, experts)

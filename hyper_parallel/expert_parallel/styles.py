@@ -15,7 +15,6 @@ from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistr
 from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
 from hyper_parallel.platform import Module, Tensor, modules
 from hyper_parallel.platform.common.collectives import even_ranges
-from hyper_parallel.transport.arrays import Array
 
 MOST_CHUNKS = 1024
 
@@ -68,7 +67,7 @@ class ExpertTensorParallel(ParallelStyle):
         entering = copy_to_parallel_region(group, f"summing the gradients of the inputs of {site.label}")
         leaving = redistribute_along(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
 
-        def around(_: Module, call: Method, /, tokens: Tensor, weights: Tensor, choices: Array) -> Tensor:
+        def around(_: Module, call: Method, /, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
             return leaving(call(entering(tokens), entering(weights), choices))
 
         return Change({name: even_cut(site, name, 1) for name in MATRICES}, around)

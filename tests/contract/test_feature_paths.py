@@ -164,7 +164,8 @@ def test_tokens_go_to_their_experts_and_back(platform, device, size, chunks):
 
     def run(experts, cut):
         inputs, matrices = [cut(tokens), cut(weights)], [getattr(experts, name) for name in MATRICES]
-        return run_strided(platform, device, lambda *x: experts(*x, cut(choices)), inputs, cut(grad), matrices)
+        chosen = platform.memory.from_numpy(cut(choices), device)
+        return run_strided(platform, device, lambda *x: experts(*x, chosen), inputs, cut(grad), matrices)
 
     plain, spread = (filled(platform, device, Experts(4, 3, 5, Init())) for _ in range(2))
     hp.parallelize_module(spread, line(device), hp.ExpertParallel(chunks=chunks))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.expert_parallel.dispatch import plan_dispatch
 from hyper_parallel.models.llama import FeedForward
 from hyper_parallel.nn import Init, Linear
 from tests.tensor_parallel import native
@@ -134,26 +133,3 @@ def test_misuse_is_refused_by_name(platform, device):
     ]:
         with pytest.raises(error, match=message):
             action()
-
-
-def test_every_choice_reaches_its_expert_once():
-    random = np.random.default_rng(0)
-    for _ in range(200):
-        ranks, chunks = int(random.integers(1, 5)), int(random.integers(1, 7))
-        experts = int(random.integers(ranks, 12))
-        owned = [range(run[0], run[-1] + 1) for run in np.array_split(np.arange(experts), ranks)]
-        odds = random.dirichlet(np.full(experts, 0.3))
-        choices = [random.choice(experts, (random.integers(20), 2), p=odds) for _ in range(ranks)]
-        counts = np.array([np.bincount(own.ravel(), minlength=experts) for own in choices])
-        plans = [plan_dispatch(choices[rank], counts, owned, rank, chunks) for rank in range(ranks)]
-        sent = []  # by rank, chunk and receiver: the expert that each row asks for
-        for own, plan in zip(choices, plans):
-            assert sorted(plan.outgoing.order) == list(range(own.size))
-            sizes = [size for chunk in plan.chunks for size in chunk.sent]
-            sent.append(np.split(own.ravel()[plan.outgoing.order], np.cumsum(sizes)[:-1]))
-        for rank, plan in enumerate(plans):
-            for number, chunk in enumerate(plan.chunks):
-                arrived = [rows[number * ranks + rank] for rows in sent]
-                assert list(map(len, arrived)) == chunk.received
-                rows = np.concatenate(arrived)[chunk.by_expert.order if chunk.by_expert else slice(None)]
-                assert rows.tolist() == np.repeat(owned[rank], chunk.counts).tolist()
