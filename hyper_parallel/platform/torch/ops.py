@@ -141,7 +141,7 @@ class TorchOps(TorchAttentionOps, TorchExpertOps):
                 by_dtype.setdefault(first.dtype, []).append(row)
             for rows in by_dtype.values():
                 values, gradients, firsts, seconds, originals = map(list, zip(*rows))
-                update = _fused if values[0].device.type in ("cpu", "cuda") else _unfused
+                update = _fused if _has_fused_adamw(values[0]) else _unfused
                 update(values, gradients, firsts, seconds, step)
                 for original, value in zip(originals, values):
                     if value is not original:
@@ -162,9 +162,21 @@ def _like(tensor: Tensor, moment: Tensor) -> Tensor:
     return (tensor.to_dense() if tensor.is_sparse else tensor).to(moment).contiguous()
 
 
+def _has_fused_adamw(value: Tensor) -> bool:
+    if value.device.type == "npu":
+        return value.dtype is torch.float32 and bool(private.has_kernel("aten::_fused_adamw_", "PrivateUse1"))
+    return value.device.type in ("cpu", "cuda")
+
+
 def _fused(
     values: list[Tensor], grads: list[Tensor], firsts: list[Tensor], seconds: list[Tensor], step: AdamWStep
 ) -> None:
+    if values[0].device.type == "npu":  # its kernel takes 1 to 8 dims, and some elements
+        values, grads, firsts, seconds = (
+            [tensor.view(-1) for tensor in tensors if tensor.numel()] for tensors in (values, grads, firsts, seconds)
+        )
+        if not values:
+            return
     counts = [torch.full((), step.step, dtype=torch.float32, device=values[0].device)] * len(values)
     settings = {name: float(value) for name, value in step._asdict().items() if name != "step"}
     private.fused_adamw_(values, grads, firsts, seconds, [], counts, **settings, amsgrad=False, maximize=False)

@@ -38,6 +38,7 @@ fused_adamw_ = find("torch", "_fused_adamw_")
 # Unlike `torch.autograd.backward`, it sums a gradient over the dims that its edge was broadcast along.
 run_engine = find("torch.autograd.graph", "_engine_run_backward")
 has_op = find("torch", "_C._dispatch_has_kernel")
+has_kernel = find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
 host_attention = find("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu")
 host_attention_backward = find("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
 flash_attention = find("torch", "ops.aten._flash_attention_forward")
