@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from hyper_parallel.nn.layer import Init, Layer
-from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.transport.arrays import Array
 
 _RANGE = 1 << 24  # of a key; the product of two is exact in any kernel, even one that goes through float64
@@ -38,8 +40,13 @@ class Dropout(Layer):
                 f"Dropout '{self.init.name}' needs one key a token, but got keys of shape {tuple(keys.shape)} for an "
                 f"input of shape {tuple(input.shape)}. Cut the keys as the tokens were cut."
             )
-        salts = self.init.generator().integers(1, _PRIME, (2, input.shape[-1]))
-        factor, offset = (memory.from_numpy(salt, memory.device_of(input)) for salt in salts)
+        # Untraced, since only the first forward uploads them, and a recompute must see the same ops.
+        factor, offset = autograd.untraced(_salts, self.init, input.shape[-1], memory.device_of(input))
         mixed = (keys.reshape((*keys.shape, 1)) * factor + offset) % _PRIME
         kept = (mixed * mixed + offset) % _PRIME >= round(self.p * _PRIME)
         return ops.where(kept, input * (1 / (1 - self.p)), 0)
+
+
+@functools.lru_cache(maxsize=1024)  # not on the layer, which is copied and pickled
+def _salts(init: Init, width: int, device: str) -> tuple[Tensor, ...]:
+    return tuple(memory.from_numpy(salt, device) for salt in init.generator().integers(1, _PRIME, (2, width)))
