@@ -83,3 +83,37 @@ def test_it_watches_buffers_in_flight(platform):
         work.wait()
     with pytest.raises(Refused, match="freed while in flight"):
         gather(output, tensor(2)).wait()
+
+
+@pytest.mark.ranks(2, backends=("mindspore",), links=("simulated",))
+def test_mindspores_npu_is_apart_from_its_host(platform):
+    import mindspore
+
+    from tests.harness import stand_in_device
+    from tests.harness.stand_in_device import on_device, syncs
+
+    memory, ones = platform.memory, np.ones((2, 2), np.float32)
+    host, there, fresh = memory.from_numpy(ones, "cpu"), memory.from_numpy(ones, "npu"), mindspore.Tensor(ones)
+    tensors = host, memory.alias(host, (3,)), memory.pinned(host), fresh, there, host + 1
+    assert list(map(on_device, tensors)) == [False] * 4 + [True] * 2
+    assert list(map(memory.device_of, tensors)) == ["cpu"] * 3 + ["npu"] * 3
+    memory.write(memory.alias(fresh), there * 2)  # which must not move the alias alone
+    assert on_device(fresh) and fresh.asnumpy().sum() == 8
+
+    syncs.clear()
+    float(there.sum()), there.tolist(), there.copy_(host), there.copy_(host, non_blocking=True), host.asnumpy()
+    assert syncs == ["item", "tolist", "a blocking copy"]
+    communicator = mindspore.mint.distributed.new_group([0, 1])
+    for refused, complaint in [
+        (lambda: memory.host_array(there), "cannot reach"),
+        (lambda: there.to(mindspore.float16).copy_(host), "one shape and dtype"),
+        (lambda: mindspore.mint.distributed.all_reduce(host, group=communicator, async_op=True), "a host tensor"),
+        (lambda: platform.comm.group(None, "npu").all_reduce([host], "summing"), "got a tensor on 'cpu'"),
+    ]:
+        with pytest.raises((Refused, ValueError), match=complaint):
+            refused()
+
+    for name, module in (("Stream", "stream"), ("StreamCtx", "stream"), ("Event", "event")):
+        real = getattr(importlib.import_module(f"mindspore.runtime.{module}"), name)
+        for method, ours in inspect.getmembers(getattr(stand_in_device, name), inspect.isfunction):
+            assert names(ours) == names(getattr(real, method)), (name, method)

@@ -288,7 +288,8 @@ class MindSporeStandIn(StandIn):
 
     def new_group(self, ranks=None):
         name = f"hccl_{sorted(ranks)}"
-        self._groups[name] = self._new_communicator(name, ranks)
+        if name not in self._groups:
+            self._groups[name] = self._new_communicator(name, ranks)
         return name
 
     def gives_up(self, communicator):

@@ -128,12 +128,14 @@ class MindSporeModules(ModuleTables):
 
 
 def _parameter(data: Tensor, name: str | None, requires_grad: bool) -> Parameter:
-    """A copy on the same device. Left to itself, Parameter copies to the host any tensor that has another owner."""
+    """On the device of `data`. Left to itself, Parameter copies a tensor to the host."""
     if not on_ascend() or _MEMORY.device_of(data) == "meta":
         return Parameter(data, name=name, requires_grad=requires_grad)
-    own = _MEMORY.copy(data)
-    parameter = Parameter(own.data, name=name, requires_grad=requires_grad)
-    parameter.data = own
+    blank = _MEMORY.zeros(data.shape, _MEMORY.dtype_name(data), "meta")
+    parameter = Parameter(blank, name=name, requires_grad=requires_grad)
+    # A part of a larger tensor would keep all of that alive. The allocator rounds sizes up.
+    is_part = data.storage_offset() or data.untyped_storage().nbytes() > data.nbytes + 1024
+    parameter.data = _MEMORY.copy(data) if is_part or not data.is_contiguous() else _MEMORY.alias(data)
     return parameter
 
 

@@ -12,7 +12,7 @@ from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_attention import MindSporeAttentionOps
-from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, select_rows, zeros_from
+from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, cast_like, select_rows, zeros_from
 from hyper_parallel.platform.mindspore.ops_experts import MindSporeExpertOps
 from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps
 from hyper_parallel.platform.mindspore.placement import on_ascend
@@ -24,7 +24,7 @@ _MEMORY = MindSporeMemory()
 class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         native = NATIVE_DTYPES[dtype]
-        return tensor if tensor.dtype == native else ops.cast(tensor, native)
+        return tensor if tensor.dtype == native else tensor.to(native)
 
     def cat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return ops.cat(tuple(tensors), dim)
@@ -101,7 +101,7 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
         return mint.eq(tensor, other)
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
-        other = ops.cast(otherwise, chosen.dtype) if isinstance(otherwise, Tensor) else _filled((), otherwise, chosen)
+        other = cast_like(otherwise, chosen) if isinstance(otherwise, Tensor) else _filled((), otherwise, chosen)
         shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
         if not math.prod(shape):
             return zeros_from(shape, chosen, other)

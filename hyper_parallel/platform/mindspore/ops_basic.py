@@ -40,11 +40,11 @@ def on_npu(tensor: Tensor) -> bool:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return ops.cast(tensor, mindspore.float32) if tensor.dtype in HALVES else tensor
+    return tensor.to(mindspore.float32) if tensor.dtype in HALVES else tensor
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor if tensor.dtype == like.dtype else ops.cast(tensor, like.dtype)
+    return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
 
 
 class _Zeros:

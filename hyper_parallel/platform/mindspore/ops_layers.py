@@ -60,7 +60,7 @@ class MindSporeLayerOps:
         return tensor * cos + ops.cat((-second, first), -1) * sin
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
-        logits = ops.cast(logits, mindspore.float32)
+        logits = logits if logits.dtype == mindspore.float32 else logits.to(mindspore.float32)
         if not labels.size:
             return zeros_from((), logits)
         rows, labels = logits.reshape((-1, logits.shape[-1])), labels.reshape((-1, 1))
@@ -141,9 +141,9 @@ def _on_host(parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, ste
 
 def _with_ops(parameter: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: AdamWStep) -> None:
     decay, size, eps = _factors(step)
-    grad = ops.cast(grad, first.dtype)
+    grad = cast_like(grad, first)
     m = first + (grad - first) * (1 - step.beta1)
     v = second * step.beta2 + mint.square(grad) * (1 - step.beta2)
-    _MEMORY.write(parameter, ops.cast(_MEMORY.alias(parameter), first.dtype) * decay - m / (mint.sqrt(v) + eps) * size)
+    _MEMORY.write(parameter, cast_like(_MEMORY.alias(parameter), first) * decay - m / (mint.sqrt(v) + eps) * size)
     _MEMORY.write(first, m)
     _MEMORY.write(second, v)
