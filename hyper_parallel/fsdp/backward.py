@@ -21,7 +21,7 @@ from hyper_parallel.fsdp.collectives import DEFERRING, Reductions
 from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace, group_of
 from hyper_parallel.fsdp.unsharded import BackwardHold, UserHold, drop_prefetches
-from hyper_parallel.platform import Tensor, autograd, guards, memory, ops
+from hyper_parallel.platform import Tensor, autograd, get_platform, guards, memory, ops
 
 _running: dict[int, Backward] = {}  # more than one under reentrant recompute
 
@@ -124,11 +124,12 @@ class Backward:
                 f"A weight of {unit.options.label} has been modified by an inplace operation since the "
                 "forward that this backward belongs to. Step the optimizer after backward, or run the forward again."
             )
+        following = unit.backward_prefetch or _next_to_gather(trace, call.closed_at)
         if call.regathers:
+            if unit.options.shard_group.queues_messages and not unit.scope:  # as in forward, to keep the link busy
+                _prefetch([unit, *following])
             self.hold(unit).call = call
-        for following in unit.backward_prefetch or _next_to_gather(trace, call.closed_at):
-            if following.unsharded.for_backward is None:
-                following.unsharded.unshard()
+        _prefetch(following)
 
     def _post_backward(self, call: Call, grads: ParamGrads) -> None:
         unit, unsharded = call.unit, call.unit.unsharded
@@ -146,10 +147,8 @@ class Backward:
             self._reductions.finish()
 
     def _fitted(self, parameter: FSDPParam, grad: Tensor) -> Tensor:
-        """On the shard's device and in its dtype."""
+        """In the shard's dtype."""
         options = parameter.options
-        if options.shard_device != options.device:
-            grad = memory.copy(grad, options.shard_device)
         if options.keeps_main_grad:
             if parameter not in self._commits:
                 self._commits[parameter] = guards.begin_main_grad(parameter.shard)
@@ -200,6 +199,19 @@ def fence(units: Sequence[FSDPParamGroup], doing: str) -> None:
     """Return when no rank reads the shared weights of these units any more, so that each may write its shards."""
     for group in dict.fromkeys([unit.options.shard_group for unit in units if unit.unsharded.reads_shared_pages]):
         group.barrier(doing)
+    finish_uploads(units)
+
+
+def finish_uploads(units: Sequence[FSDPParamGroup]) -> None:
+    """Return when the device has read the offloaded shards that it has gathered, so that the host may write them."""
+    for device in {unit.options.device for unit in units if unit.options.offloads}:
+        get_platform().device.current_stream(device).record_event().synchronize()
+
+
+def _prefetch(units: Sequence[FSDPParamGroup]) -> None:
+    for unit in units:
+        if unit.unsharded.for_backward is None:
+            unit.unsharded.unshard()
 
 
 def _next_to_gather(trace: Trace, position: int) -> list[FSDPParamGroup]:

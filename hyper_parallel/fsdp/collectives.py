@@ -11,7 +11,8 @@ import numpy as np
 from hyper_parallel.core.grads import accumulate
 from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
 from hyper_parallel.fsdp.param_group import FSDPParamGroup
-from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform import Tensor, get_platform, memory, ops
+from hyper_parallel.platform.common.streams import SideCopy
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
 # Units that hold gradients back. A dict, because ranks must go through them in the same order.
@@ -26,6 +27,7 @@ class Reductions:
         self.flushed: dict[FSDPParamGroup, None] = {}  # the units whose held-back gradients went into `results`
         self._scattering: tuple[FSDPParamGroup, Callable[[], ParamGrads]] | None = None
         self._replicating: Callable[[], ParamGrads] | None = None
+        self._downloads: list[tuple[list[FSDPParam], SideCopy[Tensor]]] = []
 
     def add(self, unit: FSDPParamGroup, grads: ParamGrads) -> None:
         """`grads` has the same keys on all ranks, with None for a weight that this rank did not use."""
@@ -40,9 +42,9 @@ class Reductions:
                 {},
             )
             self.flushed[unit] = None
-        previous, self._scattering = self._scattering, (unit, _scatter(unit, grads, widen))
-        if previous:
-            self._replicate(previous[0], previous[1]())
+        if unit.options.shard_group.queues_messages:  # it would only queue, and hold a second unit's buffers meanwhile
+            self._follow(None)
+        self._follow((unit, _scatter(unit, grads, widen)))
 
     def flush(self, unit: FSDPParamGroup) -> None:
         """Reduce what a unit holds back, if it may: it has sat out the last micro-batch."""
@@ -52,10 +54,13 @@ class Reductions:
             self._replicate(unit, {})
 
     def finish(self) -> None:
-        scattering, self._scattering = self._scattering, None
-        if scattering:
-            self._replicate(scattering[0], scattering[1]())
+        self._follow(None)
         self._collect(None)
+        downloads, self._downloads = self._downloads, []
+        if downloads:
+            downloads[-1][1].done.synchronize()
+        for parameters, download in downloads:
+            accumulate(self.results, dict(zip(parameters, download.join())))
         for unit in [unit for unit in DEFERRING if not unit.params.holds_gradients]:
             del DEFERRING[unit]
 
@@ -63,6 +68,11 @@ class Reductions:
         for wait in (self._scattering and self._scattering[1], self._replicating):
             if wait:
                 wait()
+
+    def _follow(self, following: tuple[FSDPParamGroup, Callable[[], ParamGrads]] | None) -> None:
+        previous, self._scattering = self._scattering, following
+        if previous:
+            self._replicate(previous[0], previous[1]())
 
     def _replicate(self, unit: FSDPParamGroup, grads: ParamGrads) -> None:
         if unit.options.replicate_group is None:
@@ -83,32 +93,53 @@ class Reductions:
             self._keep(previous())
 
     def _keep(self, grads: ParamGrads) -> None:
-        if self.results.keys().isdisjoint(grads):
+        if grads and next(iter(grads)).options.offloads:
+            self._download({parameter: grad for parameter, grad in grads.items() if grad is not None})
+        elif self.results.keys().isdisjoint(grads):
             self.results.update(grads)
         else:
             accumulate(self.results, grads)
 
+    def _download(self, grads: dict[FSDPParam, Tensor]) -> None:
+        """Beside the rest of backward. Only one unit's gradients stay on the device."""
+        if not grads:
+            return
+        if self._downloads:
+            self._downloads[-1][1].join()
+        options, sources = next(iter(grads)).options, list(grads.values())
+        hosts = [memory.empty(g.shape, memory.dtype_name(g), "cpu", pinned=options.pins_shards) for g in sources]
+        copy = SideCopy(get_platform().device, options.device, "download", hosts, sources)
+        self._downloads.append((list(grads), copy))
+
 
 def _scatter(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callable[[], ParamGrads]:
-    wholes, unused = _filled(unit, grads, widen, whole=True)
-    shapes = [parameter.shard_shape for parameter in grads]
-    if unit.options.shard_group.size > 1:
-        wholes.append(_usage(unit, wholes, unused, unit.options.shard_group.size))
+    options, (wholes, dtypes, unused) = unit.options, _filled(unit, grads, widen, whole=True)
+    shapes, result_dtypes = [parameter.shard_shape for parameter in grads], _widened(unit, grads, wholes, dtypes)
+    if options.shard_group.size > 1:
+        wholes.append(_usage(unit, wholes, unused, options.shard_group.size))
         shapes.append((len(grads),))
-    doing = f"reducing the gradients of {_naming(unit, grads)}"
-    return _unless_unused(
-        unit.options.shard_group.reduce_scatter(wholes, shapes, doing, scale=1 / unit.options.divide_factor),
-        grads,
-        unused,
-    )
+        dtypes, result_dtypes = dtypes + dtypes[:1], result_dtypes + result_dtypes[:1]
+    doing, scale = f"reducing the gradients of {_naming(unit, grads)}", 1 / options.divide_factor
+    wait = options.shard_group.reduce_scatter(wholes, shapes, doing, "sum", scale, dtypes, result_dtypes)
+    return _unless_unused(wait, grads, unused)
 
 
 def _all_reduce(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callable[[], ParamGrads]:
     assert unit.options.replicate_group
-    pieces, unused = _filled(unit, grads, widen, whole=False)
+    pieces, dtypes, unused = _filled(unit, grads, widen, whole=False)
+    pieces = list(map(ops.cast, pieces, dtypes)) or pieces
     pieces.append(_usage(unit, pieces, unused, 1))
     doing = f"summing the gradients of {_naming(unit, grads)} over its replicas"
     return _unless_unused(unit.options.replicate_group.all_reduce(pieces, doing), grads, unused)
+
+
+def _widened(unit: FSDPParamGroup, grads: ParamGrads, wholes: list[Tensor], dtypes: list[str]) -> list[str]:
+    """The dtypes of the results, if a device can widen some to their float32 shards now, beside its computation."""
+    if unit.options.device == "cpu" or unit.options.replicate_group:
+        return []
+    dtypes = dtypes or list(map(memory.dtype_name, wholes))
+    wide = ["float32" if d in HALF_DTYPES and p.dtype == "float32" else d for p, d in zip(grads, dtypes)]
+    return wide if wide != dtypes else []
 
 
 def _naming(unit: FSDPParamGroup, grads: ParamGrads) -> str:
@@ -122,20 +153,16 @@ def _naming(unit: FSDPParamGroup, grads: ParamGrads) -> str:
 
 def _filled(
     unit: FSDPParamGroup, grads: ParamGrads, widen: bool, *, whole: bool
-) -> tuple[list[Tensor], tuple[int, ...]]:
-    """Contiguous gradients in the dtypes to reduce in, with zeros at the unused positions, and those positions."""
-    cast = ops.cast
+) -> tuple[list[Tensor], list[str], tuple[int, ...]]:
+    """Contiguous gradients with zeros at the unused positions, any other dtypes to reduce in, and those positions."""
     used = [memory.contiguous(grad) for grad in grads.values() if grad is not None]
     if len(used) == len(grads) and not (unit.options.reduce_dtype or widen):
-        return used, ()
-    tensors, following = [], iter(used)
-    for parameter, grad in grads.items():
-        dtype = _reduce_dtype(unit, parameter, widen)
+        return used, [], ()
+    tensors, dtypes, following = [], [_reduce_dtype(unit, parameter, widen) for parameter in grads], iter(used)
+    for (parameter, grad), dtype in zip(grads.items(), dtypes):
         shape = parameter.shape if whole else parameter.shard_shape
-        tensors.append(
-            memory.zeros(shape, dtype, unit.options.device) if grad is None else cast(next(following), dtype)
-        )
-    return tensors, tuple(i for i, grad in enumerate(grads.values()) if grad is None)
+        tensors.append(memory.zeros(shape, dtype, unit.options.device) if grad is None else next(following))
+    return tensors, dtypes, tuple(i for i, grad in enumerate(grads.values()) if grad is None)
 
 
 def _reduce_dtype(unit: FSDPParamGroup, parameter: FSDPParam, widen: bool) -> str:

@@ -139,11 +139,17 @@ class Forward:
             expected = self._root.last_order[step : step + 2]
             self._follows_last_order = expected[:1] == [unit]
             following = following or (expected[1:] if self._follows_last_order else [])
+        if unit.options.shard_group.queues_messages:  # queued after the wait, a prefetch would leave the link idle
+            unit.unsharded.unshard()
+            self._prefetch(following)
         weights = unit.unsharded.wait_for_unshard()
-        for other in following:
-            if other in self._prepared:
-                other.unsharded.unshard()
+        self._prefetch(following)
         return weights
+
+    def _prefetch(self, units: Sequence[FSDPParamGroup]) -> None:
+        for unit in units:
+            if unit in self._prepared:
+                unit.unsharded.unshard()
 
     def _frees(self, unit: FSDPParamGroup) -> bool:
         # The root's weights are the first that backward needs, and it needs them to the end.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from hyper_parallel.fsdp.backward import Backward, forget_failed_work
+from hyper_parallel.fsdp.backward import Backward, finish_uploads, forget_failed_work
 from hyper_parallel.fsdp.forward import Forward, refuse_written
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup
 from hyper_parallel.platform import Tensor, autograd, memory, modules
@@ -39,6 +39,7 @@ def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
     try:
         weights = [unit.unsharded.hold_for_user().weights() for unit in units]
         versions = [(memory.versions(own), unit.params.stamp()) for unit, own in zip(units, weights)]
+        finish_uploads(units)
         for unit in units:
             unit.scope, unit.unsharded.reads_shared_pages = scope, False
         yield
@@ -78,3 +79,4 @@ class HeldLeaves:
     def release(self) -> None:
         for unit in self._units:
             unit.unsharded.to_sharded()
+        finish_uploads(self._units)

@@ -186,7 +186,7 @@ class FSDPParams:
             for p in self.parameters
         ]
         casts = self.compute_dtypes != [parameter.dtype for parameter in self.parameters]
-        self.converts = casts or self.options.shard_device != self.options.device
+        self.converts = casts or self.options.offloads
 
     def _check(self, parameter: FSDPParam) -> None:
         name, device = f"'{parameter.name}' of {self.options.label}", memory.device_of(parameter.shard)

@@ -49,7 +49,8 @@ class FSDPOptions:
         self.replicate_group = mesh.get_group(0) if mesh.ndim == 2 and mesh.shape[0] > 1 else None
         self.device = mesh.device_type
         self.shard_device = "cpu" if isinstance(offload, CPUOffloadPolicy) else self.device
-        self.pins_shards = self.shard_device != self.device and getattr(offload, "pin_memory", False)
+        self.offloads = self.shard_device != self.device
+        self.pins_shards = self.offloads and getattr(offload, "pin_memory", False)
         self.param_dtype, self.reduce_dtype = _float_dtype(mp, "param_dtype"), _float_dtype(mp, "reduce_dtype")
         self.output_dtype = _float_dtype(mp, "output_dtype")
         self.input_dtype = self.param_dtype if mp.cast_forward_inputs else None

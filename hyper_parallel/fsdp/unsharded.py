@@ -18,7 +18,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 from typing import TypeAlias
 
 from hyper_parallel.fsdp.param import FSDPParams
@@ -142,13 +141,9 @@ class Unsharded:
 
 
 def all_gather_shards(params: FSDPParams) -> Arrival:
-    pieces, options = params.shards, params.options
-    if params.converts:
-        move = memory.alias if params.device == options.device else partial(memory.copy, device=options.device)
-        pieces = [ops.cast(move(shard), dtype) for shard, dtype in zip(pieces, params.compute_dtypes)]
-    return options.shard_group.all_gather(
-        pieces, [parameter.shape for parameter in params.parameters], options.gathering
-    )
+    options, shapes = params.options, [parameter.shape for parameter in params.parameters]
+    dtypes = params.compute_dtypes if params.converts else ()
+    return options.shard_group.all_gather(params.shards, shapes, options.gathering, dtypes)
 
 
 def drop_prefetches() -> None:

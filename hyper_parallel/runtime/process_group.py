@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import get_platform, set_world_starter
+from hyper_parallel.platform.api.device import SHARING
 from hyper_parallel.runtime.environment import Launch, read_launch, read_port
 from hyper_parallel.runtime.reports import report_failure
 from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
@@ -50,7 +51,7 @@ def init_process_group(
             "The ranks have already started, so it is too late to choose a transport or timeout. Call "
             "init_process_group before anything else that needs ranks, or call destroy_process_group first."
         )
-    seconds = timeout_seconds(timeout)
+    seconds, shares_devices = timeout_seconds(timeout), _shares_devices()
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         sys.exit(0)  # msrun's extra copy of the script is no rank, and ours meet without it
     launch, board = _find_job(seconds)
@@ -58,7 +59,7 @@ def init_process_group(
     tracer = Tracer(Path(trace).absolute(), launch.rank, launch.size) if trace else None
     meeting = meet(board, launch.rank, launch.size, seconds) if board else None
     _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
-    _owner = os.getpid()
+    _owner, _world.shares_devices = os.getpid(), shares_devices
     if tracer:
         _world.trace_with(tracer)
     if name in _DEVICE_TRANSPORTS:
@@ -114,6 +115,12 @@ def timeout_seconds(given: float | timedelta | None) -> float:
     if not 0 < seconds <= 1e8:
         raise UsageError(f"The timeout (or HYPER_PARALLEL_TIMEOUT) must be 1e8 seconds at most and over 0: {value!r}.")
     return seconds
+
+
+def _shares_devices() -> bool:
+    if (value := os.environ.get(SHARING) or "0") not in ("0", "1"):
+        raise UsageError(f"{SHARING} must be 1 or 0, not {value!r}.")
+    return value == "1"
 
 
 def _find_job(timeout: float) -> tuple[Launch, Board | None]:

@@ -10,6 +10,7 @@ from hyper_parallel.data.loader import Batches
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Tensor, get_platform, memory, ops
+from hyper_parallel.platform.common.comm import select_device
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.config import AXES, Config, TrainConfig
 
@@ -28,7 +29,7 @@ def choose_hardware(config: Config) -> Config:
         raise UsageError(
             f"{platform.name} finds no {device} device here. Set train.device to {' or '.join(available)}."
         )
-    platform.device.select(device, current_world().local_rank)
+    select_device(platform.device, device, current_world())
     if train.mixed_precision.enabled:
         _check_dtype(train.mixed_precision.param_dtype, device)
     return config.with_values({"train.backend": platform.name, "train.device": device})

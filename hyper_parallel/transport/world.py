@@ -26,6 +26,7 @@ class World:
         self._may_fall_back = transport is None
         self.bytes_sent: Counter[str] = Counter()  # by group name
         self.tracer: Tracer | None = None
+        self.shares_devices = False  # whether ranks may outnumber devices. Device tensors then go through the host
         self._meeting = meeting
         self._transport: Transport | None = None
         self._mailboxes: dict[tuple[int, ...], Mailbox] = {}

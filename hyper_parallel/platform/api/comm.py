@@ -46,18 +46,37 @@ class Group(Protocol[T]):
     def queues_messages(self) -> bool:
         """Whether a rank's sends and receives run one after another, as on NCCL, so that one can hold up the next."""
 
-    def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
-        """Join the ranks' equally large pieces end to end, into `shapes`. Elements beyond a shape are dropped."""
+    def all_gather(
+        self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str, dtypes: Sequence[str] = ()
+    ) -> Callable[[], list[T]]:
+        """Join the ranks' equally large pieces end to end, into `shapes`. Elements beyond a shape are dropped.
+
+        With `dtypes` they are cast first, and may lie on the host. A device does that beside its computation.
+        """
 
     def reduce_scatter(
-        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+        self,
+        wholes: Sequence[T],
+        shapes: Sequence[Shape],
+        doing: str,
+        op: ReduceOp = "sum",
+        scale: float = 1.0,
+        dtypes: Sequence[str] = (),
+        result_dtypes: Sequence[str] = (),
     ) -> Callable[[], list[T]]:
-        """Reduce, scale, and keep this rank's run of elements, in `shapes`. Elements beyond a whole are zeros."""
+        """Reduce, scale, and keep this rank's run of elements, in `shapes`. Elements beyond a whole are zeros.
+
+        The wholes are cast to `dtypes` first, and the results to `result_dtypes`, beside a device's computation.
+        """
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
-        """Reduce and scale. All ranks get the same bits."""
+        """Reduce and scale. All ranks get the same bits.
+
+        16-bit floats travel as they are, and a sum overflows only if its scaled terms do. The host adds them in
+        float32, and a device's library in their own dtype.
+        """
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
         """The tensors of the rank at index `source`. The others' give only shapes and dtypes."""

@@ -28,6 +28,9 @@ class Memory(Protocol[T]):
 
     def zeros(self, shape: Shape, dtype: str, device: str) -> T: ...
 
+    def empty(self, shape: Shape, dtype: str, device: str, *, pinned: bool = False) -> T:
+        """Contiguous, with any values. `pinned` is for the CPU."""
+
     def arange(self, start: int, stop: int, device: str) -> T:
         """The int64 numbers from `start` up to `stop`, made on the device."""
 

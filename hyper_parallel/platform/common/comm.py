@@ -9,6 +9,7 @@ from typing import Generic, cast
 from hyper_parallel.platform.api import DEVICE_TYPES, Comm, Device, Group, Link, Memory, Ops, T
 from hyper_parallel.platform.common.group import SoloGroup
 from hyper_parallel.platform.common.host_group import HostLink
+from hyper_parallel.platform.common.staged_group import StagedLink
 from hyper_parallel.platform.common.traced_group import TracedGroup
 from hyper_parallel.transport.world import World
 
@@ -40,7 +41,7 @@ class RoutedComm(Generic[T]):
             group = (
                 self._links[device_type].group(members, name)
                 if len(members) > 1
-                else SoloGroup(world, members, name, device_type, self._memory, self._ops)
+                else SoloGroup(world, name, device_type, self._memory, self._ops, self._device)
             )
             if world.tracer:
                 group = cast(Group[T], TracedGroup(group, name, world.tracer, world.bytes_sent))
@@ -55,11 +56,17 @@ class RoutedComm(Generic[T]):
             self._links[device_type] = link
             self._groups.clear()
         elif device_type not in self._links:
-            self._device.select(device_type, world.local_rank)
+            select_device(self._device, device_type, world)
             if world.size > 1:
-                on_host = device_type == "cpu"
-                link = HostLink(world, self._memory) if on_host else self._device_link(world, device_type)
-                self._links[device_type] = link
+                self._links[device_type] = self._start_link(world, device_type)
+
+    def _start_link(self, world: World, device_type: str) -> Link[T]:
+        if device_type == "cpu":
+            return HostLink(world, self._memory, self._ops)
+        if not world.shares_devices:
+            return self._device_link(world, device_type)
+        self.attach("cpu")
+        return StagedLink(world, device_type, self._memory, self._ops, self._links["cpu"])
 
     def _current_world(self) -> World:
         if self._world is None:
@@ -72,6 +79,11 @@ class RoutedComm(Generic[T]):
         self._world = None
         self._links.clear()
         self._groups.clear()
+
+
+def select_device(device: Device[T], device_type: str, world: World) -> None:
+    count = device.count(device_type) if world.shares_devices else 0
+    device.select(device_type, world.local_rank % count if count else world.local_rank)
 
 
 def as_group(comm: Comm[T], group: object, device_type: str) -> Group[T]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from hyper_parallel.platform.api import Shape, T
+from hyper_parallel.platform.api.device import Stream
 from hyper_parallel.transport.api import Wait
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
@@ -42,18 +44,23 @@ class Driver(ABC, Generic[T]):
                 f"makes it {world.rank} of {world.size}. Start both from the same launcher, or only one of them."
             )
 
-    def all_gather(self, communicator: object, output: T, piece: T) -> Wait:
-        work = self._call("all_gather_into_tensor")(output, piece, group=communicator, async_op=True)
-        return self._waiter([work], [output, piece])
+    def coalesces(self, communicator: object) -> bool:
+        """Whether the buffers of a call share one launch."""
+        return False
 
-    def reduce_scatter(self, communicator: object, output: T, whole: T, op: ReduceOp) -> Wait:
-        work = self._call("reduce_scatter_tensor")(output, whole, op=self._op(op), group=communicator, async_op=True)
-        return self._waiter([work], [output, whole])
+    def all_gather(self, communicator: object, outputs: Sequence[T], pieces: Sequence[T]) -> list[Wait]:
+        call = self._call("all_gather_into_tensor")
+        return [self._waiter([call(*pair, group=communicator, async_op=True)], pair) for pair in zip(outputs, pieces)]
 
-    def all_reduce(self, communicator: object, buffer: T, op: ReduceOp) -> Wait:
-        return self._waiter(
-            [self._dist.all_reduce(buffer, op=self._op(op), group=communicator, async_op=True)], [buffer]
-        )
+    def reduce_scatter(
+        self, communicator: object, outputs: Sequence[T], wholes: Sequence[T], op: ReduceOp
+    ) -> list[Wait]:
+        call = partial(self._call("reduce_scatter_tensor"), op=self._op(op), group=communicator, async_op=True)
+        return [self._waiter([call(*pair)], pair) for pair in zip(outputs, wholes)]
+
+    def all_reduce(self, communicator: object, buffers: Sequence[T], op: ReduceOp) -> list[Wait]:
+        call = partial(self._dist.all_reduce, op=self._op(op), group=communicator, async_op=True)
+        return [self._waiter([call(buffer)], [buffer]) for buffer in buffers]
 
     def broadcast(self, communicator: object, buffer: T, source: int) -> Wait:
         return self._waiter([self._dist.broadcast(buffer, source, group=communicator, async_op=True)], [buffer])
@@ -66,6 +73,9 @@ class Driver(ABC, Generic[T]):
         dist = self._dist
         batch = [dist.P2POp(dist.isend if t.is_send else dist.irecv, t.tensor, t.rank, communicator) for t in transfers]
         return self._waiter(dist.batch_isend_irecv(batch), [transfer.tensor for transfer in transfers])
+
+    def lend(self, buffers: Sequence[T], home: Stream) -> None:
+        """If the current stream is not `home`, keep `home` from reusing these while it needs them, if possible."""
 
     def _call(self, name: str) -> Any:
         return getattr(self._dist, name)
@@ -106,8 +116,16 @@ class Driver(ABC, Generic[T]):
         """The same bytes as another dtype."""
 
     @abstractmethod
-    def split_columns(self, matrix: T, widths: Sequence[int]) -> Sequence[T]:
-        """Runs of columns, each contiguous in storage of its own."""
+    def join_columns(self, matrix: T, parts: Sequence[T]) -> None:
+        """Fill a matrix with runs of columns, from any dtype."""
+
+    @abstractmethod
+    def split_columns(self, matrix: T, parts: Sequence[T]) -> None:
+        """Fill flat tensors with its runs of columns. They have its dtype, unless it has one row."""
+
+    @abstractmethod
+    def scale(self, tensors: Sequence[T], factor: float) -> None:
+        """In place."""
 
     @abstractmethod
     def shaped(self, flat: T, shape: Shape) -> T:

@@ -1,4 +1,4 @@
-"""Groups of accelerator tensors: one bucket and one collective per call, and no wait on the host.
+"""Groups of accelerator tensors: as few collectives as pay, and no wait on the host.
 
 The libraries pair up whatever calls come next, so each call is noted in a ledger, which is checked off this thread.
 """
@@ -7,27 +7,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, cast
+from functools import partial
+from typing import Any, cast
 
-from hyper_parallel.platform.api import Incoming, Memory, Shape, T
-from hyper_parallel.platform.common.device_bucket import (
-    Packer,
-    Slot,
-    carrier_of,
-    moved_width,
-    reduced_width,
-    reduction_buckets,
-)
+from hyper_parallel.platform.api import Device, Incoming, Memory, Ops, Shape, T
+from hyper_parallel.platform.common.device_bucket import Bucket, Packer, Slot, carrier_of, moved_width, plan_buckets
 from hyper_parallel.platform.common.device_driver import Driver, Transfer
+from hyper_parallel.platform.common.device_flight import Cargo, Flight
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Wait
-from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, ReduceOp
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, ReduceOp
 from hyper_parallel.transport.monitor import digest
 from hyper_parallel.transport.world import World
 
 Watch = Callable[[Callable[[], Any], str, Sequence[int]], Any]
 
+# Bytes of a rank's piece from which a tensor travels alone: where calls share one launch, and where each has its own.
+LARGE_COALESCED, LARGE = 1 << 17, 1 << 21
 _MOST_RANKS_CHECKED_IN_PAIRS = 16  # the notes of an all-to-all grow with the square of its ranks
+_COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+_SUMMABLE = frozenset((*FLOAT_DTYPES, "int64", "int32"))  # narrower integers are reduced in float32
+_ONE_ROW = (0,)
 
 
 class DeviceGroup(GroupBase[T]):
@@ -38,14 +38,14 @@ class DeviceGroup(GroupBase[T]):
         world: World,
         ranks: tuple[int, ...],
         name: str,
-        memory: Memory[T],
-        packer: Packer[T],
+        roles: tuple[Memory[T], Ops[T], Device[T]],
         driver: Driver[T],
         communicator: object,
         watch: Watch,
     ) -> None:
-        super().__init__(world, ranks, name, driver.device_type, memory)
-        self._packer, self._driver, self._communicator, self._watch = packer, driver, communicator, watch
+        super().__init__(world, ranks, name, driver.device_type, roles[0], roles[1])
+        self._device, self._packer = roles[2], Packer(driver, *roles)
+        self._driver, self._communicator, self._watch = driver, communicator, watch
         self._monitor, self._ledger = world.monitor, world.monitor.ledger(tuple(sorted(ranks)))
         # The communicator's ranks are sorted: these lead from our order to its, and back.
         self._to_sorted = sorted(range(self.size), key=ranks.__getitem__)
@@ -53,58 +53,56 @@ class DeviceGroup(GroupBase[T]):
         self._ranks_digest = hash(ranks)
         self._abandoned: list[Wait] = []
 
-    def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
-        self._check_inputs(pieces, doing)
+    def all_gather(
+        self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str, dtypes: Sequence[str] = ()
+    ) -> Callable[[], list[T]]:
+        self._check_inputs(pieces, doing, or_host=bool(dtypes))
         self._check_pieces([math.prod(piece.shape) for piece in pieces], list(map(math.prod, shapes)), doing)
-        packer, slots = self._packer, self._packer.slots(pieces, [piece.shape for piece in pieces], shapes)
-        self._note(doing, "all_gather", slots, sent=_nbytes(slots) * (self.size - 1))
-        if not _nbytes(slots):
-            return list(map(packer.nothing, slots)).copy
-        carrier = carrier_of(slots)
-        bucket = packer.pack(pieces, carrier)
-        lengths = [bucket.shape[0]] * self.size
-        rows = self._driver.empty(sum(lengths), carrier)
-        return self._start(
-            doing,
-            lambda: [self._driver.all_gather(self._communicator, rows, bucket)],
-            lambda: packer.unpack(packer.reorder(rows, lengths, self._from_sorted), slots, carrier, self.size),
-        )
+        packer, slots = self._packer, self._slots(pieces, [piece.shape for piece in pieces], shapes, dtypes)
+        buckets = self._buckets(slots, reduced=False, aligned=True)
+        self._note(doing, "all_gather", slots, sent=_nbytes(buckets) * (self.size - 1))
+        cargo, inputs = self._pack(pieces, slots, buckets, _ONE_ROW, is_beside=len(pieces) > 1 or bool(dtypes))
+        outputs = [self._driver.empty(self.size * bucket.width, bucket.dtype) for bucket in buckets]
+        parts = self._unpack(cargo, outputs, buckets, self._from_sorted)
+        launch = partial(self._driver.all_gather, self._communicator, outputs, inputs)
+        return self._start(doing, launch, partial(_shaped, packer, parts, slots), cargo)
 
     def reduce_scatter(
-        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+        self,
+        wholes: Sequence[T],
+        shapes: Sequence[Shape],
+        doing: str,
+        op: ReduceOp = "sum",
+        scale: float = 1.0,
+        dtypes: Sequence[str] = (),
+        result_dtypes: Sequence[str] = (),
     ) -> Callable[[], list[T]]:
         self._check_inputs(wholes, doing)
         self._check_pieces(list(map(math.prod, shapes)), [math.prod(whole.shape) for whole in wholes], doing)
-        slots = self._packer.slots(wholes, shapes, shapes)
-        self._note(doing, f"reduce_scatter {op}", slots, sent=_nbytes(slots) * (self.size - 1))
-        return self._reduce(wholes, slots, doing, op, scale, scatter=True)
+        slots = self._slots(wholes, shapes, shapes, dtypes)
+        return self._reduce(wholes, slots, doing, op, scale, result_dtypes, scatter=True)
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
         self._check_inputs(tensors, doing)
-        slots = self._slots(tensors)
-        self._note(doing, f"all_reduce {op}", slots, sent=2 * _nbytes(slots) * (self.size - 1) // self.size)
-        return self._reduce(tensors, slots, doing, op, scale, scatter=False)
+        return self._reduce(tensors, self._whole_slots(tensors), doing, op, scale, (), scatter=False)
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
         self._check_peers([source], may_be_self=True)
         self._check_inputs(tensors, doing)
-        packer, slots, is_source = self._packer, self._slots(tensors), source == self.index
-        self._note(doing, f"broadcast {source}", slots, sent=_nbytes(slots) * (self.size - 1) * is_source)
-        if not _nbytes(slots):
-            return list(map(packer.nothing, slots)).copy
-        carrier = carrier_of(slots)
+        slots, is_source = self._whole_slots(tensors), source == self.index
+        buckets = self._buckets(slots, reduced=False, aligned=False)
+        self._note(doing, f"broadcast {source}", slots, sent=_nbytes(buckets) * (self.size - 1) * is_source)
+        cargo, buffers = self._pack(tensors, slots, buckets, _ONE_ROW, own=True)
         if not is_source:
-            bucket = self._driver.empty(sum([moved_width(slot, carrier) for slot in slots]), carrier)
-        elif sum([slot.length > 0 for slot in slots]) == 1:  # the result must not be the caller's memory
-            bucket = self._memory.copy(packer.pack(tensors, carrier))
-        else:
-            bucket = packer.pack(tensors, carrier)
+            cargo.packing.clear()
+        parts = self._unpack(cargo, buffers, buckets, _ONE_ROW)
         return self._start(
             doing,
-            lambda: [self._driver.broadcast(self._communicator, bucket, self.ranks[source])],
-            lambda: packer.unpack(bucket, slots, carrier),
+            lambda: [self._driver.broadcast(self._communicator, buffer, self.ranks[source]) for buffer in buffers],
+            partial(_shaped, self._packer, parts, slots),
+            cargo,
         )
 
     def all_to_all(
@@ -114,19 +112,20 @@ class DeviceGroup(GroupBase[T]):
         self._check_inputs([tensor], doing)
         packer, dtype = self._packer, self._memory.dtype_name(tensor)
         one_row = Slot(dtype, row, ())
-        result = Slot(dtype, row * sum(receive_rows), (sum(receive_rows), *tensor.shape[1:]))
-        self._note(doing, "all_to_all", [one_row], sent=_nbytes([one_row]) * (sum(send_rows) - send_rows[self.index]))
+        shape = (sum(receive_rows), *tensor.shape[1:])
+        self._note(doing, "all_to_all", [one_row], sent=one_row.nbytes * (sum(send_rows) - send_rows[self.index]))
         if self.size <= _MOST_RANKS_CHECKED_IN_PAIRS:
             self._note_rows(send_rows, receive_rows, doing)
         carrier = carrier_of([one_row])
         sent, received = ([n * moved_width(one_row, carrier) for n in rows] for rows in (send_rows, receive_rows))
-        bucket = packer.pack([tensor], carrier) if sum(sent) else self._driver.empty(0, carrier)
-        bucket, output = packer.reorder(bucket, sent, self._to_sorted), self._driver.empty(sum(received), carrier)
+        whole = packer.flat(tensor, carrier) if sum(sent) else self._driver.empty(0, carrier)
+        whole, output = packer.reorder(whole, sent, self._to_sorted), self._driver.empty(sum(received), carrier)
         sent, received = ([lengths[index] for index in self._to_sorted] for lengths in (sent, received))
         return self._start(
             doing,
-            lambda: [self._driver.all_to_all(self._communicator, output, bucket, received, sent)],
-            lambda: packer.unpack(packer.reorder(output, received, self._from_sorted), [result], carrier),
+            lambda: [self._driver.all_to_all(self._communicator, output, whole, received, sent)],
+            lambda: [packer.shaped(packer.reorder(output, received, self._from_sorted), shape, dtype)],
+            Cargo([whole, output]),
         )
 
     def exchange(
@@ -138,23 +137,23 @@ class DeviceGroup(GroupBase[T]):
         packer, own = self._packer, self._world.rank
         transfers, arrivals = [], []
         for peer, tensor in sends:
-            slots = self._slots([tensor])
+            slots = self._whole_slots([tensor])
             self._note_message(own, self.ranks[peer], _digest(slots))
-            self._count(_nbytes(slots))
+            self._count(slots[0].nbytes)
             if slots[0].length:
-                transfers.append(Transfer(True, self.ranks[peer], packer.pack([tensor], carrier_of(slots))))
+                transfers.append(Transfer(True, self.ranks[peer], packer.flat(tensor, carrier_of(slots))))
         for source, shape, dtype in receives:
-            slots = [Slot(dtype, math.prod(shape), tuple(shape))]
+            slots = (Slot(dtype, math.prod(shape), tuple(shape)),)
             self._note_message(self.ranks[source], own, _digest(slots))
-            carrier = carrier_of(slots)
-            buffer = self._driver.empty(moved_width(slots[0], carrier), carrier)
-            arrivals.append((buffer, slots, carrier))
+            buffer = self._driver.empty(moved_width(slots[0], carrier := carrier_of(slots)), carrier)
+            arrivals.append((buffer, tuple(shape), dtype))
             if slots[0].length:
                 transfers.append(Transfer(False, self.ranks[source], buffer))
         return self._start(
             doing,
             lambda: [self._driver.exchange(self._communicator, transfers)] if transfers else [],
-            lambda: [packer.unpack(*arrival)[0] for arrival in arrivals],
+            lambda: [packer.shaped(*arrival) for arrival in arrivals],
+            Cargo([transfer.tensor for transfer in transfers]),
             [self.ranks[peer] for peer in peers],
         )
 
@@ -162,48 +161,133 @@ class DeviceGroup(GroupBase[T]):
         self._check_inputs((), doing)
         self._note(doing, "barrier", (), sent=0)
         token = self._memory.zeros((1,), "float32", self.device_type)
-        self._start(doing, lambda: [self._driver.all_reduce(self._communicator, token, "sum")], list)()
+        self._start(doing, lambda: self._driver.all_reduce(self._communicator, [token], "sum"), list, Cargo())()
         self._watch(lambda: self._memory.to_numpy(token), doing, self.ranks)
 
     def note(self, doing: str) -> None:
         self._ledger.note(doing)
 
     def _reduce(
-        self, tensors: Sequence[T], slots: list[Slot], doing: str, op: ReduceOp, scale: float, *, scatter: bool
+        self,
+        tensors: Sequence[T],
+        slots: tuple[Slot, ...],
+        doing: str,
+        op: ReduceOp,
+        scale: float,
+        result_dtypes: Sequence[str],
+        *,
+        scatter: bool,
     ) -> Callable[[], list[T]]:
-        packer, driver, count = self._packer, self._driver, len(slots)
+        """Puts each tensor into a dtype that the libraries can reduce, and its result back."""
+        packer, ops, tensors, travelling = self._packer, self._ops, list(tensors), list(slots)
+        wanted = result_dtypes or [slot.dtype for slot in slots]
+        for i, slot in enumerate(slots):
+            if real := _COMPLEX_PARTS.get(slot.dtype):
+                tensors[i] = packer.flat(tensors[i], real) if math.prod(tensors[i].shape) else tensors[i]
+                travelling[i] = slot._replace(dtype=real, length=2 * slot.length)
+            elif slot.dtype not in _SUMMABLE:
+                travelling[i] = slot._replace(dtype="float32")
+        kept = [wanted[i] if slot.dtype in FLOAT_DTYPES else travelling[i].dtype for i, slot in enumerate(slots)]
         # A library's max and min may drop NaN, which must spread: each float travels with a mark of where it is NaN.
         marked = [i for i, slot in enumerate(slots) if op != "sum" and slot.dtype in FLOAT_DTYPES and slot.length]
-        tensors = [*tensors, *[packer.nan_marks(tensors[i], -1.0 if op == "min" else 1.0) for i in marked]]
-        slots = slots + [slots[i]._replace(dtype="float32") for i in marked]
-        buckets, outputs = [], []
-        for dtype, positions in reduction_buckets(slots).items():
-            chosen, rows = [slots[i] for i in positions], self.size if scatter else 1
-            bucket = output = packer.pack_reduced([tensors[i] for i in positions], chosen, dtype, rows, own=not scatter)
-            if scatter:
-                output = driver.empty(sum(map(reduced_width, chosen)), dtype)
-                bucket = packer.reorder(bucket, [output.shape[0]] * rows, self._to_sorted)
-            buckets.append((output, bucket))
-            outputs.append((output, positions, chosen))
-
-        def launch() -> list[Wait]:
-            if scatter:
-                return [driver.reduce_scatter(self._communicator, output, bucket, op) for output, bucket in buckets]
-            return [driver.all_reduce(self._communicator, bucket, op) for _, bucket in buckets]
+        tensors += [packer.nan_marks(tensors[i], -1.0 if op == "min" else 1.0) for i in marked]
+        travelling += [slots[i] for i in marked]
+        kept += [slots[i].dtype for i in marked]
+        launch, parts, cargo = self._reduce_real(tensors, tuple(travelling), kept, doing, op, scale, scatter=scatter)
 
         def finish() -> list[T]:
-            results: dict[int, T] = {}
-            for output, positions, chosen in outputs:
-                results.update(zip(positions, packer.unpack_reduced(output, chosen, scale)))
             for number, i in enumerate(marked):
-                results[i] = packer.nan_where(results[i], results[count + number])
-            return [results[i] if i in results else packer.nothing(slots[i]) for i in range(count)]
+                parts[i] = packer.nan_where(parts[i], parts[len(slots) + number])
+            for i, slot in enumerate(slots):
+                if slot.length and kept[i] not in FLOAT_DTYPES and scale != 1.0:
+                    parts[i] = cast(T, ops.cast(parts[i], "float64" if kept[i] == "int64" else "float32") * scale)
+                if slot.length and slot.dtype not in _COMPLEX_PARTS:
+                    parts[i] = ops.cast(parts[i], wanted[i])
+            return _shaped(packer, parts, [slot._replace(dtype=dtype) for slot, dtype in zip(slots, wanted)])
 
-        return self._start(doing, launch, finish)
+        return self._start(doing, launch, finish, cargo)
 
-    def _slots(self, tensors: Sequence[T]) -> list[Slot]:
+    def _reduce_real(
+        self,
+        tensors: list[T],
+        slots: tuple[Slot, ...],
+        kept: list[str],
+        doing: str,
+        op: ReduceOp,
+        scale: float,
+        *,
+        scatter: bool,
+    ) -> tuple[Callable[[], list[Wait]], dict[int, T], Cargo[T]]:
+        driver, buckets = self._driver, self._buckets(slots, reduced=True, aligned=scatter)
+        sent = _nbytes(buckets) * (self.size - 1)
+        call, sent = (f"reduce_scatter {op}", sent) if scatter else (f"all_reduce {op}", 2 * sent // self.size)
+        self._note(doing, call, slots, sent=sent)
+        # A float16 sum would overflow before it is scaled, so the terms take the scale's power of two, which is exact.
+        early = 2.0 ** math.floor(math.log2(scale)) if op == "sum" and 0 < scale < 1 else 1.0
+        factors = [early if bucket.dtype == "float16" else 1.0 for bucket in buckets]
+        own, order = not scatter or set(factors) - {1.0}, self._to_sorted if scatter else _ONE_ROW
+        cargo, inputs = self._pack(tensors, slots, buckets, order, own=bool(own), is_beside=len(tensors) > 1)
+        outputs = [driver.empty(bucket.width, bucket.dtype) for bucket in buckets] if scatter else inputs
+        parts = self._unpack(cargo, outputs, buckets, _ONE_ROW, kept)
+        scaled: dict[float, list[T]] = {}
+        for bucket, buffer, factor in zip(buckets, inputs, factors):
+            if factor != 1.0:
+                cargo.packing.append(partial(driver.scale, [buffer], factor))
+            if scale != factor and bucket.dtype in FLOAT_DTYPES:
+                scaled.setdefault(scale / factor, []).extend([parts[position] for position in bucket.positions])
+        cargo.unpacking += [partial(driver.scale, results, factor) for factor, results in scaled.items()]
+        if scatter:
+            return partial(driver.reduce_scatter, self._communicator, outputs, inputs, op), parts, cargo
+        return partial(driver.all_reduce, self._communicator, inputs, op), parts, cargo
+
+    def _slots(
+        self, tensors: Sequence[T], sized_by: Sequence[Shape], shapes: Sequence[Shape], dtypes: Sequence[str] = ()
+    ) -> tuple[Slot, ...]:
+        dtypes = dtypes or list(map(self._memory.dtype_name, tensors))
+        return tuple(map(Slot, dtypes, map(math.prod, sized_by), map(tuple, shapes)))
+
+    def _whole_slots(self, tensors: Sequence[T]) -> tuple[Slot, ...]:
         shapes = [tensor.shape for tensor in tensors]
-        return self._packer.slots(tensors, shapes, shapes)
+        return self._slots(tensors, shapes, shapes)
+
+    def _buckets(self, slots: tuple[Slot, ...], *, reduced: bool, aligned: bool) -> Sequence[Bucket]:
+        large = LARGE_COALESCED if self._driver.coalesces(self._communicator) else LARGE
+        return plan_buckets(slots, large, reduced=reduced, aligned=aligned)
+
+    def _pack(
+        self,
+        tensors: Sequence[T],
+        slots: Sequence[Slot],
+        buckets: Sequence[Bucket],
+        order: Sequence[int],
+        *,
+        own: bool = False,
+        is_beside: bool = False,
+    ) -> tuple[Cargo[T], list[T]]:
+        """A lone tensor's caller, such as a tensor-parallel layer, waits at once: it has no use for side streams."""
+        cargo = Cargo(list(tensors), is_beside=is_beside)
+        for bucket in buckets:
+            buffer, jobs = self._packer.pack(tensors, slots, bucket, order, own=own)
+            cargo.buffers.append(buffer)
+            cargo.packing += jobs
+        return cargo, cargo.buffers[len(tensors) :]
+
+    def _unpack(
+        self,
+        cargo: Cargo[T],
+        outputs: Sequence[T],
+        buckets: Sequence[Bucket],
+        order: Sequence[int],
+        dtypes: Sequence[str] = (),
+    ) -> dict[int, T]:
+        """The flat results by position. The empty ones are missing."""
+        results: dict[int, T] = {}
+        for output, bucket in zip(outputs, buckets):
+            parts, jobs = self._packer.unpack(output, bucket, order, dtypes)
+            results.update(zip(bucket.positions, parts))
+            cargo.buffers += [output, *parts]
+            cargo.unpacking += jobs
+        return results
 
     def _note(self, doing: str, call: str, slots: Sequence[Slot], *, sent: int) -> None:
         self._ledger.note(doing, hash((digest(call), self._ranks_digest, _digest(slots))))
@@ -225,36 +309,32 @@ class DeviceGroup(GroupBase[T]):
                 self._monitor.ledger((low, low, high)).note(doing, hash(sizes))
 
     def _start(
-        self, doing: str, launch: Callable[[], list[Wait]], finish: Callable[[], list[T]], peers: Sequence[int] = ()
+        self,
+        doing: str,
+        launch: Callable[[], list[Wait]],
+        finish: Callable[[], list[T]],
+        cargo: Cargo[T],
+        peers: Sequence[int] = (),
     ) -> Callable[[], list[T]]:
         def watch(call: Callable[[], object]) -> object:
             return self._watch(call, doing, peers or self.ranks)
 
         while self._abandoned:
             watch(self._abandoned.pop())
-        return _Flight(cast(list[Wait], watch(launch)), finish, watch, self._abandoned)
+        flight = Flight(self._driver, self._device, watch, self._abandoned)
+        flight.start(launch, finish, cargo)
+        return flight
 
 
-class _Flight(Generic[T]):
-    """Collectives under way. If an exception drops it, the group keeps their buffers until it has waited for them."""
-
-    def __init__(
-        self, waits: list[Wait], finish: Callable[[], list[T]], watch: Callable[[Wait], object], abandoned: list[Wait]
-    ) -> None:
-        self._waits, self._finish, self._watch, self._abandoned = waits, [finish], watch, abandoned
-
-    def __call__(self) -> list[T]:
-        while self._waits:
-            self._watch(self._waits[-1])
-            self._waits.pop()
-        return self._finish.pop()()
-
-    def __del__(self) -> None:
-        self._abandoned += self._waits
+def _shaped(packer: Packer[T], parts: dict[int, T], slots: Sequence[Slot]) -> list[T]:
+    return [
+        packer.shaped(parts[i], slot.shape, slot.dtype) if slot.length else packer.nothing(slot.shape, slot.dtype)
+        for i, slot in enumerate(slots)
+    ]
 
 
-def _nbytes(slots: Sequence[Slot]) -> int:
-    return sum([slot.length * DTYPES[slot.dtype].itemsize for slot in slots])
+def _nbytes(buckets: Sequence[Bucket]) -> int:
+    return sum([bucket.nbytes for bucket in buckets])
 
 
 def _digest(slots: Sequence[Slot]) -> int:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from hyper_parallel.errors import CommunicationError
-from hyper_parallel.platform.api import Group, Memory, Ops, T
-from hyper_parallel.platform.common.device_bucket import Packer
+from hyper_parallel.platform.api import Device, Group, Memory, Ops, T
 from hyper_parallel.platform.common.device_driver import TIMEOUT_MARGIN, Driver
 from hyper_parallel.platform.common.device_group import DeviceGroup
 from hyper_parallel.transport.world import World
@@ -22,9 +21,9 @@ GRACE_SECONDS = 10.0  # how long a rank may stay stuck in the library after the 
 
 
 class DeviceLink(Generic[T]):
-    def __init__(self, world: World, driver: Driver[T], memory: Memory[T], ops: Ops[T]) -> None:
+    def __init__(self, world: World, driver: Driver[T], memory: Memory[T], ops: Ops[T], device: Device[T]) -> None:
         self._world, self._monitor, self._driver = world, world.monitor, driver
-        self._memory, self._packer = memory, Packer(driver, memory, ops)
+        self._memory, self._roles = memory, (memory, ops, device)
         self._communicators: dict[tuple[int, ...], object] = {}
         self._in_library: set[int] = set()
         self._monitor.on_failure(lambda: threading.Thread(target=self._rescue, daemon=True).start())
@@ -45,9 +44,7 @@ class DeviceLink(Generic[T]):
         if members not in self._communicators:
             self._communicators[members] = self._connect(members)
         communicator = self._communicators[members]
-        return DeviceGroup(
-            self._world, ranks, name, self._memory, self._packer, self._driver, communicator, self._watch
-        )
+        return DeviceGroup(self._world, ranks, name, self._roles, self._driver, communicator, self._watch)
 
     def _connect(self, members: tuple[int, ...]) -> object:
         doing = "making a group"
@@ -57,7 +54,7 @@ class DeviceLink(Generic[T]):
             communicator = self._driver.communicator(list(members), key, self._monitor.timeout + TIMEOUT_MARGIN)
             # The libraries connect on first use, and need all members for it, which a message would not bring.
             token = self._memory.zeros((1,), "float32", self._driver.device_type)
-            self._driver.all_reduce(communicator, token, "sum")()
+            self._driver.all_reduce(communicator, [token], "sum")[0]()
             return communicator
 
         return self._watch(connect, doing, members)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Generic, cast
 
 from hyper_parallel.errors import CommunicationError
-from hyper_parallel.platform.api import Incoming, Memory, Ops, Shape, T
+from hyper_parallel.platform.api import Device, Incoming, Memory, Ops, Shape, T
+from hyper_parallel.platform.common.streams import SideCopy
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
 
@@ -17,10 +18,12 @@ class GroupBase(Generic[T]):
 
     queues_messages = False
 
-    def __init__(self, world: World, ranks: tuple[int, ...], name: str, device_type: str, memory: Memory[T]) -> None:
+    def __init__(
+        self, world: World, ranks: tuple[int, ...], name: str, device_type: str, memory: Memory[T], ops: Ops[T]
+    ) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(world.rank)
         self.name, self.device_type = name, device_type
-        self._world, self._memory = world, memory
+        self._world, self._memory, self._ops = world, memory, ops
         self._open = True
         world.on_close(self._close)
 
@@ -39,7 +42,7 @@ class GroupBase(Generic[T]):
         """Add to what this rank has sent. All links count alike: as if each byte went straight to its reader."""
         self._world.bytes_sent[self.name] += nbytes
 
-    def _check_inputs(self, tensors: Sequence[T], doing: str) -> None:
+    def _check_inputs(self, tensors: Sequence[T], doing: str, *, or_host: bool = False) -> None:
         if not self._open:
             raise CommunicationError(
                 f"{self!r} belongs to a process group that was destroyed. Make the mesh, and what uses it, again."
@@ -49,8 +52,15 @@ class GroupBase(Generic[T]):
             # gloo would corrupt such a tensor without a word.
             if not memory.is_contiguous(tensor):
                 raise ValueError(f"A tensor of shape {tuple(tensor.shape)} is not contiguous while {doing}. Copy it.")
-            if memory.device_of(tensor) != self.device_type:
-                raise ValueError(f"{self!r} got a tensor on '{memory.device_of(tensor)}' while {doing}. Move it.")
+            if (device := memory.device_of(tensor)) != self.device_type and not (or_host and device == "cpu"):
+                raise ValueError(f"{self!r} got a tensor on '{device}' while {doing}. Move it.")
+
+    def _cast(self, tensors: Sequence[T], dtypes: Sequence[str]) -> list[T]:
+        memory = self._memory
+        return [
+            tensor if memory.dtype_name(tensor) == dtype else self._ops.cast(memory.alias(tensor), dtype)
+            for tensor, dtype in zip(tensors, dtypes)
+        ]
 
     def _check_pieces(self, pieces: Sequence[int], wholes: Sequence[int], doing: str) -> None:
         """The arguments are element counts."""
@@ -81,20 +91,38 @@ class GroupBase(Generic[T]):
 
 class SoloGroup(GroupBase[T]):
     def __init__(
-        self, world: World, ranks: tuple[int, ...], name: str, device_type: str, memory: Memory[T], ops: Ops[T]
+        self, world: World, name: str, device_type: str, memory: Memory[T], ops: Ops[T], device: Device[T]
     ) -> None:
-        super().__init__(world, ranks, name, device_type, memory)
-        self._ops = ops
+        super().__init__(world, (world.rank,), name, device_type, memory, ops)
+        self._device = device
 
-    def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
-        self._check_inputs(pieces, doing)
-        return [self._memory.alias(piece, shape) for piece, shape in zip(pieces, shapes)].copy
+    def all_gather(
+        self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str, dtypes: Sequence[str] = ()
+    ) -> Callable[[], list[T]]:
+        self._check_inputs(pieces, doing, or_host=bool(dtypes))
+        arrival = self._converted(pieces, dtypes)
+        return lambda: list(map(self._memory.alias, arrival(), shapes))
 
     def reduce_scatter(
-        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+        self,
+        wholes: Sequence[T],
+        shapes: Sequence[Shape],
+        doing: str,
+        op: ReduceOp = "sum",
+        scale: float = 1.0,
+        dtypes: Sequence[str] = (),
+        result_dtypes: Sequence[str] = (),
     ) -> Callable[[], list[T]]:
-        wholes = self.all_reduce(wholes, doing, op, scale)()
-        return [whole if whole.shape == shape else self._fit(whole, shape) for whole, shape in zip(wholes, shapes)].copy
+        self._check_inputs(wholes, doing)
+        # Only rounding makes the dtype in between matter.
+        skips = result_dtypes and list(dtypes) in ([], list(map(self._memory.dtype_name, wholes)))
+        arrival = self._converted(wholes, result_dtypes if skips else dtypes)
+
+        def finish() -> list[T]:
+            sums = self.all_reduce(self._cast(arrival(), result_dtypes) or arrival(), doing, op, scale)()
+            return [whole if whole.shape == shape else self._fit(whole, shape) for whole, shape in zip(sums, shapes)]
+
+        return finish
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
@@ -123,6 +151,18 @@ class SoloGroup(GroupBase[T]):
 
     def note(self, doing: str) -> None:
         pass
+
+    def _converted(self, tensors: Sequence[T], dtypes: Sequence[str]) -> Callable[[], list[T]]:
+        memory, kind, results = self._memory, self.device_type, list(tensors)
+        if not dtypes or kind == "cpu":
+            return (self._cast(tensors, dtypes) or results).copy
+        changed = [i for i, t in enumerate(tensors) if (memory.dtype_name(t), memory.device_of(t)) != (dtypes[i], kind)]
+        if not changed:
+            return results.copy
+        for i in changed:
+            results[i] = memory.empty(memory.shape_of(tensors[i]), dtypes[i], kind)
+        copy = SideCopy(self._device, kind, "pack", [results[i] for i in changed], [tensors[i] for i in changed])
+        return lambda: copy.join() and results
 
     def _scaled(self, tensor: T, scale: float) -> T:
         dtype = self._memory.dtype_name(tensor)

@@ -12,7 +12,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from hyper_parallel.platform.api import Group, Incoming, Memory, Shape, T
+from hyper_parallel.platform.api import Group, Incoming, Memory, Ops, Shape, T
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Message, Wait
 from hyper_parallel.transport.arrays import DTYPES, Array, DType, ReduceOp
@@ -26,20 +26,26 @@ _SIZE_AND_DTYPE = operator.attrgetter("size", "dtype")
 
 
 class HostLink(Generic[T]):
-    def __init__(self, world: World, memory: Memory[T]) -> None:
-        self._world, self._memory = world, memory
+    def __init__(self, world: World, memory: Memory[T], ops: Ops[T]) -> None:
+        self._world, self._roles = world, (memory, ops)
         self._messages: Counter[tuple[int, int]] = Counter()
         world.transport()
 
     def group(self, ranks: tuple[int, ...], name: str) -> Group[T]:
-        return HostGroup(self._world, ranks, name, self._memory, self._messages)
+        return HostGroup(self._world, ranks, name, *self._roles, self._messages)
 
 
 class HostGroup(GroupBase[T]):
     def __init__(
-        self, world: World, ranks: tuple[int, ...], name: str, memory: Memory[T], messages: Counter[tuple[int, int]]
+        self,
+        world: World,
+        ranks: tuple[int, ...],
+        name: str,
+        memory: Memory[T],
+        ops: Ops[T],
+        messages: Counter[tuple[int, int]],
     ) -> None:
-        super().__init__(world, ranks, name, "cpu", memory)
+        super().__init__(world, ranks, name, "cpu", memory, ops)
         self._monitor, self._transport = world.monitor, world.transport()
         self._ledger = self._monitor.ledger(ranks)
         self._channel = self._transport.channel(ranks)
@@ -47,19 +53,31 @@ class HostGroup(GroupBase[T]):
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._others = [(index, rank) for index, rank in enumerate(ranks) if index != self.index]
 
-    def all_gather(self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str) -> Callable[[], list[T]]:
+    def all_gather(
+        self, pieces: Sequence[T], shapes: Sequence[Shape], doing: str, dtypes: Sequence[str] = ()
+    ) -> Callable[[], list[T]]:
+        pieces = self._cast(pieces, dtypes) if dtypes else pieces
         inputs = self._arrays(pieces, doing)
         plan = self._plan(self._plan_gather, inputs, shapes, doing)
         self._count(plan.payload * (self.size - 1))
         return self._run(self._channel.all_gather, plan, pieces, inputs, doing, 1)
 
     def reduce_scatter(
-        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp = "sum", scale: float = 1.0
+        self,
+        wholes: Sequence[T],
+        shapes: Sequence[Shape],
+        doing: str,
+        op: ReduceOp = "sum",
+        scale: float = 1.0,
+        dtypes: Sequence[str] = (),
+        result_dtypes: Sequence[str] = (),
     ) -> Callable[[], list[T]]:
+        wholes = self._cast(wholes, dtypes) if dtypes else wholes
         inputs = self._arrays(wholes, doing)
         plan = self._plan(self._plan_scatter, inputs, shapes, doing)
         self._count(plan.payload * (self.size - 1))
-        return self._run(self._channel.reduce_scatter, plan, wholes, inputs, doing, 2, op, scale)
+        wait = self._run(self._channel.reduce_scatter, plan, wholes, inputs, doing, 2, op, scale)
+        return (lambda: self._cast(wait(), result_dtypes)) if result_dtypes else wait
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0

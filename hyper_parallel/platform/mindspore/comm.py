@@ -15,16 +15,17 @@ from hyper_parallel.platform.api import Link, Shape
 from hyper_parallel.platform.common.device_driver import TIMEOUT_MARGIN, Driver
 from hyper_parallel.platform.common.device_link import DeviceLink
 from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.device import MindSporeDevice
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.ops import MindSporeOps
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
 
-_MEMORY = MindSporeMemory()
+_MEMORY, _OPS = MindSporeMemory(), MindSporeOps()
 
 
 def device_link(world: World, device_type: str, distributed: Any = mint.distributed) -> Link[Tensor]:
-    return DeviceLink(world, MindSporeDriver(distributed, device_type), _MEMORY, MindSporeOps())
+    return DeviceLink(world, MindSporeDriver(distributed, device_type), _MEMORY, _OPS, MindSporeDevice())
 
 
 class MindSporeDriver(Driver[Tensor]):
@@ -47,15 +48,27 @@ class MindSporeDriver(Driver[Tensor]):
         """Leave HCCL to MindSpore's exit handler. Groups go by their ranks, so the user may be sharing ours."""
 
     def empty(self, count: int, dtype: str) -> Tensor:
-        return mint.empty((count,), dtype=NATIVE_DTYPES[dtype])
+        return _MEMORY.empty((count,), dtype, self.device_type)
 
     def reinterpret(self, flat: Tensor, dtype: str) -> Tensor:
         # Changing the dtype of a view of a scalar segfaults.
         return (_MEMORY.copy(flat) if flat.size == 1 else flat).view(NATIVE_DTYPES[dtype])
 
-    def split_columns(self, matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        starts = itertools.accumulate(widths, initial=0)
-        return [_MEMORY.copy(mint.narrow(matrix, 1, start, width)) for start, width in zip(starts, widths)]
+    def join_columns(self, matrix: Tensor, parts: Sequence[Tensor]) -> None:
+        if len({part.dtype for part in parts}) > 1:
+            parts = [_OPS.cast(part, _MEMORY.dtype_name(matrix)) for part in parts]
+        _MEMORY.write(matrix, parts[0] if len(parts) == 1 else _OPS.cat(parts, 1))
+
+    def split_columns(self, matrix: Tensor, parts: Sequence[Tensor]) -> None:
+        widths = [part.size // matrix.shape[0] for part in parts]
+        for part, start, width in zip(parts, itertools.accumulate(widths, initial=0), widths):
+            _MEMORY.write(part, mint.narrow(matrix, 1, start, width))
+
+    def scale(self, tensors: Sequence[Tensor], factor: float) -> None:
+        for tensor in tensors:
+            _MEMORY.write(
+                tensor, (tensor if tensor.dtype != NATIVE_DTYPES["bfloat16"] else _OPS.cast(tensor, "float32")) * factor
+            )
 
     def shaped(self, flat: Tensor, shape: Shape) -> Tensor:
         view = _MEMORY.alias(flat, shape)

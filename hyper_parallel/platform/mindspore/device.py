@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import mindspore
 import numpy as np
 from mindspore import Tensor, mint, ops
 
+from hyper_parallel.platform.api.device import SHARING, Stream
 from hyper_parallel.platform.common import replay
+from hyper_parallel.platform.common.streams import HOST_STREAM, SideCopy
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 
@@ -35,6 +38,11 @@ class MindSporeDevice:
         # Ascend is the default target wherever it works, and a process has one target for good.
         return ["npu", "cpu"] if mindspore.get_current_device().device_target == "Ascend" else ["cpu"]
 
+    def count(self, device_type: str) -> int:
+        if device_type not in self.available():
+            return 0
+        return 1 if device_type == "cpu" else mindspore.device_context.ascend.device_count()
+
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cuda":
             raise RuntimeError("The MindSpore backend has no 'cuda' device. Use 'npu' or 'cpu', or the torch backend.")
@@ -44,11 +52,11 @@ class MindSporeDevice:
             )
         if device_type == "cpu" or mint.distributed.is_initialized():
             return  # whoever started HCCL has chosen
-        count = mindspore.device_context.ascend.device_count()
+        count = self.count(device_type)
         if local_rank >= count:
             raise RuntimeError(
                 f"Local rank {local_rank} has no 'npu' device: this host shows {count}. Start one rank per device, "
-                "or check ASCEND_RT_VISIBLE_DEVICES."
+                f"or check ASCEND_RT_VISIBLE_DEVICES. To try a layout on fewer devices, set {SHARING}=1."
             )
         try:
             mindspore.set_device("Ascend", local_rank)
@@ -61,6 +69,29 @@ class MindSporeDevice:
 
     def synchronize(self, device_type: str) -> None:
         private.synchronize()
+
+    def current_stream(self, device_type: str) -> Stream:
+        return HOST_STREAM if device_type == "cpu" else cast(Stream, mindspore.runtime.current_stream())
+
+    def side_stream(self, device_type: str, name: str) -> Stream:
+        return HOST_STREAM if device_type == "cpu" else _side_stream(name)
+
+    def use_stream(self, stream: Any) -> AbstractContextManager[object]:
+        return contextlib.nullcontext() if stream is HOST_STREAM else mindspore.runtime.StreamCtx(stream)
+
+    def copy_async(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            if not source.size:
+                continue
+            device, source = _MEMORY.device_of(source), _MEMORY.contiguous(source)
+            if device == _MEMORY.device_of(target):
+                _MEMORY.write(target, source)
+            elif target.dtype == source.dtype:
+                with private.no_grad():
+                    target.data.copy_(source, non_blocking=True)
+            else:  # the cast runs on the device
+                step = _MEMORY.empty(source.shape, _MEMORY.dtype_name(source if device == "cpu" else target), "npu")
+                self.copy_async([step, target], [source, step])
 
     def manual_seed(self, seed: int) -> None:
         mindspore.set_seed(seed)  # for initializers and the older ops
@@ -91,7 +122,7 @@ class MindSporeDevice:
             return None
         if tensor.untyped_storage().nbytes() > tensor.nbytes + 1024:  # the allocator rounds sizes up
             return None
-        return _OnHost(tensor) if _MEMORY.device_of(tensor) == "cpu" else _Offloaded(tensor.data)
+        return _OnHost(tensor) if _MEMORY.device_of(tensor) == "cpu" else _Offloaded(self, tensor.data)
 
 
 def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
@@ -138,38 +169,31 @@ class _OnHost:
 class _Offloaded:
     """Both copies run on one side stream, which orders them."""
 
-    # MindSpore has no `record_stream`: the last copy's tensors are held until the main stream has waited for it.
-    _in_flight: tuple[Any, Tensor, Tensor] | None = None
+    # MindSpore has no `record_stream`: a copy holds its tensors until the next one starts.
+    _last: SideCopy[Tensor] | None = None
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.host = mint.empty(tensor.shape, dtype=tensor.dtype, device="CPU", pin_memory=True)
-        self.back: Tensor | None = None
+    def __init__(self, devices: MindSporeDevice, tensor: Tensor) -> None:
+        self.devices, self.host = devices, _MEMORY.empty(tensor.shape, _MEMORY.dtype_name(tensor), "cpu", pinned=True)
+        self.returning: SideCopy[Tensor] | None = None
         self._copy(self.host, tensor)
 
     def prefetch(self) -> None:
-        if self.back is None:
-            self.back = mint.empty(self.host.shape, dtype=self.host.dtype, device="Ascend")
-            self.arrived = self._copy(self.back, self.host)
+        if self.returning is None:
+            self.returning = self._copy(_MEMORY.empty(self.host.shape, _MEMORY.dtype_name(self.host), "npu"), self.host)
 
     def reload(self) -> Tensor:
         self.prefetch()
-        back, self.back = self.back, None
-        assert back is not None
-        mindspore.runtime.current_stream().wait_event(self.arrived)
-        return back
+        returning, self.returning = self.returning, None
+        assert returning
+        return returning.join()[0]
 
-    @classmethod
-    def _copy(cls, target: Tensor, source: Tensor) -> Any:
-        main, side = mindspore.runtime.current_stream(), _side_stream()
-        if cls._in_flight:
-            main.wait_event(cls._in_flight[0])
-        side.wait_stream(main)
-        with private.no_grad(), mindspore.runtime.StreamCtx(side):
-            target.copy_(source, non_blocking=True)
-        cls._in_flight = side.record_event(), target, source
-        return cls._in_flight[0]
+    def _copy(self, target: Tensor, source: Tensor) -> SideCopy[Tensor]:
+        if _Offloaded._last:
+            _Offloaded._last.join()
+        _Offloaded._last = SideCopy(self.devices, "npu", "swap", [target], [source])
+        return _Offloaded._last
 
 
 @functools.cache
-def _side_stream() -> Any:
-    return mindspore.runtime.Stream()
+def _side_stream(name: str) -> Stream:
+    return cast(Stream, mindspore.runtime.Stream())

@@ -59,6 +59,13 @@ class MindSporeMemory:
                 return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype])
         return mint.zeros(tuple(shape), dtype=NATIVE_DTYPES[dtype])
 
+    def empty(self, shape: Shape, dtype: str, device: str, *, pinned: bool = False) -> Tensor:
+        if device == "npu":
+            return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype])
+        if pinned and mindspore.get_context("device_target") == "Ascend":
+            return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype], device="CPU", pin_memory=True)
+        return self.zeros(shape, dtype, device)
+
     def arange(self, start: int, stop: int, device: str) -> Tensor:
         if device == "cpu":
             return self.host_tensor(np.arange(start, stop, dtype=np.int64))

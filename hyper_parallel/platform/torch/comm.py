@@ -8,15 +8,17 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from hyper_parallel.platform.api import Link, Shape
+from hyper_parallel.platform.api.device import Stream
 from hyper_parallel.platform.common.device_driver import TIMEOUT_MARGIN, Driver
 from hyper_parallel.platform.common.device_link import DeviceLink
 from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch.device import TorchDevice
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES, TorchMemory
 from hyper_parallel.platform.torch.ops import TorchOps
 from hyper_parallel.transport.api import Wait
@@ -26,10 +28,11 @@ from hyper_parallel.transport.world import World
 _LIBRARIES = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 # torch 2.13 warns about the old names, and earlier versions lack the new ones.
 _NEW_NAMES = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
+_DEVICE = TorchDevice()
 
 
 def device_link(world: World, device_type: str, distributed: Any = torch.distributed) -> Link[Tensor]:
-    return DeviceLink(world, TorchDriver(distributed, device_type), TorchMemory(), TorchOps())
+    return DeviceLink(world, TorchDriver(distributed, device_type), TorchMemory(), TorchOps(), _DEVICE)
 
 
 class TorchDriver(Driver[Tensor]):
@@ -41,6 +44,7 @@ class TorchDriver(Driver[Tensor]):
             "cpu" if device_type == "cpu" else f"{device_type}:{self._devices.current_device()}"
         )
         self._communicators: list[Any] = []
+        self._coalescing: dict[Any, bool] = {}
         self._started = False
 
     def _start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None:
@@ -98,6 +102,36 @@ class TorchDriver(Driver[Tensor]):
             with contextlib.suppress(ValueError):  # the user has destroyed it, and started another default group
                 self._dist.destroy_process_group(communicator)
 
+    def coalesces(self, communicator: Any) -> bool:
+        if communicator not in self._coalescing:
+            self._coalescing[communicator] = private.can_coalesce(communicator, self._device)
+        return self._coalescing[communicator]
+
+    def all_gather(self, communicator: object, outputs: Sequence[Tensor], pieces: Sequence[Tensor]) -> list[Wait]:
+        if len(pieces) < 2 or not self.coalesces(communicator):
+            return super().all_gather(communicator, outputs, pieces)
+        names = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
+        return self._coalesced(communicator, names, self._options("Allgather"), outputs, pieces)
+
+    def reduce_scatter(
+        self, communicator: object, outputs: Sequence[Tensor], wholes: Sequence[Tensor], op: ReduceOp
+    ) -> list[Wait]:
+        if len(wholes) < 2 or not self.coalesces(communicator):
+            return super().reduce_scatter(communicator, outputs, wholes, op)
+        names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
+        return self._coalesced(communicator, names, self._options("ReduceScatter", op), outputs, wholes)
+
+    def all_reduce(self, communicator: object, buffers: Sequence[Tensor], op: ReduceOp) -> list[Wait]:
+        if len(buffers) < 2 or not self.coalesces(communicator):
+            return super().all_reduce(communicator, buffers, op)
+        return self._coalesced(communicator, ["allreduce_coalesced"], self._options("AllreduceCoalesced", op), buffers)
+
+    def lend(self, buffers: Sequence[Tensor], home: Stream) -> None:
+        if (stream := _DEVICE.current_stream(self.device_type)) != home:
+            for buffer in buffers:
+                if not buffer.is_cpu:
+                    buffer.record_stream(cast(Any, stream))
+
     def empty(self, count: int, dtype: str) -> Tensor:
         return torch.empty(count, dtype=NATIVE_DTYPES[dtype], device=self._device)
 
@@ -105,10 +139,23 @@ class TorchDriver(Driver[Tensor]):
         # A tensor of one element counts as contiguous with any stride, but `view` wants 1.
         return flat.resolve_conj().as_strided(flat.shape, (1,)).view(NATIVE_DTYPES[dtype])
 
-    def split_columns(self, matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        parts = [matrix.new_empty((matrix.shape[0], width)) for width in widths]
-        torch.split_with_sizes_copy(matrix, list(widths), dim=1, out=parts)  # one kernel on CUDA
-        return parts
+    def join_columns(self, matrix: Tensor, parts: Sequence[Tensor]) -> None:
+        if len(matrix) == 1:
+            _DEVICE.copy_async(matrix.split_with_sizes([part.shape[1] for part in parts], 1), parts)
+            return
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.to(matrix.dtype) for part in parts]
+        private.chunk_cat(parts, 0, len(matrix), out=matrix)  # on CUDA one kernel, which also widens
+
+    def split_columns(self, matrix: Tensor, parts: Sequence[Tensor]) -> None:
+        widths = [len(part) // len(matrix) for part in parts]
+        if len(matrix) == 1:
+            _DEVICE.copy_async(parts, matrix[0].split_with_sizes(widths))
+        else:
+            torch.split_with_sizes_copy(matrix, widths, dim=1, out=[part.view(len(matrix), -1) for part in parts])
+
+    def scale(self, tensors: Sequence[Tensor], factor: float) -> None:
+        private.foreach_mul_(tensors, factor)
 
     def shaped(self, flat: Tensor, shape: Shape) -> Tensor:
         return flat[: math.prod(shape)].view(shape).detach()
@@ -119,15 +166,17 @@ class TorchDriver(Driver[Tensor]):
     def _call(self, name: str) -> Any:
         return getattr(self._dist, _NEW_NAMES[name], None) or getattr(self._dist, name)
 
-    def _waiter(self, works: Sequence[Any], buffers: Sequence[Tensor]) -> Wait:
-        wait, held, launched_on = super()._waiter(works, buffers), list(buffers), self._devices.current_stream()
+    def _coalesced(self, communicator: Any, names: Sequence[str], options: Any, *lists: Sequence[Tensor]) -> list[Wait]:
+        """One launch for each dtype."""
+        call, waits = next(getattr(communicator, name) for name in names if hasattr(communicator, name)), []
+        options.asyncOp = True
+        for dtype in dict.fromkeys(buffer.dtype for buffer in lists[0]):
+            alike = [[buffer for buffer in buffers if buffer.dtype is dtype] for buffers in lists]
+            waits.append(self._waiter([call(*alike, options)], [buffer for buffers in alike for buffer in buffers]))
+        return waits
 
-        def wait_on_any_stream() -> None:
-            # A freed buffer goes back to the stream that made it, which has not waited.
-            if (stream := self._devices.current_stream()) != launched_on:
-                for buffer in held:
-                    buffer.record_stream(stream)
-            wait()
-            held.clear()
-
-        return wait_on_any_stream
+    def _options(self, name: str, op: ReduceOp | None = None) -> Any:
+        options = private.collective_options(self._dist, name)
+        if op:
+            options.reduceOp = self._op(op)
+        return options

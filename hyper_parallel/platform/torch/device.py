@@ -7,13 +7,17 @@ import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from hyper_parallel.platform.api.device import SHARING, Event, Stream
+from hyper_parallel.platform.common.streams import HOST_STREAM, fork
+from hyper_parallel.platform.torch import private
 
 _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _NEEDS = {"cuda": "a CUDA build of torch and a GPU", "npu": "the `npu` extra, Ascend's CANN and an NPU"}
@@ -23,6 +27,9 @@ class TorchDevice:
     def available(self) -> list[str]:
         found = [kind for kind in _VISIBLE if hasattr(torch, kind) and getattr(torch, kind).is_available()]
         return [*found, "cpu"]
+
+    def count(self, device_type: str) -> int:
+        return int(getattr(torch, device_type).device_count()) if device_type in self.available() else 0
 
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cpu":
@@ -41,12 +48,41 @@ class TorchDevice:
         if local_rank >= count:
             raise RuntimeError(
                 f"Local rank {local_rank} has no '{device_type}' device: this host shows {count}. Start one rank per "
-                f"device, or check {_VISIBLE[device_type]}."
+                f"device, or check {_VISIBLE[device_type]}. To try a layout on fewer devices, set {SHARING}=1."
             )
         devices.set_device(local_rank)
 
     def synchronize(self, device_type: str) -> None:
         getattr(torch, device_type).synchronize()
+
+    def current_stream(self, device_type: str) -> Stream:
+        return HOST_STREAM if device_type == "cpu" else cast(Stream, getattr(torch, device_type).current_stream())
+
+    def side_stream(self, device_type: str, name: str) -> Stream:
+        if device_type == "cpu":
+            return HOST_STREAM
+        return _side_stream(device_type, getattr(torch, device_type).current_device(), name)
+
+    def use_stream(self, stream: Any) -> AbstractContextManager[object]:
+        if stream is HOST_STREAM:
+            return contextlib.nullcontext()
+        return cast(AbstractContextManager[object], getattr(torch, stream.device.type).stream(stream))
+
+    def copy_async(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
+        with private.disable_subclasses():
+            for target, source in zip(targets, sources, strict=True):
+                target, source = target.detach(), source.detach()
+                if target.is_cpu != source.is_cpu and (target.is_cpu or target.dtype is source.dtype):
+                    target.copy_(source.to(target.dtype), non_blocking=True)
+                else:  # across the bus, a cast would run on the host
+                    source = source.to(target.device, non_blocking=True)
+                    alike.setdefault((target.dtype, source.dtype), []).append((target, source))
+            for pairs in alike.values():
+                if len(pairs) == 1:
+                    pairs[0][0].copy_(pairs[0][1])
+                else:
+                    private.foreach_copy_(*map(list, zip(*pairs)))
 
     def manual_seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -64,16 +100,15 @@ class TorchDevice:
     def offload(self, tensor: Tensor) -> _Offloaded | None:
         if tensor.is_leaf or type(tensor) is not Tensor or tensor.layout is not torch.strided:
             return None
-        return _Offloaded(tensor.detach()) if tensor.nbytes == tensor.untyped_storage().nbytes() > 0 else None
+        return _Offloaded(self, tensor.detach()) if tensor.nbytes == tensor.untyped_storage().nbytes() > 0 else None
 
 
 class _Offloaded:
-    """Both copies run on one side stream, which orders them. On the CPU, torch's streams do nothing."""
+    """Both copies run on one side stream, which orders them."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.device = tensor.device
+    def __init__(self, devices: TorchDevice, tensor: Tensor) -> None:
+        self.devices, self.device = devices, tensor.device
         self.back: Tensor | None = None
-        self.api, self.side = getattr(torch, tensor.device.type), _side_stream(tensor.device)
         self.host = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
         self._copy(self.host, tensor, on_device=tensor)
 
@@ -87,23 +122,22 @@ class _Offloaded:
         self.prefetch()
         back, self.back = self.back, None
         assert back is not None
-        self.arrived.wait(self.api.current_stream(self.device))
+        self.devices.current_stream(self.device.type).wait_event(self.arrived)
         return back
 
-    def _copy(self, target: Tensor, source: Tensor, on_device: Tensor) -> Any:
-        self.side.wait_stream(self.api.current_stream(self.device))
-        with self.api.stream(self.side):
+    def _copy(self, target: Tensor, source: Tensor, on_device: Tensor) -> Event:
+        with fork(self.devices, self.device.type, "swap"):
             target.copy_(source, non_blocking=True)
+            side = self.devices.current_stream(self.device.type)
         if not on_device.is_cpu:
-            on_device.record_stream(self.side)  # its memory is not handed out again before the copy ends
-        done = self.api.Event()
-        done.record(self.side)
-        return done
+            on_device.record_stream(cast(Any, side))  # nothing joins this stream in forward
+        return side.record_event()
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cpu.Stream() if device.type == "cpu" else getattr(torch, device.type).Stream(device)
+def _side_stream(device_type: str, index: int, name: str) -> Stream:
+    # Above the computation, or its short copies would queue behind long matmuls, and the collectives behind them.
+    return cast(Stream, getattr(torch, device_type).Stream(index, priority=-1))
 
 
 def devices_in_use() -> list[str]:

@@ -48,6 +48,10 @@ class TorchMemory:
     def zeros(self, shape: Shape, dtype: str, device: str) -> Tensor:
         return torch.zeros(shape, dtype=NATIVE_DTYPES[dtype], device=device)
 
+    def empty(self, shape: Shape, dtype: str, device: str, *, pinned: bool = False) -> Tensor:
+        pinned = pinned and torch.accelerator.is_available()
+        return torch.empty(shape, dtype=NATIVE_DTYPES[dtype], device=device, pin_memory=pinned)
+
     def arange(self, start: int, stop: int, device: str) -> Tensor:
         return torch.arange(start, stop, device=device)
 

@@ -22,6 +22,8 @@ disable_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_
 disable_subclasses = find("torch", "_C.DisableTorchFunctionSubclass")
 swap_tensor_impl = find("torch", "_C._swap_tensor_impl")
 foreach_norm = find("torch", "_foreach_norm")
+foreach_copy_ = find("torch", "_foreach_copy_")
+chunk_cat = find("torch", "_chunk_cat")
 foreach_mul_ = find("torch", "_foreach_mul_")
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -56,3 +58,12 @@ def group_registry(distributed: Any) -> Any:
 def abort_hccl(group: Any, device: torch.device, reason: str) -> None:
     """As torch_npu's own `reinit_process_group` does it."""
     group._get_backend(device).abort_hccl_comm(reason)
+
+
+def can_coalesce(group: Any, device: torch.device) -> bool:
+    """Every group has the coalesced calls, but they fail unless its backend says this."""
+    return hasattr(group, "_get_backend") and bool(getattr(group._get_backend(device), "supports_coalescing", False))
+
+
+def collective_options(distributed: Any, name: str) -> Any:
+    return getattr(distributed.distributed_c10d, f"{name}Options")()
