@@ -38,6 +38,7 @@ from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.core.replicas import leading_values
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.common.transfers import finish_checks
 from hyper_parallel.transport.world import World
 
 _unreported: list[PendingSave] = []
@@ -163,6 +164,7 @@ class _Save:
         extra: object,
         own: object,
     ) -> None:
+        finish_checks()  # what a bad batch has led to must not be saved
         wait_for_saves()
         self.folder, self._everyone = as_folder(path), everyone
         held = holdings(model)

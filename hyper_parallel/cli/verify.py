@@ -3,9 +3,10 @@
   hyper-parallel verify demo --nproc 2
   hyper-parallel verify run.yaml --across-backends --json
 
-It trains a few steps both ways on CPU ranks, shrinking what is too large for that, and names the first module that
-departs. Any key of the config can be overridden as --dotted.key=value. The exit status is 0 if the runs agree, 1 if
-they differ, 2 for bad input, and 3 if one of them fails.
+It trains a few steps both ways, shrinking what is large, and names the first module that departs. It runs on
+train.device, or on the CPU if this host has none; ranks share the devices if there are too few. Any key of the config
+can be overridden as --dotted.key=value. The exit status is 0 if the runs agree, 1 if they differ, 2 for bad input,
+and 3 if one of them fails.
 """
 
 from __future__ import annotations

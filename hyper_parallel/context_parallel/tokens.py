@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from hyper_parallel.dtensor.placements import Replicate, Shard, checked_placemen
 from hyper_parallel.dtensor.redistribute import redistribute_along
 from hyper_parallel.platform import Group, Tensor, memory, ops
 from hyper_parallel.platform.common import collectives
-from hyper_parallel.platform.common.collectives import LinearMap, even_ranges, filled_ranges, ranges_in, ranges_of
+from hyper_parallel.platform.common.collectives import LinearMap, even_ranges, filled_ranges, ranges_of
+from hyper_parallel.platform.common.lengths import mark_cut, ranges_in
 from hyper_parallel.transport.arrays import Array
 
 
@@ -44,7 +45,7 @@ class Arrangement:
             )
         return result
 
-    @cached_property
+    @functools.cached_property
     def slots(self) -> tuple[range, ...]:
         """Where each rank's tokens lie once all are joined in the order of the ranks."""
         return ranges_of([sum(map(len, runs)) for runs in self.runs])
@@ -53,7 +54,7 @@ class Arrangement:
     def length(self) -> int:
         return self.slots[-1].stop
 
-    @cached_property
+    @functools.cached_property
     def order(self) -> Array:
         """The position of each token, once all are joined in the order of the ranks."""
         return np.concatenate([np.arange(run.start, run.stop, dtype=np.int64) for runs in self.runs for run in runs])
@@ -62,7 +63,7 @@ class Arrangement:
         return self.order[self.slots[index].start : self.slots[index].stop]
 
     def in_position_order(self, joined: Tensor, dim: int) -> Tensor:
-        return joined if self._is_plain else _select(joined, dim, np.argsort(self.order))
+        return joined if self._is_plain else _select(joined, dim, _inverse(self))
 
     def in_rank_order(self, whole: Tensor, dim: int) -> Tensor:
         return whole if self._is_plain else _select(whole, dim, self.order)
@@ -80,12 +81,27 @@ def rearranging(group: Group, dim: int, source: Arrangement, target: Arrangement
 
 
 def _deal(tensor: Tensor, group: Group, dim: int, source: Arrangement, target: Arrangement, doing: str) -> Tensor:
-    takers = _holders(target)[source.positions(group.index)]
-    givers = _holders(source)[target.positions(group.index)]
-    rows = _select(ops.transpose(memory.alias(tensor), 0, dim), 0, np.argsort(takers, kind="stable"))
-    sent, received = (np.bincount(ranks, minlength=group.size).tolist() for ranks in (takers, givers))
+    leaving, sent, received, arriving = _dealing(source, target, group.index, memory.device_of(tensor))
+    rows = ops.index_select(ops.transpose(memory.alias(tensor), 0, dim), 0, leaving)
     rows = collectives.all_to_all_rows(rows, group, 0, sent, received, doing)
-    return memory.contiguous(ops.transpose(_select(rows, 0, np.argsort(np.argsort(givers, kind="stable"))), 0, dim))
+    return memory.contiguous(ops.transpose(ops.index_select(rows, 0, arriving), 0, dim))
+
+
+# Every layer needs the same indices, so they are sorted once.
+@functools.lru_cache(16)
+def _dealing(
+    source: Arrangement, target: Arrangement, index: int, device: str
+) -> tuple[Tensor, list[int], list[int], Tensor]:
+    """The order in which a rank's tokens leave, how many go to and come from each rank, and where those belong."""
+    takers, givers = _holders(target)[source.positions(index)], _holders(source)[target.positions(index)]
+    sent, received = (np.bincount(ranks, minlength=len(source.runs)).tolist() for ranks in (takers, givers))
+    leaving, arriving = np.argsort(takers, kind="stable"), np.argsort(np.argsort(givers, kind="stable"))
+    return memory.from_numpy(leaving, device), sent, received, memory.from_numpy(arriving, device)
+
+
+@functools.lru_cache(16)
+def _inverse(held: Arrangement) -> Array:
+    return np.argsort(held.order)
 
 
 def _holders(arrangement: Arrangement) -> Array:
@@ -105,7 +121,8 @@ def shard_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, bal
     `balanced` must be what `ContextParallel` was given as `balanced_inputs`.
     """
     dim, group = _checked(tensor, device_mesh, dim, "shard_sequence")
-    return _select(tensor, dim, Arrangement.of(tensor.shape[dim], group.size, balanced).positions(group.index))
+    held = Arrangement.of(tensor.shape[dim], group.size, balanced)
+    return mark_cut(_select(tensor, dim, held.positions(group.index)), group, held.slots)
 
 
 def gather_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, balanced: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """Puts code around a module's methods. From the outside in, a call passes through:
 
-    FSDP, the module's hooks, recompute, FSDP again (for a replay, or a direct call of forward), the styles, forward.
+    FSDP, the module's hooks, recompute, FSDP again (for a replay, or a direct call of forward), the record of a
+    plan's cuts, the styles, forward.
 
 That order does not depend on the order in which they were applied. Recompute promises to keep a module's class, so it
 sits on the object. The others sit in a subclass, since MindSpore's tools take only real methods.
@@ -31,6 +32,7 @@ class WrapSlot(IntEnum):
     """From the inside out."""
 
     STYLE = auto()
+    PLAN = auto()
     FSDP = auto()
     RECOMPUTE = auto()
 

@@ -12,7 +12,8 @@ from hyper_parallel.dtensor.parts import broadcast, gather_whole
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
 from hyper_parallel.platform import Shape, Tensor, autograd, memory
-from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, ranges_in, resized, shapes_in, zeros_like
+from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, resized, zeros_like
+from hyper_parallel.platform.common.lengths import check_same_shape, ranges_in
 
 
 class DTensor:
@@ -258,8 +259,8 @@ def _layout_of_parts(shape: Shape, mesh: DeviceMesh, placements: Sequence[Placem
         if isinstance(placement, Shard):
             cuts.append(ranges_in(group, shape, placement.dim, doing))
             shape = resized(shape, placement.dim, cuts[-1][-1].stop)
-        elif len(set(shapes := shapes_in(group, shape, doing))) > 1:
-            raise ValueError(f"Under {placement} all ranks hold one shape, but they hold {shapes}.")
+        else:
+            check_same_shape(group, shape, doing, f"Under {placement}")
     layout = Layout(shape)
     for axis, placement in zip(mesh.axes, placements):
         layout = (

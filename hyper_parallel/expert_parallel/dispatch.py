@@ -13,6 +13,7 @@ import numpy as np
 from hyper_parallel.expert_parallel.batches import Arrangement, Batch, Work, arrange, swiglu_of
 from hyper_parallel.expert_parallel.runs import by_column, selected
 from hyper_parallel.platform import Group, Tensor, get_platform, memory, ops
+from hyper_parallel.platform.common.collectives import gathered_values
 from hyper_parallel.transport.arrays import Array
 
 
@@ -47,8 +48,8 @@ def plan_together(choices: Tensor, owned: Sequence[range], group: Group, chunks:
     """`owned[r]` are the experts that rank r holds. This is the one place where the host waits for the device."""
     experts = owned[-1].stop
     order, inverse, ends = ops.group_by(choices.reshape((-1,)), experts)
-    (table,) = group.all_gather([ends], [(group.size, experts)], "counting the tokens for each expert")()
-    sizes = cut_into_chunks(_counts(memory.to_numpy(table)), owned, chunks or 1)
+    table = gathered_values(group, ends, "counting the tokens for each expert")
+    sizes = cut_into_chunks(_counts(table), owned, chunks or 1)
     if len(sizes) > 1 and (by_chunk := by_column(sizes[:, group.index].T, work.device)):
         order, inverse = selected(order, by_chunk[0]), selected(by_chunk[1], inverse)
     return Dispatch(order, inverse, [plan_chunk(part, owned, group.index, work, chunks is not None) for part in sizes])

@@ -39,7 +39,7 @@ class Backward:
     def hold(self, unit: FSDPParamGroup) -> BackwardHold:
         """The full weights stay until the unit's gradients are reduced."""
         unsharded = unit.unsharded
-        if unsharded.for_backward is None:
+        if unsharded.for_backward is None or not unsharded.for_backward.weights:
             kept = unit.scope and unsharded.for_user
             unsharded.for_backward = BackwardHold(kept.wait() if kept else unsharded.wait_for_unshard())
         self._visited[unit] = None
@@ -134,7 +134,8 @@ class Backward:
     def _post_backward(self, call: Call, grads: ParamGrads) -> None:
         unit, unsharded = call.unit, call.unit.unsharded
         held, unsharded.for_backward = unsharded.for_backward, None
-        if held and not (unit.options.reshards_after_backward or unsharded.for_user) and unsharded.gathers_a_copy:
+        stays = held and not (held.is_optional or unit.options.reshards_after_backward or unsharded.for_user)
+        if held and stays and unsharded.gathers_a_copy:
             unsharded.for_user = UserHold(unit.params, held.weights.copy)
         if grads:
             self._reductions.add(unit, grads)

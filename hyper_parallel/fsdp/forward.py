@@ -45,7 +45,7 @@ class Forward:
         """Gather a unit and show its weights to its modules."""
         if unit not in self._prepared:
             self._prepare([unit] if self._prepared else list(dict.fromkeys([*self._expected, unit])))
-        call, is_recording = Call(unit), autograd.is_recording()
+        call, is_recording, watched = Call(unit), autograd.is_recording(), False
         call.weights = weights = self._backward.hold(unit).weights if self._backward else self._gather(unit)
         if is_recording:
             call.trainable = unit.params.trainable()
@@ -62,13 +62,14 @@ class Forward:
                 self._swappable.update({key: (call, index) for index, key in enumerate(call.keys) if key})
         if self._backward is None:
             unit.unsharded.for_backward = None
-            if call.is_needed and unit.unsharded.gathers_a_copy and not call.regathers:
-                unit.unsharded.for_backward = BackwardHold(weights)
+            if call.is_needed and unit.unsharded.gathers_a_copy:
+                unit.unsharded.for_backward = hold = self._hold(call, weights)
+                watched = hold is not None and hold.is_optional
         call.versions = memory.versions(call.weights)
         if is_recording not in unit.compared:
             unit.compared.add(is_recording)
             self._contents[unit] = _frozen_contents(unit, call.weights)
-        unit.unsharded.to_unsharded(call.weights)
+        unit.unsharded.to_unsharded(call.weights, watched=watched)
         return call
 
     def post_forward(self, call: Call, *, failed: bool = False) -> None:
@@ -156,6 +157,15 @@ class Forward:
         is_root = unit is self._root and len(unit.family) > 1
         is_wanted = unit.options.reshards_after_forward and not (is_root or unit.scope or self._backward)
         return is_wanted and unit.unsharded.gathers_a_copy and self._root is not None
+
+    def _hold(self, call: Call, weights: list[Tensor]) -> BackwardHold | None:
+        unit, options, root = call.unit, call.unit.options, self._root
+        if options.device == "cpu" or root is None or len(root.family) == 1 or unit.scope:
+            return None if call.regathers else BackwardHold(weights)
+        if call.regathers:  # it stays swapped out of the graph, so that its first use prefetches the unit before it
+            return BackwardHold(weights) if unit is root.family[-1] else None
+        is_optional = unit is root and options.reshards_after_forward and options.reshards_after_backward
+        return BackwardHold([] if is_optional else weights, is_optional=is_optional)
 
     def _link(self, unit: FSDPParamGroup, trainable: list[FSDPParam]) -> tuple[Wait, Tensor]:
         if unit not in self._links or self._links[unit][2] != trainable:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import threading
 from contextlib import AbstractContextManager
-from typing import TypeVar, cast
+from functools import partial
+from typing import TypeVar
 
 from hyper_parallel.core.wrap import Args, Kwargs, Method
 from hyper_parallel.fsdp.backward import current_backward
@@ -13,6 +14,7 @@ from hyper_parallel.fsdp.forward import Forward
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, group_of
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
+from hyper_parallel.platform.common.transfers import uploaded
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
 
@@ -54,6 +56,8 @@ class _Frame:
 
     def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
         unit, frames = state.unit, _stack.frames
+        if not frames and unit.options.device != "cpu":
+            args, kwargs = tree_map(partial(uploaded, device=unit.options.device), (args, kwargs))
         self.args, self.kwargs = _cast(unit, (args, kwargs), unit.options.input_dtype)
         self.forward: Forward = frames[-1].forward if frames else Forward(unit.family, unit)
         self._state = state
@@ -149,7 +153,7 @@ def _whole_weight(parameter: FSDPParam) -> Tensor:
         unit.scope.link()
     index = unit.parameters.index(parameter)
     if unit.unsharded.is_open:
-        return next(cast(Tensor, attributes[name]) for attributes, name, at in unit.unsharded.sites if at == index)
+        return unit.unsharded.read(index)
     backward = current_backward()
     if not autograd.is_recording():
         if held := unit.unsharded.for_user:

@@ -8,6 +8,10 @@
 | the user | `for_user` | `unshard()`, `gathered`, a backward that does not reshard | the next forward, `reshard` |
 | a pipeline | the modules, as `UNSHARDED` leaves | a step begins | it ends |
 
+An accelerator's memory and link are scarce, so two things differ there. The last unit stays gathered for backward,
+which needs it first. And the root's weights are left to the graph, unless a recompute may look them up: an
+embedding's table is then freed with the forward, and a head's with its gradient.
+
 Weights are freed when the last reference goes, and never by resizing a storage: a tensor that the user has kept would
 read freed memory. Every rank must start the same gathers in the same order.
 """
@@ -21,7 +25,8 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from hyper_parallel.fsdp.param import FSDPParams
-from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform import Tensor, autograd, memory, ops
+from hyper_parallel.platform.common.replay import current_pass
 
 Arrival: TypeAlias = Callable[[], list[Tensor]]
 
@@ -41,6 +46,7 @@ class BackwardHold:
     weights: list[Tensor]
     call: object = None  # that backward has gathered them for
     recorded: Sequence[Tensor] | None = None  # the same with history, for a recompute inside the unit
+    is_optional: bool = False  # each rank has kept the weights or not, so no collective may depend on that
 
 
 class UserHold:
@@ -92,6 +98,7 @@ class Unsharded:
         self.prefetched: Arrival | None = None
         self.for_backward: BackwardHold | None = None
         self.for_user: UserHold | None = None
+        self.shown: Sequence[Tensor] = ()  # to the modules
 
     @property
     def is_open(self) -> bool:
@@ -129,15 +136,23 @@ class Unsharded:
         if options.replicate_group:
             options.replicate_group.note(options.gathering)
 
-    def to_unsharded(self, weights: Sequence[Tensor]) -> None:
-        for attributes, name, index in self.sites:
+    def to_unsharded(self, weights: Sequence[Tensor], *, watched: bool = False) -> None:
+        """If `watched`, each use is a lookup, which comes to `read`."""
+        for attributes, name, index in () if watched else self.sites:
             attributes[name] = weights[index]
-        self.state = ShardedState.UNSHARDED
+        self.state, self.shown = ShardedState.UNSHARDED, weights
+
+    def read(self, index: int) -> Tensor:
+        """A use that a recompute may repeat makes an optional hold keep the weights."""
+        held = self.for_backward
+        if held and not held.weights and (not autograd.is_recording() or autograd.is_swapping() or current_pass()):
+            held.weights = list(map(memory.alias, self.shown))
+        return self.shown[index]
 
     def to_sharded(self) -> None:
         for attributes, name, _ in self.sites:
             attributes.pop(name, None)
-        self.state = ShardedState.SHARDED
+        self.state, self.shown = ShardedState.SHARDED, ()
 
 
 def all_gather_shards(params: FSDPParams) -> Arrival:

@@ -129,7 +129,7 @@ class Decoder(Layer):
     def _rotation(self, inputs: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         device = memory.device_of(inputs)
         if position_ids is None:
-            position_ids = memory.from_numpy(np.arange(inputs.shape[1], dtype=np.float32), device)
+            position_ids = memory.arange(0, inputs.shape[1], device)
         positions = ops.cast(position_ids, "float32").reshape((-1, 1, position_ids.shape[-1], 1))
         angles = positions * memory.from_numpy(self._frequencies, device)
         return ops.cos(angles) * self._rope_factor, ops.sin(angles) * self._rope_factor

@@ -19,7 +19,7 @@ from hyper_parallel.tensor_parallel import (
     RowwiseParallel,
     SequenceParallel,
 )
-from hyper_parallel.tensor_parallel.edges import Placed, moved
+from hyper_parallel.tensor_parallel.edges import Placed, handed_over, moved
 
 
 def tensor_parallel_plan(
@@ -100,7 +100,8 @@ class _OnWholeSequence(ParallelStyle):
     def forward(self, module: Any, mesh: DeviceMesh, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         whole = DTensor.from_local(args[0], mesh, [Shard(1)]).full_tensor()
         output = call(whole, *args[1:], **kwargs)
-        return moved(Placed(output, Replicate()), Shard(1), mesh.get_group(), "a replicated block's output").local
+        label = "a replicated block's output"
+        return handed_over(moved(Placed(output, Replicate()), Shard(1), mesh.get_group(), label), mesh, True, label)
 
 
 class _GlobalPositions(ParallelStyle):

@@ -74,7 +74,7 @@ def _saved_by_a_layer(share: Share) -> int:
     queries, keys = share.heads * model.head_size, share.kv_heads * model.head_size
     norms = 2 * 2 * 4 * share.own_tokens * width  # each keeps two float32 tensors
     attention = width + 2 * queries + 2 * keys + model.qk_norm * 2 * (queries + keys) * 4 // size
-    mask = 0
+    mask, builds_masks = 0, share.on_host or size == 4  # an accelerator's flash kernel needs none
     if sizes.cp > 1:
         attention += queries + (2 * keys * (sizes.cp - 1) if sizes.cp_mode == "gather" else 0)
     if sizes.cp > 1 and sizes.cp_mode == "gather":
@@ -85,7 +85,7 @@ def _saved_by_a_layer(share: Share) -> int:
     if share.has_experts:
         feed_forward = model.num_experts_per_tok * (2 * width + feed_forward)
         feed_forward += 4 * share.cut(model.shared_expert_intermediate_size)
-    return norms + size * (share.tokens * (attention + width + feed_forward) + mask)
+    return norms + size * (share.tokens * (attention + width + feed_forward) + mask * builds_masks)
 
 
 def _output_gradients(share: Share) -> int:

@@ -11,7 +11,7 @@ from hyper_parallel.trainer.config import AXES
 
 
 def bytes_sent(share: Share) -> dict[str, int]:
-    """Exact, except that `ep` takes all experts to be equally busy."""
+    """Exact, except that `ep` takes all experts to be equally busy, and that a device pads a bucket to 16 bytes."""
     sent = _sharding(share) + _norms(share) + _pipeline(share)
     for axis, count in ("tp", _tensor_parallel), ("cp", _context_parallel), ("ep", _expert_parallel):
         if getattr(share.sizes, axis) > 1:
@@ -30,7 +30,7 @@ def _all_reduce(nbytes: int, ranks: int) -> int:
 
 
 def _shape(share: Share, dims: int, ranks: int) -> int:
-    """Ranks tell each other their shapes. Beside an accelerator that goes between the hosts, under no axis."""
+    """CPU ranks tell each other their shapes. On an accelerator they do so in the first step only."""
     return 8 * dims * (ranks - 1) * share.on_host
 
 
@@ -44,6 +44,9 @@ def _sharding(share: Share) -> Counter[str]:
         reductions = forwards if sizes.reduce_every_micro_batch else 1
         sent["dp_shard"] += unit.copies * (gathered + reductions * reduced) * (unit.ranks - 1)
         sent["dp_replicate"] += unit.copies * _all_reduce(reduced, sizes.dp_replicate)
+    if sizes.pp == 1 and sizes.reshard_after_forward and not share.on_host:  # the last unit stays gathered
+        last = share.layer_units[-1]
+        sent["dp_shard"] -= forwards * last.shard * share.compute_bytes * (last.ranks - 1)
     if share.shares_pages:  # in place of all gathers, one flag
         sent["dp_shard"] += forwards * sum(_all_reduce(4, ranks) for ranks in {unit.ranks for unit in share.units})
     return sent
@@ -98,7 +101,8 @@ def _tensor_parallel(share: Share, stage: Stage) -> int:
         once += backward + model.mlp_bias * vector
     again = replays(share, stage) * (outside + in_weighted_layers * (share.recompute == "full"))
     embedding = 2 * part if share.cuts_sequence else whole
-    head = (shape + 2 * part + vector if share.cuts_sequence else whole) + shape + 8 * share.tokens * (ranks - 1)
+    widths = shape or 8 * (ranks - 1)  # of the ranks' logits
+    head = (shape + 2 * part + vector if share.cuts_sequence else whole) + widths + 8 * share.tokens * (ranks - 1)
     layers = stage.layers * (once + in_weighted_layers + outside + again)
     return layers + stage.is_first * embedding + stage.is_last * head
 
@@ -128,4 +132,4 @@ def _expert_parallel(share: Share, stage: Stage) -> int:
     model, ranks = share.model, share.sizes.ep
     rows = share.tokens * model.num_experts_per_tok * model.hidden_size * share.compute_bytes * (ranks - 1) // ranks
     passes = 2 + replays(share, stage) * (share.recompute == "full")
-    return stage.layers * (2 * passes * rows + _shape(share, model.num_experts, ranks))
+    return stage.layers * (2 * passes * rows + 8 * model.num_experts * (ranks - 1))

@@ -13,6 +13,7 @@ from pathlib import Path
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import get_platform, set_world_starter
 from hyper_parallel.platform.api.device import SHARING
+from hyper_parallel.platform.common.transfers import finish_checks, forget_checks
 from hyper_parallel.runtime.environment import Launch, read_launch, read_port
 from hyper_parallel.runtime.reports import report_failure
 from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
@@ -60,6 +61,8 @@ def init_process_group(
     meeting = meet(board, launch.rank, launch.size, seconds) if board else None
     _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
     _owner, _world.shares_devices = os.getpid(), shares_devices
+    _world.before_close(finish_checks)
+    _world.on_close(forget_checks)
     if tracer:
         _world.trace_with(tracer)
     if name in _DEVICE_TRANSPORTS:
@@ -84,8 +87,9 @@ def get_world_size() -> int:
 
 
 def barrier() -> None:
-    """Return when all ranks have called it."""
+    """Return when all ranks have called it. Checks that wait for a device's values raise here at the latest."""
     world = current_world()
+    finish_checks()
     if world.size > 1:
         world.monitor.barrier("at a barrier")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.errors import RankDivergenceError
-from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops
 from hyper_parallel.platform.common.replay import is_replaying
+from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 SAMPLE = 1024  # elements of each parameter
 TOLERANCE = 1e-5  # of their mean size. Only kernels that sum in no fixed order need any
@@ -41,28 +44,34 @@ class DriftWatch:
                 self._compare(root)
 
     def _compare(self, root: Module) -> None:
-        platform, ranks = get_platform(), self._mesh.get_group().ranks
-        samples = {
-            name: fingerprint(p, count := min(SAMPLE, math.prod(memory.shape_of(p))), count).astype(np.float32)
-            for name, p in named_parameters(modules, root)
-            if self._is_replica(p)
-        }
+        ranks, device = self._mesh.get_group().ranks, self._mesh.device_type
+        samples = {name: _sample(p, device) for name, p in named_parameters(modules, root) if self._is_replica(p)}
         if not samples:
             return
-        own = np.concatenate(list(samples.values()))
-        hosts, doing = platform.comm.group(ranks, "cpu", "checks"), "comparing replicated parameters"
-        (table,) = hosts.all_gather([memory.from_numpy(own, "cpu")], [(len(ranks), own.size)], doing)()
-        ends = np.cumsum([sample.size for sample in samples.values()])
-        for name, values in zip(samples, np.split(memory.to_numpy(table), ends[:-1], 1)):
-            if np.isfinite(values).all() and np.ptp(values, 0).sum() > TOLERANCE * np.abs(values[0]).sum():
-                raise RankDivergenceError(
-                    f"'{name}' should be the same on the tensor-parallel ranks {list(ranks)}, but it differs. Give "
-                    "them the same samples. If its module sees only a rank's tokens or heads, as a norm after a "
-                    "column-wise layer does, give that module SequenceParallel, which sums its gradients."
-                )
+        ends = np.cumsum([sample.shape[0] for sample in samples.values()])
+        group, own = get_platform().comm.group(ranks, device, "checks"), ops.cat(list(samples.values()), 0)
+        tables = group.all_gather([own], [(len(ranks), own.shape[0])], "comparing replicated parameters")()
+        check_later(partial(_check, list(samples), ends, ranks), tables)
 
     def _is_replica(self, parameter: Tensor) -> bool:
         layout = layout_of(parameter)
         if layout is None or not layout.local_count or memory.device_of(parameter) == "meta":
             return False
         return any(split.dim is None and split.mesh == self._mesh for split in layout.splits)
+
+
+def _sample(parameter: Tensor, device: str) -> Tensor:
+    count = min(SAMPLE, math.prod(memory.shape_of(parameter)))
+    if memory.device_of(parameter) == "cpu" or memory.dtype_name(parameter) not in FLOAT_DTYPES:
+        return memory.from_numpy(fingerprint(parameter, count, count).astype(np.float32), device)
+    return ops.cast(memory.alias(memory.contiguous(parameter), (count,)), "float32")
+
+
+def _check(names: list[str], ends: Array, ranks: tuple[int, ...], table: Array) -> None:
+    for name, values in zip(names, np.split(table, ends[:-1], 1)):
+        if np.isfinite(values).all() and np.ptp(values, 0).sum() > TOLERANCE * np.abs(values[0]).sum():
+            raise RankDivergenceError(
+                f"'{name}' should be the same on the tensor-parallel ranks {list(ranks)}, but it differs. Give "
+                "them the same samples. If its module sees only a rank's tokens or heads, as a norm after a "
+                "column-wise layer does, give that module SequenceParallel, which sums its gradients."
+            )

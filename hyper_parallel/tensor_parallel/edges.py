@@ -17,7 +17,8 @@ from hyper_parallel.dtensor.redistribute import (
     redistribute_along,
 )
 from hyper_parallel.platform import Group, Module, Tensor, autograd, memory
-from hyper_parallel.platform.common.collectives import Ranges, filled_ranges, ranges_in, resized
+from hyper_parallel.platform.common.collectives import Ranges, filled_ranges, resized
+from hyper_parallel.platform.common.lengths import note_cut, ranges_in
 from hyper_parallel.platform.common.replay import current_pass
 
 REPLICATE, PARTIAL = Replicate(), Partial()
@@ -88,6 +89,8 @@ def moved(value: Placed, target: Placement, group: Group, label: str, wanted: Ra
 def handed_over(value: Placed, mesh: DeviceMesh, use_local: bool, label: str) -> Tensor | DTensor:
     """A term of a sum is always a DTensor, so that it cannot pass for the sum."""
     if use_local and not isinstance(value.placement, Partial):
+        if value.ranges and mesh.device_type != "cpu":
+            note_cut(mesh.get_group(), value.ranges)
         return value.local
     shape, split = tuple(value.local.shape), Split(mesh)
     if isinstance(value.placement, Shard):

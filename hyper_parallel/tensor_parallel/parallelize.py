@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from hyper_parallel.core.guards import guard_split
 from hyper_parallel.core.style import Change, ParallelStyle, Site
-from hyper_parallel.core.wrap import wrap_forward
+from hyper_parallel.core.wrap import WrapSlot, forward_name, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import Module, modules, platform_for
+from hyper_parallel.platform.common.lengths import RecordCuts
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.tensor_parallel.drift import DriftWatch
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
@@ -54,12 +55,20 @@ def parallelize_module(
     watched = next((site.module for site, change in changes if change.around is not None), None)
     if replicate and watched is not None and device_mesh.size() > 1:
         wrap_forward(watched, DriftWatch(module, device_mesh))
+    if device_mesh.device_type != "cpu" and device_mesh.size() > 1:
+        _record_cuts(module)
     if places:
         guard_split(module)
     for _, change in changes:
         if change.finish is not None:
             change.finish()
     return module
+
+
+def _record_cuts(root: Module) -> None:
+    """Outside the root's own styles, even those of a later plan. With a forward set on the object, each layer asks."""
+    if forward_name(root) not in vars(root) and not wrappers_of(root, WrapSlot.PLAN):
+        wrap_forward(root, RecordCuts(), WrapSlot.PLAN)
 
 
 def _match(root: Module, mesh: DeviceMesh, plan: ParallelStyle | Plan) -> list[tuple[Site, ParallelStyle]]:

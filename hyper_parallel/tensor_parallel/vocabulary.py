@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Shard
-from hyper_parallel.platform import Tensor, memory, ops
-from hyper_parallel.platform.common.collectives import ranges_of
+from hyper_parallel.platform import Group, Tensor, autograd, memory, ops
+from hyper_parallel.platform.common.collectives import all_gather, ranges_of
+from hyper_parallel.platform.common.transfers import check_later, uploaded
 from hyper_parallel.tensor_parallel.edges import REPLICATE, Placed, moved, placed
 from hyper_parallel.transport.arrays import Array
 
 
 def embed_run(ids: Tensor, table: Tensor, run: range, size: int, frozen_row: int | None, label: str) -> Tensor:
     """The rows of the ids that lie in `run` of a vocabulary of `size`, and zeros for the others."""
-    device = memory.device_of(table)
-    numbers = _checked_ids(ids, size, None, f"The ids given to {label}")
-    own, inside = _within(numbers, run)
-    rows = ops.embedding(memory.from_numpy(own, device), table)
+    ids = _as_int64(ids, memory.device_of(table), subject := f"The ids given to {label}")
+    check_later(partial(_check_ids, size=size, ignored=None, subject=subject), [ids])
+    own, inside = _within(ids, run.start, len(run))
+    rows, column = ops.embedding(own, table), (*ids.shape, 1)
     if frozen_row is not None:
-        rows = ops.where(memory.from_numpy((numbers != frozen_row)[..., None], device), rows, memory.alias(rows))
-    return rows if len(run) == size else ops.where(memory.from_numpy(inside[..., None], device), rows, 0)
+        rows = ops.where(ops.equal(ids, frozen_row).reshape(column), memory.alias(rows), rows)
+    return rows if len(run) == size else ops.where(inside.reshape(column), rows, 0)
 
 
 def vocab_parallel_cross_entropy(
@@ -50,51 +55,73 @@ def vocab_parallel_cross_entropy(
             f"Logits of shape {tuple(part.local.shape)} need labels of shape {tuple(part.local.shape[:-1])}, not "
             f"{tuple(labels.shape)}: the vocabulary is the last dimension."
         )
-    runs = part.runs(group, label)
-    if not all(runs) or vocab_size not in (None, runs[-1].stop):
-        raise ValueError(
-            f"The ranks hold {list(map(len, runs))} logits a token, which are not the parts of a vocabulary of "
-            f"{vocab_size or runs[-1].stop}. Pass the output of a ColwiseParallel head as it is."
-        )
-    numbers, device = _checked_ids(labels, runs[-1].stop, ignore_index, "The labels"), memory.device_of(part.local)
-    own, inside = _within(numbers.reshape(-1, 1), runs[group.index])
-    rows = part.local.reshape((numbers.size, len(runs[group.index])))
+    width, count = part.local.shape[-1], math.prod(labels.shape)
+    labels = _as_int64(labels, memory.device_of(part.local), "The labels")
+    start = _checked_start(part, group, labels, vocab_size, ignore_index)
+    own, inside = _within(labels.reshape((count, 1)), start, width)
+    rows = part.local.reshape((count, width))
     rows = rows if memory.dtype_name(rows) == "float64" else ops.cast(rows, "float32")
-    picked = ops.take_along_dim(rows, memory.from_numpy(own, device), 1)
-    pair = ops.cat([ops.logsumexp(rows, 1, True), ops.where(memory.from_numpy(inside, device), picked, 0)], 1)
+    pair = ops.cat([ops.logsumexp(rows, 1, True), ops.where(inside, ops.take_along_dim(rows, own, 1), 0)], 1)
 
-    by_rank = Placed(pair.reshape((1, numbers.size, 2)), Shard(0), ranges_of([1] * group.size))
+    by_rank = Placed(pair.reshape((1, count, 2)), Shard(0), ranges_of([1] * group.size))
     totals, targets = ops.split(moved(by_rank, REPLICATE, group, "the terms of the loss").local, [1, 1], 2)
     if vocab_size is None and not isinstance(logits, DTensor) and group.size > 1:
-        _refuse_copies(memory.to_numpy(totals).reshape(group.size, -1))
-    counted = numbers != ignore_index
-    losses = (ops.logsumexp(totals, 0) - ops.sum(targets, 0)).reshape(numbers.shape)
-    losses = ops.where(memory.from_numpy(counted, device), losses, 0)
+        check_later(_refuse_copies, [totals])
+    counted = ~ops.equal(labels, ignore_index)
+    losses = ops.where(counted, (ops.logsumexp(totals, 0) - ops.sum(targets, 0)).reshape(labels.shape), 0)
     if reduction == "none":
         return losses
-    return ops.sum(losses) if reduction == "sum" else ops.sum(losses) / float(counted.sum())
+    total = ops.sum(losses)
+    return total if reduction == "sum" else total / ops.sum(ops.cast(counted, memory.dtype_name(total)))
+
+
+def _checked_start(part: Placed, group: Group, labels: Tensor, size: int | None, ignored: int) -> Tensor | int:
+    """Where this rank's run of the vocabulary starts. Only a device needs to know, so the host does not ask it."""
+
+    def check(numbers: Array, widths: Sequence[int] | Array) -> None:
+        if not all(widths) or size not in (None, sum(widths)):
+            raise ValueError(
+                f"The ranks hold {list(map(int, widths))} logits a token, which are not the parts of a vocabulary of "
+                f"{size or sum(widths)}. Pass the output of a ColwiseParallel head as it is."
+            )
+        _check_ids(numbers, sum(widths), ignored, "The labels")
+
+    if part.ranges or group.device_type == "cpu" or group.size == 1 or not part.local.shape[-1]:
+        runs = part.runs(group, "the logits")
+        check(np.zeros(0, np.int64), list(map(len, runs)))
+        check_later(partial(_check_ids, size=runs[-1].stop, ignored=ignored, subject="The labels"), [labels])
+        return runs[group.index].start
+    own = memory.from_numpy(np.array(part.local.shape[-1:], np.int64), group.device_type)
+    widths = autograd.untraced(
+        all_gather, own, group, 0, ranges_of([1] * group.size), "finding the sizes of the logits"
+    )
+    check_later(check, [labels, widths])
+    return ops.sum(ops.narrow(widths, 0, 0, group.index)) if group.index else 0
 
 
 def _refuse_copies(totals: Array) -> None:
     """Whole logits on every rank would pass for a larger vocabulary. A head of zeros gives all tokens one total."""
-    if totals.size and (totals == totals[0]).all() and not np.allclose(totals, totals[0, 0]):
+    if totals.size and (totals == totals[0]).all() and not np.allclose(totals, totals.flat[0]):
         raise ValueError(
             "All ranks passed the same logits to vocab_parallel_cross_entropy, not their parts of the vocabulary. Give "
             "the head ColwiseParallel(), or use a plain cross-entropy. If the parts really are equal, pass vocab_size."
         )
 
 
-def _checked_ids(ids: Tensor, size: int, ignored: int | None, subject: str) -> Array:
+def _as_int64(ids: Tensor, device: str, subject: str) -> Tensor:
+    if "int" not in (dtype := memory.dtype_name(ids)):
+        raise TypeError(f"{subject} must be integers, not {dtype}.")
+    return ops.cast(uploaded(ids, device), "int64")
+
+
+def _check_ids(numbers: Array, size: int, ignored: int | None, subject: str) -> None:
     """An id outside the vocabulary lies in no rank's run, so no kernel would notice it."""
-    numbers = memory.to_numpy(ids)
-    if numbers.dtype.kind not in "iu":
-        raise TypeError(f"{subject} must be integers, not {numbers.dtype}.")
-    numbers = numbers.astype(np.int64, copy=False)
     if (outside := numbers[((numbers < 0) | (numbers >= size)) & (numbers != ignored)]).size:
         raise IndexError(f"{subject} include {outside[0]}, which is outside the vocabulary of {size}.")
-    return numbers
 
 
-def _within(numbers: Array, run: range) -> tuple[Array, Array]:
-    inside = (numbers >= run.start) & (numbers < run.stop)
-    return np.where(inside, numbers - run.start, 0), np.asarray(inside)
+def _within(ids: Tensor, start: Tensor | int, length: int) -> tuple[Tensor, Tensor]:
+    """The ids counted from the start of a run, or 0 for those outside it; and which are inside."""
+    own = ids - start
+    inside = (own >= 0) & (own < length)
+    return ops.where(inside, own, 0), inside

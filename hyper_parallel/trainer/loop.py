@@ -20,6 +20,7 @@ from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import Tensor, autograd, modules
+from hyper_parallel.platform.common.lengths import known_cuts
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.trainer.checkpointer import PATTERN, CheckpointManager, Progress, changed_settings, check_same_model
@@ -77,6 +78,7 @@ class Trainer:
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
         self.batches = batches_of(corpus.training, config, *place)
         self._held_out = None if corpus.held_out is None else batches_of(corpus.held_out, config, *place)
+        self._cuts = meshes.sequence_cuts(config.data.max_seq_len)
         self._objective = Objective(config, spec, meshes, loss)
         passes = PipelinedForwardBackward if meshes.stages else ForwardBackward
         self.forward_backward = passes(config, spec, meshes, self._objective)
@@ -162,7 +164,8 @@ class Trainer:
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         """The loss of a whole batch, and this rank's shards of its gradients times `scale`."""
         self._objective.begin_step(self.parts, batch)
-        loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
+        with known_cuts(self._cuts):
+            loss, grads = self.forward_backward(batch.micro_batches, self.parameters, scale / max(1, batch.tokens))
         return self.meshes.total(loss) / scale, grads
 
     def evaluate(self) -> Row:
@@ -170,7 +173,7 @@ class Trainer:
         if self._held_out is None:
             raise UsageError("Nothing is held out. Set data.eval_path or data.eval_ratio.")
         loss, tokens = 0.0, 0
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, known_cuts(self._cuts):
             for part in self.parts:
                 modules.set_training(part, False)
                 stack.callback(modules.set_training, part, True)

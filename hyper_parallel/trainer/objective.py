@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hyper_parallel.core.replicas import fingerprint, leading_values
+from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.data.corpus import IGNORED
 from hyper_parallel.data.loader import Batch
 from hyper_parallel.dtensor import Shard
@@ -18,7 +18,8 @@ from hyper_parallel.errors import UsageError, listed
 from hyper_parallel.expert_parallel.balancing import balance_experts, forget_load, routers_of
 from hyper_parallel.models.spec import ModelSpec
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops
-from hyper_parallel.platform.common.collectives import ranges_of
+from hyper_parallel.platform.common.collectives import gathered_values, ranges_of
+from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
 from hyper_parallel.trainer.config import Config
@@ -33,8 +34,8 @@ class Objective:
     def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, loss: Loss | None) -> None:
         self._spec, self._meshes, self._loss, self._vocab_size = spec, meshes, loss, config.model.vocab_size
         self._tp, self._weight = meshes.world["tp"], 0.0
-        if self._tp.size() > 1:  # now, since all ranks must open the host transport together
-            self._tp_hosts = get_platform().comm.group(self._tp.get_group().ranks, "cpu", "checks")
+        self._device = config.train.device
+        self._tp_checks = get_platform().comm.group(self._tp.get_group().ranks, self._device, "checks")
         self._experts: dict[str, int] = {}  # how many each mixture has, on any stage
         self._logit_widths: tuple[int, int] | None = None  # this rank's and the whole, once they are known
         self._is_loss_tried = loss is None or _check_sums(loss, config)
@@ -68,13 +69,9 @@ class Objective:
         """What the part's last forward adds to its micro-batch's summed loss. An evaluation adds nothing."""
         loss = self._spec.auxiliary_loss(part) if autograd.is_recording() else None
         if loss is not None and self._tp.size() > 1 and type(self._spec).auxiliary_loss is not ModelSpec.auxiliary_loss:
-            values = self._on_tp_ranks(leading_values(loss, 1), "comparing auxiliary losses")
-            if not np.allclose(values, values[0], 1e-3, 0, equal_nan=True):
-                raise UsageError(
-                    f"The auxiliary loss of the {self._spec.name} model differs between the tp ranks: "
-                    f"{values.ravel().tolist()}. Compute it from activations that are whole on each of them, as they "
-                    "are between blocks without sequence parallelism."
-                )
+            own = ops.cast(memory.alias(memory.contiguous(loss), (1,)), "float32")
+            wait = self._tp_checks.all_gather([own], [(self._tp.size(),)], "comparing auxiliary losses")
+            check_later(self._check_alike, wait())
         return None if loss is None else loss * self._weight
 
     def count_experts(self, whole: Module) -> None:
@@ -97,8 +94,8 @@ class Objective:
         platform, own = get_platform(), balance_experts(list(parts), self._meshes.weights, update_bias=not skipped)
         loads = np.concatenate([own.get(name, np.zeros(count, np.int64)) for name, count in self._experts.items()])
         if stages := self._meshes.stages:
-            hosts = platform.comm.group(stages.get_group().ranks, "cpu", "metrics")
-            (total,) = hosts.all_reduce([memory.from_numpy(loads, "cpu")], "collecting the load on experts")()
+            group = platform.comm.group(stages.get_group().ranks, self._device, "metrics")
+            (total,) = group.all_reduce([memory.from_numpy(loads, self._device)], "collecting the load on experts")()
             loads = memory.to_numpy(total)
         return {"expert_load": [loads[run.start : run.stop].tolist() for run in ranges_of([*self._experts.values()])]}
 
@@ -111,7 +108,8 @@ class Objective:
                 width = self._logit_widths[1]
             elif self._tp.size() > 1:
                 sample = fingerprint(logits, min(math.prod(logits.shape), 4 * own), 16)
-                table = self._on_tp_ranks(np.append(sample, own), "comparing logits")
+                row = memory.from_numpy(np.append(sample, own).astype(np.float32), self._device)
+                table = gathered_values(self._tp_checks, row, "comparing logits")
                 samples, widths = np.nan_to_num(table[:, :-1], posinf=0, neginf=0), table[:, -1]
                 are_alike = np.ptp(samples, 0).max() <= 1e-3 * np.abs(samples).max() and not np.ptp(widths)
                 width = own if are_alike and (samples.any() or own >= self._vocab_size) else int(widths.sum())
@@ -125,10 +123,13 @@ class Objective:
             )
         return width
 
-    def _on_tp_ranks(self, values: Array, doing: str) -> Array:
-        """A row for each rank."""
-        hosts, own = self._tp_hosts, memory.from_numpy(values.astype(np.float64), "cpu")
-        return memory.to_numpy(hosts.all_gather([own], [(hosts.size, values.size)], doing)()[0])
+    def _check_alike(self, values: Array) -> None:
+        if not np.allclose(values, values[0], 1e-3, 0, equal_nan=True):
+            raise UsageError(
+                f"The auxiliary loss of the {self._spec.name} model differs between the tp ranks: "
+                f"{values.tolist()}. Compute it from activations that are whole on each of them, as they "
+                "are between blocks without sequence parallelism."
+            )
 
 
 def _check_sums(loss: Loss, config: Config) -> bool:

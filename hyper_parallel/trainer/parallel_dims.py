@@ -10,7 +10,10 @@ from hyper_parallel.data.loader import Batches
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Tensor, get_platform, memory, ops
+from hyper_parallel.platform.common.collectives import filled_ranges
 from hyper_parallel.platform.common.comm import select_device
+from hyper_parallel.platform.common.lengths import KnownCut
+from hyper_parallel.platform.common.transfers import finish_checks
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.config import AXES, Config, TrainConfig
 
@@ -80,7 +83,15 @@ class ParallelDims:
 
     def total(self, loss: Tensor) -> float:
         """The sum of the ranks' parts of a loss."""
-        return float(self.loss_group.all_reduce([memory.contiguous(loss)], "summing the loss")()[0])
+        total = float(self.loss_group.all_reduce([memory.contiguous(loss)], "summing the loss")()[0])
+        finish_checks()  # the device has just caught up, and no step may follow a bad batch
+        return total
+
+    def sequence_cuts(self, length: int) -> list[KnownCut]:
+        """How a sequence lies on the context-parallel ranks, and each one's part on the tensor-parallel ranks."""
+        cp, tp = self.world["cp"].get_group(), self.world["tp"].get_group()
+        slots = Arrangement.of(length, cp.size, True).slots
+        return [(cp, slots), (tp, filled_ranges(len(slots[cp.index]), tp.size))]
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
         own = memory.from_numpy(np.array(flags, np.float32), self.everyone.device_type)

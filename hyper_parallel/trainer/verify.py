@@ -29,7 +29,7 @@ from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config
 from hyper_parallel.trainer.loop import Trainer
 from hyper_parallel.trainer.parallelize import seed_generators
 from hyper_parallel.transport.wire import Json
-from hyper_parallel.verification.api import MOST_RANKS
+from hyper_parallel.verification.api import MOST_RANKS, device_notes, share_if_too_few
 from hyper_parallel.verification.compare import CALM_EPS, compare
 from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationReport
@@ -43,7 +43,7 @@ class Verification:
 
     def __init__(self, config: Config, ranks: int | None, steps: int, across_backends: bool = False) -> None:
         self.notes: list[str] = []
-        config = with_model_shape(with_backend(config))
+        config, self._device = with_model_shape(with_backend(config)), config.train.device
         self._spec = get_model_spec(config.model.name)
         if ranks is None:
             config, ranks = with_few_ranks(config, self.notes)
@@ -73,10 +73,10 @@ class Verification:
 
     def run(self, tolerance: float | None = None) -> VerificationReport:
         try:
-            (reference,) = spawn(_record_on, (self.reference, True))
+            (reference,) = spawn(_record_on, (self.reference, True, self._device))
             if isinstance(reference, UsageError):
                 raise reference
-            ranks = spawn(_record_on, (self.parallel, False), self.ranks)
+            ranks = spawn(_record_on, (self.parallel, False, self._device), self.ranks)
         except RankFailedError as error:
             raise RunFailedError(str(error)) from None
         if refusal := next((each for each in ranks if isinstance(each, UsageError)), None):
@@ -95,7 +95,8 @@ class Verification:
         axes = {axis: getattr(train.accelerator, axis) for axis in AXES}
         if train.mixed_precision.enabled:
             reference.dtypes |= {train.mixed_precision.reduce_dtype} - {"float32"}
-        return VerificationReport(title, compare(reference, ranks, axes, tolerance), self.notes)
+        notes = self.notes + device_notes(self._device, ranks)
+        return VerificationReport(title, compare(reference, ranks, axes, tolerance), notes)
 
     def _with_comparable_precision(self, config: Config) -> Config:
         precision = config.train.mixed_precision
@@ -139,12 +140,16 @@ def record(config: Config, is_reference: bool = False) -> Recording:
         trainer.recorder.recording.numbers.append({"loss": row["loss"], "gradient norm": row["grad_norm"]})
         if step in (1, steps):
             trainer.recorder.note_weights()
+    trainer.recorder.recording.note_device(config.train.device)
     return trainer.recorder.recording
 
 
-def _record_on(rank: int, config: Config, is_reference: bool) -> Recording | UsageError:
+def _record_on(rank: int, config: Config, is_reference: bool, device: str) -> Recording | UsageError:
+    available = get_platform(config.train.backend).device.available()
+    device = available[0] if device == "auto" else device if device in available else "cpu"
+    share_if_too_few(device)
     try:
-        return record(config, is_reference)
+        return record(config.with_values({"train.device": device}), is_reference)
     except UsageError as error:  # all ranks raise these alike
         return error
 

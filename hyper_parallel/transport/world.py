@@ -39,7 +39,7 @@ class World:
         return self._meeting.monitor
 
     def transport(self) -> Transport:
-        """The host transport. All ranks make the first call together, on their first collective of host tensors."""
+        """The host transport. All ranks make the first call together, with their first group of host tensors."""
         if self._transport is None:
             self._transport = self._open_transport()
             self.monitor.on_failure(self._transport.abort)
@@ -67,6 +67,10 @@ class World:
         """Make every rank's waits, present and future, raise CommunicationError(text)."""
         if self._meeting:
             self.monitor.propose(Failure("lost", text))
+
+    def raise_if_failed(self) -> None:
+        if self._meeting and self.monitor.failure:
+            self.monitor.raise_failure()
 
     def before_close(self, job: Callable[[], None]) -> None:
         """Have `job` run first in a clean `close`, while the ranks can still talk. If it raises, this rank fails."""

@@ -21,6 +21,8 @@ from hyper_parallel.fsdp import full_state_dict, load_full_state_dict
 from hyper_parallel.optim import AdamW
 from hyper_parallel.pipeline import PipelineSchedule
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
+from hyper_parallel.platform.api.device import DEVICE_TYPES, SHARING
+from hyper_parallel.platform.common.transfers import uploaded
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size, is_initialized, spawn
@@ -50,10 +52,11 @@ def verify(
     make_optimizer: Callable[[list[Any]], Any] | None = None,
     tolerance: float | None = None,
     check: bool = True,
+    device: str = "cpu",
 ) -> VerificationReport:
     """Train a model for a few steps under a plan and on one process, and compare the two.
 
-    It starts CPU ranks, so the functions must be defined at the top level of a file. If ranks are already running, it
+    It starts ranks, so the functions must be defined at the top level of a file. If ranks are already running, it
     uses them, and all must call it.
 
     Args:
@@ -69,6 +72,8 @@ def verify(
         make_optimizer: Takes the trainable parameters, after the plan. Default: `AdamW` with an eps of 1e-3.
         tolerance: On the relative error of outputs and gradients. Default: 1e-3, or more for 16-bit outputs.
         check: Whether to raise `VerificationError` if the runs differ.
+        device: Where both runs compute. The model and the batches are moved there. New ranks share the devices if
+            there are too few.
     """
     running = get_world_size() if is_initialized() else read_launch(os.environ).size
     axes = {"dp": max(2, running)} if mesh is None else mesh
@@ -82,9 +87,13 @@ def verify(
     _check_functions(functions | {name: function for name, function in optional.items() if function is not None})
     size = _checked_size(axes, running)
     check_settings(steps, tolerance)
+    if device not in DEVICE_TYPES:
+        raise ValueError(f"device must be one of {', '.join(DEVICE_TYPES)}, not {device!r}.")
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}.")
-    trial = Trial(**functions, **optional, axes=dict(axes), steps=steps, reduction=reduction, tolerance=tolerance)
+    trial = Trial(
+        **functions, **optional, axes=dict(axes), steps=steps, reduction=reduction, tolerance=tolerance, device=device
+    )
     report = trial.run() if size == running and (size > 1 or is_initialized()) else _on_new_ranks(trial, size)
     if check and not report.passed:
         raise VerificationError(report)
@@ -131,7 +140,23 @@ def _on_new_ranks(trial: Trial, size: int) -> VerificationReport:
 
 
 def _run(rank: int, trial: Trial) -> VerificationReport:
+    share_if_too_few(trial.device)
     return trial.run()
+
+
+def share_if_too_few(device: str) -> None:
+    """On a new rank, before it joins the others."""
+    if device != "cpu" and 0 < get_platform().device.count(device) < read_launch(os.environ).size:
+        os.environ[SHARING] = "1"
+
+
+def device_notes(wanted: str, ranks: Sequence[Recording]) -> list[str]:
+    device, shares = ranks[0].device, ranks[0].shares_devices and len(ranks) > 1
+    if device == "cpu":
+        return [] if wanted in ("auto", "cpu") else [f"There is no {wanted} device here, so it ran on the CPU."]
+    return [
+        f"It ran on {device}" + (", where the ranks shared devices and talked through the host." if shares else ".")
+    ]
 
 
 @dataclass(frozen=True)
@@ -148,22 +173,43 @@ class Trial:
     make_optimizer: Callable[[list[Any]], Any] | None
     reduction: str
     tolerance: float | None
+    device: str = "cpu"
 
     def run(self) -> VerificationReport:
         """All ranks call it, and get the same report."""
-        model = self.make_model()
-        platform_for(model)
+        if self.device != "cpu":
+            get_platform().comm.attach(self.device)  # so that the model is built on this rank's
+        model = self._new_model()
         self._check_size(model)
-        mesh = init_device_mesh("cpu", tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
+        mesh = init_device_mesh(self.device, tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
         references: list[Recording] = []  # stays on rank 0
         # Rank 0's weights and batches serve all, so that nothing has to be seeded.
         state, batches = from_first(lambda: self._run_alone(references.append))
         load_full_state_dict(model, state)
         del state
-        ranks = to_first(self._parallel(model, mesh, [_own_part(batch, mesh) for batch in batches]))
+        ranks = to_first(self._parallel(model, mesh, [_own_part(batch, mesh) for batch in self._on_device(batches)]))
         layout = ", ".join(f"{name} {size}" for name, size in self.axes.items())
         title = f"{type(model).__name__} on {get_platform().name}: {layout} against one process"
-        return from_first(lambda: VerificationReport(title, compare(references[0], ranks, self.axes, self.tolerance)))
+
+        def report() -> VerificationReport:
+            checks = compare(references[0], ranks, self.axes, self.tolerance)
+            return VerificationReport(title, checks, device_notes(self.device, ranks))
+
+        return from_first(report)
+
+    def _new_model(self) -> Module:
+        model: Module = self.make_model()
+        platform_for(model)
+        for _, module in named_modules(modules, model) if self.device != "cpu" else ():
+            for parameter in modules.parameter_table(module).values():
+                if parameter is not None and memory.device_of(parameter) == "cpu":
+                    modules.set_data(parameter, memory.copy(parameter, self.device))
+            buffers = modules.buffer_table(module)
+            buffers.update({name: uploaded(b, self.device) for name, b in buffers.items() if b is not None})
+        return model
+
+    def _on_device(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        return tree_map(partial(uploaded, device=self.device), batches)
 
     def _check_size(self, model: Module) -> None:
         count = sum(math.prod(p.shape) for _, p in named_parameters(modules, model))
@@ -174,11 +220,13 @@ class Trial:
             )
 
     def _run_alone(self, keep: Callable[[Recording], None]) -> tuple[dict[str, Any], list[Batch]]:
-        model = self.make_model()
+        model = self._new_model()
         state = {name: memory.to_numpy(value) for name, value in full_state_dict(model).items()}
         batches = [self.make_batch(step) for step in range(self.steps)]
         if not all(isinstance(batch, (tuple, list)) and len(batch) == 2 for batch in batches):
             raise TypeError("make_batch must return a pair: the model's inputs, and the target for loss_fn.")
+        sent = tree_map(lambda t: t if memory.device_of(t) == "cpu" else memory.copy(t, "cpu"), batches)
+        batches = list(self._on_device(batches))
         with autograd.no_grad():
             first, again = (float(self.loss_fn(_call(model, batches[0][0]), batches[0][1])) for _ in range(2))
         if abs(first - again) > 1e-6 * abs(first):
@@ -190,7 +238,7 @@ class Trial:
         parameters = _trainable([model])
         passes = _passes(model, parameters, self.loss_fn)
         keep(self._train(Recorder([model], None), parameters, passes, batches, float))
-        return state, batches
+        return state, sent
 
     def _parallel(self, model: Module, mesh: DeviceMesh, batches: Sequence[Batch]) -> Recording:
         held = list(named_modules(modules, model))  # held, so that no id is used again
@@ -232,6 +280,7 @@ class Trial:
                 step_optimizer(optimizer, parameters, grads)
             if step in (1, len(batches)):
                 recorder.note_weights()
+        recorder.recording.note_device(self.device)
         return recorder.recording
 
 

@@ -14,6 +14,7 @@ from hyper_parallel.dtensor import DeviceMesh, DTensor, Partial, full_tensor
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import join_names, named_modules
+from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES, Array
 
 SAMPLED_ROWS = 32  # of each output of a parallel run. The reference keeps all.
@@ -42,6 +43,11 @@ class Recording:
     gradients: list[Values] = field(default_factory=list)
     numbers: list[dict[str, float]] = field(default_factory=list)  # for each step, its loss and the like
     dtypes: set[str] = field(default_factory=set)  # of the outputs
+    device: str = "cpu"
+    shares_devices: bool = False
+
+    def note_device(self, device: str) -> None:
+        self.device, self.shares_devices = device, current_world().shares_devices
 
 
 class Recorder:

@@ -14,11 +14,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from hyper_parallel.platform import get_platform, platform_of
+from hyper_parallel.platform import get_platform, platform_of, start_world
 from hyper_parallel.platform.api import Group, Shape, Tensor
-from hyper_parallel.transport.arrays import ReduceOp
+from hyper_parallel.transport.arrays import Array, ReduceOp
 
 Ranges = Sequence[range]
 
@@ -113,28 +111,14 @@ def filled_ranges(length: int, parts: int) -> tuple[range, ...]:
     return chunks if chunks[-1] else even_ranges(length, parts)
 
 
-def shapes_in(group: Group, shape: Shape, doing: str) -> list[Shape]:
-    """Every rank's `shape`. They travel between the hosts, so no device waits for them."""
-    if group.size == 1 or not shape:
-        return [tuple(shape)] * group.size
-    shapes: list[Shape] = get_platform().autograd.untraced(_exchange_shapes, group, shape, doing)
-    return shapes
-
-
-def _exchange_shapes(group: Group, shape: Shape, doing: str) -> list[Shape]:
-    platform = get_platform()
-    hosts = group if group.device_type == "cpu" else platform.comm.group(group.ranks, "cpu", "shapes")
-    own = platform.memory.host_tensor(np.array(shape, np.int64))
-    (table,) = hosts.all_gather([own], [(group.size, len(shape))], doing)()
-    return [tuple(row) for row in platform.memory.host_array(table).reshape(group.size, -1).tolist()]
-
-
-def ranges_in(group: Group, shape: Shape, dim: int, doing: str) -> tuple[range, ...]:
-    """The runs along `dim` that the ranks' tensors make when laid end to end."""
-    shapes = shapes_in(group, shape, doing)
-    if len({resized(other, dim, 0) for other in shapes}) > 1:
-        raise ValueError(f"The ranks hold shapes {shapes} while {doing}, but they may differ only in dim {dim}.")
-    return ranges_of([other[dim] for other in shapes])
+def gathered_values(group: Group, tensor: Tensor, doing: str) -> Array:
+    """A row for each rank. The host waits for the device."""
+    platform = platform_of(tensor)
+    (table,) = group.all_gather([tensor], [(group.size, *tensor.shape)], doing)()
+    values = platform.memory.to_numpy(table)
+    if group.device_type != "cpu":
+        start_world().raise_if_failed()  # a collective that was broken off leaves any values
+    return values
 
 
 def resized(shape: Shape, dim: int, length: int) -> Shape:

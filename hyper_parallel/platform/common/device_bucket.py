@@ -160,12 +160,11 @@ class Packer(Generic[T]):
         """The tensor on the device, then any zeros that it lacks. Joining them casts, so only bytes are cast here."""
         if not math.prod(tensor.shape):
             return [self.nothing((count,), carrier)]
-        run = self.flat(tensor)
-        needed = self._memory.dtype_name(run) if dtype == carrier else dtype
-        if not self._is_as(run, needed):
-            run, source = self._driver.empty(run.shape[0], needed), run
-            self._device.copy_async([run], [source])
-        run = run if dtype == carrier else self.flat(run, carrier)
+        needed = self._memory.dtype_name(tensor) if dtype == carrier else dtype
+        if not self._is_as(tensor, needed):
+            tensor, source = self._memory.empty(tuple(tensor.shape), needed, self._driver.device_type), tensor
+            self._device.copy_async([tensor], [source])
+        run = self.flat(tensor, None if dtype == carrier else carrier)
         missing = count - run.shape[0]
         return [run, self.nothing((missing,), self._memory.dtype_name(run))] if missing else [run]
 

@@ -78,8 +78,7 @@ class DeviceLink(Generic[T]):
             result = self._monitor.watch(call, doing, peers)
         finally:
             self._in_library.discard(thread)
-        if self._monitor.failure:  # a collective that was broken off returns as if it had worked
-            self._monitor.raise_failure()
+        self._world.raise_if_failed()  # a collective that was broken off returns as if it had worked
         return result
 
     def _rescue(self) -> None:

@@ -145,14 +145,14 @@ def _dropout(primitive: Any, name: str, args: Any) -> tuple[Tensor, Tensor]:
 
     def draw() -> Any:
         with private.no_grad():
-            kept = private.run_op(primitive, name, (ops.ones(x.shape, x.dtype), *args[1:]))[0] != 0
+            kept = private.run_op(primitive, name, (ops.ones(x.shape, dtype=x.dtype), *args[1:]))[0] != 0
         return np.packbits(kept.asnumpy()) if device == "cpu" else kept
 
     kept = replay.remembered(draw)
     if device == "cpu":
-        kept = Tensor.from_numpy(np.unpackbits(kept, count=x.size).view(bool).reshape(x.shape))
+        kept = _MEMORY.host_tensor(np.unpackbits(kept, count=x.size).view(bool).reshape(x.shape))
     scale = 1 / primitive.keep_prob if primitive.keep_prob else 0.0
-    return x * (ops.cast(kept, x.dtype) * scale), kept
+    return x * (kept.to(x.dtype) * scale), kept
 
 
 class _OnHost:

@@ -62,7 +62,7 @@ class MindSporeMemory:
     def empty(self, shape: Shape, dtype: str, device: str, *, pinned: bool = False) -> Tensor:
         if device == "npu":
             return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype])
-        if pinned and mindspore.get_context("device_target") == "Ascend":
+        if pinned and on_ascend():
             return mint.empty(tuple(shape), dtype=NATIVE_DTYPES[dtype], device="CPU", pin_memory=True)
         return self.zeros(shape, dtype, device)
 

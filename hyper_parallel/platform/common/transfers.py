@@ -1,0 +1,76 @@
+"""Tensors between the host and a device, with no wait on the host: uploads, and checks of values that come back later.
+
+Reading a device's tensor stalls the host until the device has caught up, and the device then idles until the host has
+launched more. So a check waits in a queue instead, and raises from a later call, as the device's own asserts do. On the
+CPU it runs at once.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from hyper_parallel.platform import autograd, get_platform, memory
+from hyper_parallel.platform.api import Tensor
+from hyper_parallel.platform.api.device import Event
+from hyper_parallel.platform.common.collectives import LinearMap
+
+_checks: deque[tuple[Event, list[Tensor], Callable[..., object]]] = deque()
+
+
+def uploaded(tensor: Tensor, device: str) -> Tensor:
+    """A host tensor's values on `device`, with gradients flowing back. Any other tensor is returned itself."""
+    if device == "cpu" or memory.device_of(tensor) != "cpu":
+        return tensor
+    if autograd.requires_grad(tensor):
+        return LinearMap(partial(_upload, device=device), partial(memory.copy, device="cpu"))(tensor)
+    return _upload(tensor, device)
+
+
+def _upload(tensor: Tensor, device: str) -> Tensor:
+    try:
+        values = memory.host_array(memory.contiguous(tensor)) if memory.storage_key(tensor) else None
+        memory.dtype_name(tensor)
+    except TypeError:  # a dtype that numpy lacks
+        values = None
+    return memory.copy(tensor, device) if values is None else memory.from_numpy(values.reshape(tensor.shape), device)
+
+
+def check_later(check: Callable[..., object], tensors: Sequence[Tensor]) -> None:
+    """Call `check` with the tensors' present values as arrays, once they have reached the host."""
+    autograd.untraced(_queue, check, tensors)
+
+
+def _queue(check: Callable[..., object], tensors: Sequence[Tensor]) -> None:
+    kind = next((kind for kind in map(memory.device_of, tensors) if kind != "cpu"), None)
+    if kind is None:
+        check(*map(memory.to_numpy, tensors))
+        return
+    device = get_platform().device
+    hosts = [memory.empty(tuple(t.shape), memory.dtype_name(t), "cpu", pinned=True) for t in tensors]
+    device.copy_async(hosts, tensors)
+    _checks.append((device.current_stream(kind).record_event(), hosts, check))
+    while _checks and _checks[0][0].query():
+        _run_oldest()
+
+
+def finish_checks() -> None:
+    """Wait for the values of all queued checks, and run them."""
+    while _checks:
+        if not _checks[0][0].query():
+            _checks[0][0].synchronize()
+        _run_oldest()
+
+
+def forget_checks() -> None:
+    _checks.clear()
+
+
+def _run_oldest() -> None:
+    _, hosts, check = _checks.popleft()
+    try:
+        check(*map(memory.to_numpy, hosts))
+    except Exception:
+        _checks.clear()  # one fault is often seen by several
+        raise
