@@ -218,6 +218,7 @@ def _prefetch(units: Sequence[FSDPParamGroup]) -> None:
 def _next_to_gather(trace: Trace, position: int) -> list[FSDPParamGroup]:
     for at in range(position - 1, max(-1, position - 64), -1):  # bounded, for a model in which none regathers
         call = trace[at]
-        if call.closed_at == at and call.regathers and call.is_needed:
+        is_kept = call.unit.unsharded.for_backward is not None and call.unit.options.device != "cpu"
+        if call.closed_at == at and call.regathers and call.is_needed and not is_kept:
             return [call.unit]
     return []

@@ -15,7 +15,9 @@ What must stay true:
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hyper_parallel.fsdp.backward import current_backward, fence, forget_failed_work
 from hyper_parallel.fsdp.nodes import Gather, SwappedWeight, Wait
@@ -23,6 +25,7 @@ from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
 from hyper_parallel.fsdp.unsharded import BackwardHold, drop_prefetches
 from hyper_parallel.platform import Group, Tensor, autograd, memory
+from hyper_parallel.platform.common.tree import tree_leaves
 
 _LARGEST_COMPARED = 1 << 20
 
@@ -94,6 +97,22 @@ class Forward:
             return None
         found[0].is_needed = True
         return SwappedWeight(self._trace, *found, memory.locate(saved))
+
+    def prefetch_from(self, output: object, inputs: object) -> None:
+        """Let backward start its first gather as it reaches the root's output. Its first node comes a head later."""
+        root, trace = self._root, self._trace
+        held = root.unsharded.for_backward if root and trace and trace[-1].unit is root else None
+        if root is None or held is None or not held.is_optional or self._backward:
+            return
+        hold, position, given = weakref.ref(held), len(trace) - 1, set(map(id, tree_leaves(inputs)))
+
+        def start() -> None:
+            if hold() is root.unsharded.for_backward is not None and (backward := current_backward()):
+                backward.advance(trace, position)
+
+        for tensor in tree_leaves(output):
+            if autograd.requires_grad(tensor) and id(tensor) not in given:
+                autograd.before_backward(tensor, partial(autograd.untraced, start))
 
     def end(self) -> None:
         if self._backward is None and self._prepared:

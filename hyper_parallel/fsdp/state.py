@@ -86,6 +86,8 @@ class _Frame:
 
     def finish(self, output: object) -> object:
         self.close(False)
+        if not _stack.frames and self._state.unit.options.device != "cpu":
+            self.forward.prefetch_from(output, (self.args, self.kwargs))
         return _cast(self._state.unit, output, self._state.unit.options.output_dtype)
 
     def close(self, failed: bool) -> None:

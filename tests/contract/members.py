@@ -5,7 +5,7 @@ import typing
 from typing import NamedTuple
 
 from hyper_parallel.platform import api
-from hyper_parallel.platform.api.device import OffloadedTensor
+from hyper_parallel.platform.api.device import Event, OffloadedTensor, Stream
 from hyper_parallel.platform.api.training_state import OptimizerAccess
 
 
@@ -24,7 +24,13 @@ def _roles():
 
 ROLES = dict(_roles())
 # Objects that a member returns.
-RESULTS = {"Group": api.Group, "OptimizerAccess": OptimizerAccess, "OffloadedTensor": OffloadedTensor}
+RESULTS = {
+    "Group": api.Group,
+    "OptimizerAccess": OptimizerAccess,
+    "OffloadedTensor": OffloadedTensor,
+    "Stream": Stream,
+    "Event": Event,
+}
 
 MEMBERS = {
     f"{role}.{name}": Member(f"{role}.{name}", role, name, declaration)

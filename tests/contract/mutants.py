@@ -32,6 +32,10 @@ EQUIVALENT = {
     "memory.pinned idle": "without an accelerator it returns its argument",
     "device.synchronize idle": "the ranks' CPU ops have finished when they return",
     "OffloadedTensor.prefetch idle": "a CPU has no second stream, and reload copies whatever is missing",
+    **dict.fromkeys(
+        ("device.use_stream idle", "device.use_stream wrong", "Stream.wait_event idle", "Event.synchronize idle"),
+        "a CPU has one stream, whose work has finished when it returns",
+    ),
     "Group.barrier idle solo": "one rank has nobody to wait for",
     "Group.note idle solo": "one rank cannot diverge",
     "Group.note wrong solo": "one rank cannot diverge",

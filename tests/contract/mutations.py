@@ -16,6 +16,7 @@ from hyper_parallel.platform.api.training_state import ParameterState
 from hyper_parallel.platform.common.device_group import DeviceGroup
 from hyper_parallel.platform.common.group import SoloGroup
 from hyper_parallel.platform.common.host_group import HostGroup
+from hyper_parallel.platform.common.streams import HOST_STREAM, HostStream
 
 from .members import MEMBERS, ROLES
 
@@ -137,7 +138,13 @@ def reseeding(real):
 _never_left, _firsts, _reads = contextlib.ExitStack(), {}, itertools.count()
 
 # These only wait, or start early what is done anyway. They have no result to get wrong.
-ONLY_WAITS = {"Group.barrier", "device.synchronize", "OffloadedTensor.prefetch"}
+ONLY_WAITS = {
+    "Group.barrier",
+    "device.synchronize",
+    "OffloadedTensor.prefetch",
+    "Stream.wait_event",
+    "Event.synchronize",
+}
 
 # Where the rule would give a result of the wrong type, which any use would catch. Each takes the real member first.
 IDLE = {
@@ -181,6 +188,10 @@ WRONG = {
     "comm.group": lambda real, ranks, *args: real(ranks and sorted(ranks), *args),
     "comm.attach": lambda real, device_type, link=None: real(device_type),
     "device.available": lambda real: real() * 2,
+    "device.current_stream": lambda real, device_type: HostStream(),
+    "device.side_stream": lambda real, device_type, name: HostStream(),
+    "Stream.record_event": lambda real: but(real(), query=bool),
+    "memory.empty": lambda real, shape, dtype, device, **options: real(shape, "float32", device, **options),
     "device.select": lambda real, device_type, local_rank: real("cpu", local_rank),
     "device.rng_state": lambda real: first_of("state", real()),
     "device.set_rng_state": lambda real, state: real(first_of("state", state)),
@@ -210,6 +221,7 @@ def install(mutant):
         install_on_results(platform, member, change, LINK_KINDS.get(mutant.link, object))
         return
     owner = getattr(platform, member.role) if member.role in ROLES else platform
+    owner = HOST_STREAM if member.role in ("Stream", "Event") else owner
     real = inspect.getattr_static(type(owner), member.name)
     if isinstance(member.declaration, property):
         read = real.fget if isinstance(real, property) else lambda self: real

@@ -11,13 +11,15 @@ from .support import assert_equal, covers, leaf, noise, on_one_rank, require, ve
 VALUES = noise(0, shape=(3, 4))
 
 
-@covers("device.available", "device.select", "comm.attach")
+@covers("device.available", "device.count", "device.select", "comm.attach")
 @on_one_rank
 def test_devices_are_listed_and_a_missing_one_is_named(platform, device):
     available = platform.device.available()
     assert available.index("cpu") == len(available) - 1 and device in available and set(available) < set(DEVICE_TYPES)
     platform.device.select(device, 0)
+    assert platform.device.count("cpu") == 1 and platform.device.count(device) >= 1
     for missing in set(DEVICE_TYPES) - set(available):
+        assert platform.device.count(missing) == 0
         with pytest.raises(RuntimeError, match=f"no '{missing}' device"):
             platform.comm.attach(missing)
     with pytest.raises(ValueError, match="Unknown device type 'gpu'"):
@@ -32,6 +34,47 @@ def test_queued_work_has_finished_after_synchronize(platform, device):
     platform.memory.write(target, ones @ ones @ ones)
     platform.device.synchronize(device)
     assert (array == 300**2).all()
+
+
+@covers("device.current_stream", "device.side_stream", "device.use_stream", "Stream.record_event", "Stream.wait_event")
+@verifies("layout.stream-safe")
+@on_one_rank
+def test_a_side_stream_forks_from_the_current_one_and_joins_it(platform, device):
+    """On the simulated device, a wait that is missing shows as a race."""
+    devices, memory = platform.device, platform.memory
+    main, side = devices.current_stream(device), devices.side_stream(device, "tried")
+    assert side == devices.side_stream(device, "tried") and (side == main) == (device == "cpu")
+    source, target = memory.from_numpy(VALUES, device) * 2, memory.zeros(VALUES.shape, "float32", device)
+    side.wait_event(main.record_event())
+    with devices.use_stream(side):
+        assert devices.current_stream(device) == side
+        memory.write(target, source * 3)
+    assert devices.current_stream(device) == main
+    main.wait_event(side.record_event())
+    assert_equal(platform, target + 1, VALUES * 2 * 3 + 1, "layout.stream-safe")
+
+
+@covers("memory.empty", "device.copy_async", "Event.query", "Event.synchronize")
+@verifies("layout.stream-safe", "layout.no-alias")
+@on_one_rank
+def test_queued_copies_cast_and_cross_the_bus_and_have_ended_with_an_event(platform, device):
+    devices, memory, values = platform.device, platform.memory, np.arange(12, dtype=np.float32).reshape(3, 4)
+    dtypes = ["float32", "float16", "float32"]
+    sources = [memory.pinned(memory.from_numpy(values + i, "cpu")) for i in range(3)]
+    there = [memory.empty((3, 4), dtype, device) for dtype in dtypes]
+    beside = [memory.empty((3, 4), "float16", device) for _ in dtypes]
+    back = [memory.empty((3, 4), dtype, "cpu", pinned=True) for dtype in reversed(dtypes)]
+    assert [(t.shape, memory.dtype_name(t), memory.device_of(t)) for t in there] == [
+        ((3, 4), d, device) for d in dtypes
+    ]
+    for targets, origins in ((there, sources), (beside, there), (back, beside)):
+        devices.copy_async(targets, origins)
+    event = devices.current_stream(device).record_event()
+    event.synchronize()
+    assert event.query() is True
+    for i, (source, result) in enumerate(zip(sources, back)):
+        require((memory.host_array(result) == values.ravel() + i).all(), "layout.stream-safe", "read too early")
+        assert_equal(platform, source, values + i, "layout.no-alias")
 
 
 @covers("device.manual_seed")
@@ -84,6 +127,7 @@ def test_an_offloaded_activation_comes_back_as_it_was(platform, device):
             activation = x * 2
             held = offload(activation)
             assert_equal(platform, activation, expected, "layout.no-alias")
+            platform.device.synchronize(device)  # the copy may still be reading
             memory.write(activation, memory.zeros((64, 64), "float32", device))
             for _ in range(prefetches):
                 held.prefetch()

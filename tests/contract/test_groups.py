@@ -1,12 +1,14 @@
 """The collectives of a group, against numpy."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.platform.api import Incoming
+from hyper_parallel.platform.common import device_group
 from hyper_parallel.transport.arrays import DTYPES
 
 from .support import LINKS, assert_equal, covers, on_every_link, require, verifies
@@ -84,14 +86,43 @@ def test_reductions_take_ragged_wholes_of_any_dtype(platform, device):
 
 @covers("Group.all_reduce", "Group.reduce_scatter")
 @on_every_link
-def test_16_bit_floats_are_reduced_and_scaled_in_float32(platform, device):
+def test_16_bit_sums_do_not_overflow_before_they_are_scaled(platform, device):
     group = platform.comm.group(None, device)
     large = np.full(group.size, 49152, np.float16)  # two of them overflow
-    small = np.full(group.size, 1 if group.index else 256, DTYPES["bfloat16"])  # 256 + 1 rounds to 256
+    # 256 + 1 rounds to 256, unless the host adds them in float32.
+    step = 2 if group.queues_messages else 1
+    small = np.full(group.size, step if group.index else 256, DTYPES["bfloat16"])
     tensors = [platform.memory.from_numpy(array, device) for array in (large, small)]
-    expected = [large / 4 * group.size, np.full(group.size, (255 + group.size) / 4).astype(small.dtype)]
+    expected = [large / 4 * group.size, np.full(group.size, (256 + step * (group.size - 1)) / 4).astype(small.dtype)]
     check(platform, group.all_reduce(tensors, "averaging", scale=0.25), expected)
     check(platform, group.reduce_scatter(tensors, [(1,), (1,)], "averaging", scale=0.25), [e[:1] for e in expected])
+    assert_equal(platform, tensors[0], large, "layout.no-alias")
+
+
+@covers("Group.all_gather", "Group.reduce_scatter")
+@verifies("layout.no-alias", "layout.rank-order")
+@on_every_link
+@mock.patch.multiple(device_group, LARGE=600, LARGE_COALESCED=600)
+def test_tensors_are_cast_on_their_way_whether_they_travel_alone_or_together(platform, device):
+    rng, memory, floats = np.random.default_rng(1), platform.memory, ["float32", "float16", "bfloat16"]
+    for number in range(10):
+        group = platform.comm.group(rng.permutation(hp.get_world_size()).tolist() if number % 3 == 2 else None, device)
+        counts = rng.choice([0, 1, 7, 300, 301, 1200, 1203], rng.integers(1, 5)).tolist()
+        specs = [((count,), floats[rng.integers(1 + number % 3)]) for count in counts]
+        dtypes, kept = ([floats[rng.integers(3)] if number % 2 else dtype for _ in specs] for dtype in floats[1::-1])
+        pieces = own_tensors(platform, "cpu" if number % 4 else device, specs)
+        wholes = [
+            np.concatenate([value(r, i, spec[0], dtypes[i]) for r in group.ranks]) for i, spec in enumerate(specs)
+        ]
+        check(platform, group.all_gather(pieces, [w.shape for w in wholes], "gathering", dtypes), wholes, pieces, specs)
+
+        tensors, expected = [memory.copy(piece, device) for piece in pieces], []
+        for i, count in enumerate(counts):
+            padded = np.zeros((group.size, math.ceil(count / group.size)), np.float32)
+            padded.ravel()[:count] = reduced(group, i, ((count,), "float32"), "sum") / 2
+            expected.append(padded[group.index].astype(DTYPES[kept[i]]))
+        wait = group.reduce_scatter(tensors, [e.shape for e in expected], "scattering", "sum", 0.5, dtypes, kept)
+        check(platform, wait, expected, tensors, specs)
 
 
 @on_every_link

@@ -29,7 +29,7 @@ def reduce(platform, count, doing, ranks=None):
 
 
 @pytest.mark.ranks(2, links=("stand-in",))
-def test_a_call_is_one_collective_whatever_its_dtypes(platform):
+def test_small_tensors_move_in_one_collective_and_are_reduced_in_one_for_each_dtype(platform):
     group, calls = platform.comm.group(None, "cpu"), stand_in.current.calls
     tensors = [ones(platform, 3, dtype) for dtype in ("float32", "bfloat16", "float16", "uint8", "bool")]
     calls.clear()
@@ -37,7 +37,7 @@ def test_a_call_is_one_collective_whatever_its_dtypes(platform):
     group.reduce_scatter(tensors, [(2,)] * 5, "scattering", "max")()
     group.all_reduce(tensors, "reducing")()
     group.broadcast(tensors, 1, "broadcasting")()
-    assert calls == {"all_gather": 1, "reduce_scatter": 1, "all_reduce": 1, "broadcast": 1}
+    assert calls == {"all_gather": 1, "reduce_scatter": 3, "all_reduce": 3, "broadcast": 1}
 
 
 @pytest.mark.ranks(2, links=("stand-in", "default"))
