@@ -124,7 +124,8 @@ class Backward:
                 f"A weight of {unit.options.label} has been modified by an inplace operation since the "
                 "forward that this backward belongs to. Step the optimizer after backward, or run the forward again."
             )
-        following = unit.backward_prefetch or _next_to_gather(trace, call.closed_at)
+        # No reduction is under way before the first unit ends, so the link and the memory have room for two gathers.
+        following = unit.backward_prefetch or _next_to_gather(trace, call.closed_at, 1 + _is_kept(call))
         if call.regathers:
             if unit.options.shard_group.queues_messages and not unit.scope:  # as in forward, to keep the link busy
                 _prefetch([unit, *following])
@@ -215,10 +216,17 @@ def _prefetch(units: Sequence[FSDPParamGroup]) -> None:
             unit.unsharded.unshard()
 
 
-def _next_to_gather(trace: Trace, position: int) -> list[FSDPParamGroup]:
+def _is_kept(call: Call) -> bool:
+    """Whether forward has left its weights gathered, as it does for the last unit on an accelerator."""
+    return call.regathers and call.unit.options.device != "cpu" and call.unit.unsharded.for_backward is not None
+
+
+def _next_to_gather(trace: Trace, position: int, count: int) -> list[FSDPParamGroup]:
+    units: list[FSDPParamGroup] = []
     for at in range(position - 1, max(-1, position - 64), -1):  # bounded, for a model in which none regathers
         call = trace[at]
-        is_kept = call.unit.unsharded.for_backward is not None and call.unit.options.device != "cpu"
-        if call.closed_at == at and call.regathers and call.is_needed and not is_kept:
-            return [call.unit]
-    return []
+        if call.closed_at == at and call.regathers and call.is_needed and not _is_kept(call):
+            units.append(call.unit)
+            if len(units) == count:
+                break
+    return units

@@ -103,14 +103,24 @@ class Packer(Generic[T]):
         return self._driver.shaped(self.flat(flat, dtype), shape) if flat.shape[0] else self.nothing(shape, dtype)
 
     def pack(
-        self, tensors: Sequence[T], slots: Sequence[Slot], bucket: Bucket, order: Sequence[int], *, own: bool = False
+        self,
+        tensors: Sequence[T],
+        slots: Sequence[Slot],
+        bucket: Bucket,
+        order: Sequence[int],
+        *,
+        own: bool = False,
+        room: T | None = None,
     ) -> tuple[T, list[Job]]:
-        """A buffer with the rows taken in `order`, and what fills it. Unless `own`, it may be the caller's memory."""
+        """A buffer with the rows taken in `order`, and what fills it.
+
+        Unless `own`, it may be the caller's memory. Otherwise it is `room`, or a new one.
+        """
         tensor, slot = tensors[bucket.positions[0]], slots[bucket.positions[0]]
         is_ready = self._is_as(tensor, slot.dtype) and math.prod(tensor.shape) == len(order) * slot.length
         if is_ready and bucket.is_one_tensor and _is_sorted(order) and not own:
             return self.flat(tensor, bucket.dtype), []
-        buffer = self._driver.empty(len(order) * bucket.width, bucket.dtype)
+        buffer = self._driver.empty(len(order) * bucket.width, bucket.dtype) if room is None else room
         return buffer, [partial(self._fill, buffer, list(tensors), slots, bucket, order)]
 
     def unpack(

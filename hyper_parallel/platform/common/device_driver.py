@@ -48,6 +48,10 @@ class Driver(ABC, Generic[T]):
         """Whether the buffers of a call share one launch."""
         return False
 
+    def own_piece(self, output: T, index: int, size: int) -> T | None:
+        """The part of a gather's output that can serve as its input, if the library gathers in place."""
+        return None
+
     def all_gather(self, communicator: object, outputs: Sequence[T], pieces: Sequence[T]) -> list[Wait]:
         call = self._call("all_gather_into_tensor")
         return [self._waiter([call(*pair, group=communicator, async_op=True)], pair) for pair in zip(outputs, pieces)]

@@ -61,8 +61,12 @@ class DeviceGroup(GroupBase[T]):
         packer, slots = self._packer, self._slots(pieces, [piece.shape for piece in pieces], shapes, dtypes)
         buckets = self._buckets(slots, reduced=False, aligned=True)
         self._note(doing, "all_gather", slots, sent=_nbytes(buckets) * (self.size - 1))
-        cargo, inputs = self._pack(pieces, slots, buckets, _ONE_ROW, is_beside=len(pieces) > 1 or bool(dtypes))
         outputs = [self._driver.empty(self.size * bucket.width, bucket.dtype) for bucket in buckets]
+        rooms = partial(self._driver.own_piece, index=self._from_sorted[self.index], size=self.size)
+        is_beside = len(pieces) > 1 or bool(dtypes)
+        cargo, inputs = self._pack(
+            pieces, slots, buckets, _ONE_ROW, is_beside=is_beside, rooms=list(map(rooms, outputs)) if is_beside else ()
+        )
         parts = self._unpack(cargo, outputs, buckets, self._from_sorted)
         launch = partial(self._driver.all_gather, self._communicator, outputs, inputs)
         return self._start(doing, launch, partial(_shaped, packer, parts, slots), cargo)
@@ -263,11 +267,12 @@ class DeviceGroup(GroupBase[T]):
         *,
         own: bool = False,
         is_beside: bool = False,
+        rooms: Sequence[T | None] = (),
     ) -> tuple[Cargo[T], list[T]]:
         """A lone tensor's caller, such as a tensor-parallel layer, waits at once: it has no use for side streams."""
         cargo = Cargo(list(tensors), is_beside=is_beside)
-        for bucket in buckets:
-            buffer, jobs = self._packer.pack(tensors, slots, bucket, order, own=own)
+        for bucket, room in zip(buckets, rooms or [None] * len(buckets)):
+            buffer, jobs = self._packer.pack(tensors, slots, bucket, order, own=own, room=room)
             cargo.buffers.append(buffer)
             cargo.packing += jobs
         return cargo, cargo.buffers[len(tensors) :]

@@ -107,6 +107,9 @@ class TorchDriver(Driver[Tensor]):
             self._coalescing[communicator] = private.can_coalesce(communicator, self._device)
         return self._coalescing[communicator]
 
+    def own_piece(self, output: Tensor, index: int, size: int) -> Tensor:
+        return output.view(size, -1)[index]
+
     def all_gather(self, communicator: object, outputs: Sequence[Tensor], pieces: Sequence[Tensor]) -> list[Wait]:
         if len(pieces) < 2 or not self.coalesces(communicator):
             return super().all_gather(communicator, outputs, pieces)
