@@ -6,6 +6,7 @@ lies on the host only until then, so it counts as the NPU's. The host's are thos
 
 from __future__ import annotations
 
+import threading
 import weakref
 
 from mindspore import Tensor
@@ -15,6 +16,7 @@ from hyper_parallel.transport.arrays import Array
 
 _MOST_STAGED = 1 << 26  # bytes. Page-locked memory is scarce, so a whole weight takes none
 _addresses: dict[int, set[object]] = {}  # of our host tensors, each with a token for every live array there
+_lock = threading.RLock()  # a collection can run `_forget` at any point, on any thread
 
 
 def on_ascend() -> bool:
@@ -24,14 +26,18 @@ def on_ascend() -> bool:
 def keep_on_host(tensor: Tensor, array: Array) -> None:
     """For as long as the array under it lives. It goes by address, so it holds for aliases too."""
     address, token = tensor.untyped_storage().data_ptr(), object()
-    _addresses.setdefault(address, set()).add(token)
+    with _lock:
+        tokens = _addresses.get(address, set())
+        tokens.add(token)
+        _addresses[address] = tokens
     weakref.finalize(array, _forget, address, token)
 
 
 def _forget(address: int, token: object) -> None:
-    _addresses[address].discard(token)
-    if not _addresses[address]:
-        del _addresses[address]
+    with _lock:
+        _addresses[address].discard(token)
+        if not _addresses[address]:
+            _addresses.pop(address, None)
 
 
 def is_bound_for_npu(tensor: Tensor) -> bool:
