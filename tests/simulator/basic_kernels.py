@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from tests.simulator.kernels import composite, kernel, use_cpu_kernel
+from tests.simulator.kernels import autocast, composite, kernel, use_cpu_kernel
 
 # One kernel on hardware, where torch's default is a loop of them.
 _FUSED = ("_chunk_cat", "_chunk_cat.out", "split_with_sizes_copy.out", "native_layer_norm", "convolution")
@@ -26,6 +26,7 @@ def register(flavour):
 
 def _register_torch_npu():
     """The three layers are composed of other ops, as "cuda" runs them, so both flavours model the same time."""
+    autocast("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention")
 
     @composite("aten::_has_compatible_shallow_copy_type")
     def may_replace_data(tensor, other):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("native")
@@ -34,8 +35,9 @@ def library():
 def _compile(torch_root, built):
     if not shutil.which("g++"):
         raise RuntimeError("The simulated device is written in C++. Install g++.")
+    includes = f"-I{torch_root}/include", f"-I{sys.prefix}/include"  # conda keeps torch's headers in the second
     part, links = built.with_suffix(".part"), (f"-L{torch_root}/lib", "-lc10", "-ltorch_cpu")
-    subprocess.run(["g++", *FLAGS, f"-I{torch_root}/include", SOURCES / "device.cpp", *links, "-o", part], check=True)
+    subprocess.run(["g++", *FLAGS, *includes, SOURCES / "device.cpp", *links, "-o", part], check=True)
     part.replace(built)
 
 

@@ -83,6 +83,8 @@ def _module_members(devices):
         "set_stream": accelerator.set_stream,
         "stream": _StreamContext,
         "synchronize": lambda device=None: accelerator.synchronize(),
+        "max_memory_allocated": lambda device=None: journal.native.peak_memory(False),
+        "reset_peak_memory_stats": lambda device=None: journal.native.peak_memory(True),
         "manual_seed": generator.manual_seed,
         "manual_seed_all": generator.manual_seed,
         "get_rng_state": lambda device=None: generator.get_state(),

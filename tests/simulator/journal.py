@@ -35,3 +35,8 @@ def accesses(reads, writes):
 def host_alias(tensor):
     with unseen():
         return native.host_alias(tensor)
+
+
+def sync(why):
+    """For a kernel in which the host waits for the current stream."""
+    note(f"sync stream {torch.accelerator.current_stream().stream_id} {why} kernel")

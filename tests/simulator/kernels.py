@@ -59,9 +59,27 @@ def use_cpu_kernel(*names):
             journal.native.use_cpu_kernel(name)
 
 
+def autocast(*names):
+    """Have `torch.autocast` run these aten ops in its dtype, and leave all others alone. CUDA has its own list."""
+    key = "AutocastPrivateUse1"
+
+    def narrowed(op, *args, **kwargs):
+        def narrow(tensor):
+            is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and not tensor.is_cpu
+            return tensor.to(torch.get_autocast_dtype(settings.device_type)) if is_cast else tensor
+
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, narrow, (args, kwargs))
+            return op(*args, **kwargs)
+
+    _library("_").fallback(torch.library.fallthrough_kernel, key)
+    for name in names:
+        _library("aten").impl(name, functools.partial(narrowed, getattr(torch.ops.aten, name).default), key)
+
+
 @functools.cache
 def _library(namespace):
-    return torch.library.Library(namespace, "FRAGMENT")
+    return torch.library.Library(namespace, "IMPL" if namespace == "_" else "FRAGMENT")
 
 
 def _define(op):

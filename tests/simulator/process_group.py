@@ -146,12 +146,17 @@ class Group(dist.ProcessGroup):
         if "reduce" in call and tensors[0].dtype == torch.float64 and settings.flavour == "ascend":
             journal.warn("float64 reduction: HCCL has none")
 
-    def _bytes_sent(self, call, reads, writes):
-        """As a ring sends them, and for an all-to-all as if its parts were even."""
-        read, written = (sum(tensor.nbytes for tensor in tensors) for tensors in (reads, writes))
+    def _bytes(self, call, reads, writes, details):
+        """What this rank sends, and what the call's time goes by. Reductions and gathers run round a ring."""
+        size, (read, written) = self.size(), (sum(tensor.nbytes for tensor in side) for side in (reads, writes))
         if call == "p2p":
-            return read or written  # a call that only receives takes as long
-        return max(read, written) * (self.size() - 1) // self.size() * (2 if call == "all_reduce" else 1)
+            return read, read or written
+        carried = max(read, written) * (size - 1) * (2 if call == "all_reduce" else 1) // size
+        if call == "broadcast":
+            return written * (size - 1) * (details[0] == self.rank()), carried
+        if call == "all_to_all" and any(rows := details[1]):
+            return read - read * rows[self.rank()] // sum(rows), carried
+        return carried if read or call != "all_to_all" else 0, carried
 
     def _launch(self, call, reads, writes, opts, *details):
         tensors, current = [*reads, *writes], torch.accelerator.current_stream()
@@ -164,8 +169,9 @@ class Group(dist.ProcessGroup):
             journal.note("communicator")
         else:
             self._last_call.wait(stream)
-        name, sent = f"{call}:{str(tensors[0].dtype).removeprefix('torch.')}", self._bytes_sent(call, reads, writes)
-        journal.note(f"collective {stream.stream_id} {name} {sent}{journal.accesses(reads, writes)}")
+        name = f"{call}:{str(tensors[0].dtype).removeprefix('torch.')}"
+        sent, carried = self._bytes(call, reads, writes, details)
+        journal.note(f"collective {stream.stream_id} {name} {sent} {carried}{journal.accesses(reads, writes)}")
         self._last_call = stream.record_event()
 
         aliases = [[journal.host_alias(tensor) for tensor in side] for side in (reads, writes)]

@@ -113,11 +113,11 @@ class Timeline:
         self._report.busy += cost * (stream == MAIN_STREAM)
         self._launch(stream, cost)
 
-    def _collective(self, stream, call, sent, *accesses):
+    def _collective(self, stream, call, sent, carried, *accesses):
         self._access(stream, call, accesses)
         self._report.collectives[call] += 1
         self._report.wire[call] += int(sent)
-        self._launch(stream, LATENCY + int(sent) / self._link)
+        self._launch(stream, LATENCY + int(carried) / self._link)
 
     def _communicator(self):
         self._report.communicators += 1

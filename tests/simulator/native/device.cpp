@@ -1,6 +1,5 @@
 // Registers the device with torch, as PrivateUse1 or, in a build of torch that has no CUDA, as CUDA itself.
 // Python reaches the rest through the ops `torch.ops.simulator`.
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <torch/library.h>
@@ -62,6 +61,7 @@ TORCH_LIBRARY(simulator, m) {
   m.def("host_alias", host_alias);
   m.def("device_result", [](const Tensor& result, c10::Device device) { return device_result(result, device); });
   m.def("resize_storage", [](const Tensor& tensor, int64_t count) { resize_storage(tensor.storage(), count); });
+  m.def("peak_memory", peak_memory);
   m.def("use_generator", [](at::Generator given) { generator = given; });
   m.def("use_cpu_kernel", [](std::string name) {
     aten->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&cpu_kernel>());
@@ -75,7 +75,7 @@ extern "C" void start(int as_cuda, int devices, int hollow, void (*on_sync)(cons
   settings = {as_cuda ? c10::kCUDA : c10::kPrivateUse1,
               as_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::PrivateUse1, devices, hollow != 0, on_sync};
   c10::SetAllocator(settings.type, &device_allocator);
-  c10::impl::registerDeviceGuard(settings.type, new DeviceGuard);
+  c10::impl::DeviceGuardImplRegistrar guard(settings.type, new DeviceGuard);
   if (as_cuda) {
     // `import torch` has already made the stub that says "no CUDA", and keeps it for good. Ours takes its place.
     static_assert(sizeof(CudaHooks) == sizeof(at::CUDAHooksInterface));

@@ -129,6 +129,7 @@ struct Launch {
         tensor.resize_(alias.sizes());
         if (!settings.hollow) host_alias(tensor).copy_(alias.clone());
       }
+      if (name.starts_with("_foreach_")) tensor.unsafeGetTensorImpl()->bump_version();  // CUDA's do so themselves
       accesses += access('w', tensor);
     }
   }

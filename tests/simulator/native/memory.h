@@ -17,16 +17,28 @@ Bytes aligned_bytes(size_t count) { return Bytes(static_cast<char*>(aligned_allo
 struct Block {
   long id;
   Bytes bytes;
+  size_t count;
 };
+size_t allocated = 0, most_allocated = 0;
+
+// As torch.cuda.max_memory_allocated. With `reset`, it starts again from what is held now.
+int64_t peak_memory(bool reset) {
+  Lock lock(mutex);
+  return most_allocated = reset ? allocated : most_allocated;
+}
 
 struct DeviceAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t count) override {
-    auto* block = new Block{++last_id, count ? aligned_bytes(settings.hollow ? 0 : count) : nullptr};
+    auto* block = new Block{++last_id, count ? aligned_bytes(settings.hollow ? 0 : count) : nullptr, count};
     if (count && !settings.hollow) memset(block->bytes.get(), 0xFF, count);  // NaN in every float type
+    Lock lock(mutex);
+    most_allocated = std::max(most_allocated, allocated += count);
     note(str("allocate ", block->id, " ", count, " ", current_stream));
     return {block->bytes.get(), block, release, {settings.type, current_device}};
   }
   static void release(void* block) {
+    Lock lock(mutex);
+    allocated -= static_cast<Block*>(block)->count;
     note(str("free ", static_cast<Block*>(block)->id));
     delete static_cast<Block*>(block);
   }

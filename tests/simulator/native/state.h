@@ -5,7 +5,7 @@
 //   allocate BLOCK BYTES STREAM        free BLOCK              lend BLOCK STREAM (record_stream)
 //   record EVENT STREAM                wait EVENT STREAM       seen EVENT (a query said yes)
 //   sync stream|event|device ID WHY PLACE                      fault TEXT      warning TEXT      communicator
-//   kernel STREAM NAME FLOPS ITEMSIZE ACCESS...                collective STREAM NAME BYTES ACCESS...
+//   kernel STREAM NAME FLOPS ITEMSIZE ACCESS...                collective STREAM NAME SENT CARRIED ACCESS...
 //
 // An access is `r` or `w`, the block, its first byte, its end, and the bytes moved, joined by commas.
 #pragma once
