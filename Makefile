@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
+REPORTS ?= build
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install check bench
+.PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install test-gpu check bench bench-gpu
+.PHONY: test-install-torch test-install-mindspore frameworks simulator
 
 setup: $(VENV)/.installed
 
@@ -33,9 +36,25 @@ test-custom-ops: setup
 test-pretrained: setup
 	$(BIN)/python -m pytest -q tests_pretrained
 
-test-install: setup
+test-install: test-install-torch test-install-mindspore
+
+test-install-torch: setup
 	PYTHON=$(BIN)/python bash scripts/check_install.sh torch off $(VENV)/only-torch
+
+test-install-mindspore: setup
 	PYTHON=$(BIN)/python bash scripts/check_install.sh mindspore on $(VENV)/only-mindspore
+
+# Slow steps of `test-install` and `test` that need one core, and so can run beside `setup` and `check`.
+frameworks:
+	PYTHON=$(PYTHON) bash scripts/check_install.sh torch off $(VENV)/only-torch --framework-only
+	PYTHON=$(PYTHON) bash scripts/check_install.sh mindspore on $(VENV)/only-mindspore --framework-only
+
+simulator: setup
+	$(BIN)/python -m tests.simulator.build
+
+# These two use the Python that is there, with its own torch.
+test-gpu bench-gpu:
+	$(PYTHON) scripts/on_gpu.py $(@:-gpu=) --device $(DEVICE) --reports $(REPORTS)
 
 check: setup
 	$(BIN)/ruff check .
@@ -47,3 +66,4 @@ check: setup
 bench: setup
 	$(INSTALL) mpich mpi4py || echo "The collectives will be measured without MPICH."
 	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks.modelled --write

@@ -29,11 +29,11 @@ def main() -> None:
                 module.draw(tables, PAGE.parent / "images")
 
 
-def write_section(name: str, text: str) -> None:
+def write_section(name: str, text: str, path: Path = PAGE) -> None:
     start, end = f"<!-- benchmark: {name} -->", "<!-- end -->"
-    page, section = PAGE.read_text(), f"{start}\n{text}{end}"
+    page, section = path.read_text(), f"{start}\n{text}{end}"
     changed, count = re.subn(f"{start}.*?{end}", lambda _: section, page, flags=re.DOTALL)
-    PAGE.write_text(changed if count else f"{page}\n{section}\n")
+    path.write_text(changed if count else f"{page}\n{section}\n")
 
 
 if __name__ == "__main__":

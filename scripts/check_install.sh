@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# usage: check_install.sh torch|mindspore on|off VENV
+# usage: check_install.sh torch|mindspore on|off VENV [--framework-only]
 # Installs the package as a user does, beside one framework alone, and uses it from outside the checkout. The second
 # argument says whether the wheel holds the custom ops. The git URL installs the last commit.
+# --framework-only stops after installing the framework, which takes minutes and can be done ahead.
 set -euo pipefail
 backend=$1 custom_ops=$2
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -20,6 +21,10 @@ use() (
 )
 
 test -x "$venv/bin/python" || "${PYTHON:-python3}" -m venv "$venv"
+if [[ ${4:-} == --framework-only ]]; then
+    install "$backend"
+    exit
+fi
 "$venv/bin/python" -m pip uninstall --quiet --yes hyper-parallel 2>/dev/null # left by a run that failed
 wheel=$(bash "$root/build.sh" --custom-ops "$custom_ops" --strict on --output "$work")
 install "${wheel}[$backend]"
@@ -33,4 +38,4 @@ fi
 use --train.max_steps=5
 
 cd "$root"
-"$venv/bin/python" -m pytest -q tests/contract --backend="$backend"
+"$venv/bin/python" -m pytest -q tests/contract --no-simulator --backend="$backend"

@@ -7,6 +7,8 @@ out what costs seconds to start, and tests marked `slow`.
 import functools
 import inspect
 
+from tests.harness.links import SIMULATED
+
 MOST_RANKS = 4
 # A test that names one of these, itself or through a helper or fixture of ours, starts processes or loads much code.
 COSTLY = {"subprocess", "fresh", "spawn", "transformers", "peft", "compile", "_dynamo"}
@@ -26,9 +28,12 @@ def choose(items):
 
 
 def _cost(params):
-    """The smallest group above one. Over shared memory FSDP gathers nothing, so the stand-in shows more."""
-    size = params.get("size", 2)
-    return size == 1, size, params.get("link") != "stand-in"
+    """The smallest group above one. Over shared memory FSDP gathers nothing, so the stand-in shows more.
+
+    A simulated device takes longer to start, so it serves only the tests that run nowhere else.
+    """
+    size, link = params.get("size", 2), params.get("link")
+    return link in SIMULATED, size == 1, size, link != "stand-in"
 
 
 def _is_cheap(item):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import shutil
 from pathlib import Path
 
 from tests.simulator.session import DEVICE_TYPES
@@ -23,10 +24,16 @@ def exists(link, backend):
     if link not in SIMULATED:
         return link != "gloo" or has_torch()
     if backend == "mindspore":
-        return link == "simulated" and importlib.util.find_spec("tests.harness.stand_in_device") is not None
-    return has_torch() and (device_of(link, None) != "cuda" or _torch_lacks_cuda())
+        return link == "simulated"
+    return has_torch() and has_compiler() and (device_of(link, None) != "cuda" or _torch_lacks_cuda())
 
 
+@functools.cache
+def has_compiler():
+    return shutil.which("g++") is not None
+
+
+@functools.cache
 def has_torch():
     return importlib.util.find_spec("torch") is not None
 

@@ -28,6 +28,7 @@ _FILLED_ON_RANKS = ("platform", "device")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="default: both")
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda", "npu"))
+    parser.addoption("--no-simulator", action="store_true", help="leave out the tests on simulated devices")
     parser.addoption("--fast", action="store_true", help="only the tier that tests/harness/fast_tier.py chooses")
     parser.addoption("--link", default="default", help="a host transport, stand-in, simulated or simulated-cuda")
 
@@ -52,8 +53,18 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames and "backend" not in given:
         metafunc.parametrize("backend", options.get("backends", BACKENDS))
     if marker:
-        metafunc.parametrize("size", marker.args)
-        metafunc.parametrize("link", options.get("links", [metafunc.config.getoption("link")]))
+        metafunc.parametrize(("size", "link"), _cases(metafunc, marker))
+
+
+def _cases(metafunc, marker):
+    """Each size on each link. The contracts also run on both simulated devices, which share the sizes between them."""
+    chosen, sizes = metafunc.config.getoption("link"), marker.args
+    own = marker.kwargs.get("links", [chosen])
+    cases = [(size, link) for size in sizes for link in own]
+    is_contract = metafunc.definition.path.parent.name == "contract"
+    if is_contract and chosen == "default" == own[0] and own != ("default",):
+        cases += [(sizes[-1], "simulated"), *((size, "simulated-cuda") for size in sizes[:-1] or sizes)]
+    return list(dict.fromkeys(cases))
 
 
 def _names(argnames):
@@ -72,6 +83,8 @@ def pytest_collection_modifyitems(config, items):
         first_link = marker.kwargs.get("links", [link])[0] if marker else link
         repeats = params.get("size") == 1 and link not in (first_link, *links.SIMULATED)  # one rank uses no link
         backend = params.get("backend")
+        if link in links.SIMULATED and config.getoption("no_simulator"):
+            return False
         return backend in backends and can_link and links.exists(link, backend) and not repeats
 
     kept = list(filter(applies, items))
@@ -81,21 +94,24 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _pooled_ranks(item):
-    """Tests that can share their ranks run in a row. Those that ask the pool themselves use the default link."""
+    """Tests that can share their ranks run in a row. Those that ask the pool themselves mostly use the default link."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
     is_marked = item.get_closest_marker("ranks") is not None
     size = params["size"] if is_marked and params["size"] > 4 else 0
-    return params.get("backend", ""), params["link"] if is_marked else "default", size
+    link = params["link"] if is_marked or params.get("link") in links.SIMULATED else "default"
+    return params.get("backend", ""), link, size
 
 
 def pytest_terminal_summary(terminalreporter):
     if not links.has_torch():
         terminalreporter.write_line("The tests over gloo were left out: it comes with torch, which is not installed.")
+    elif not links.has_compiler():
+        terminalreporter.write_line("The tests on the simulated device were left out: it needs g++.")
 
 
 @pytest.fixture(scope="session")
-def pool():
-    pool = Pool()
+def pool(request):
+    pool = Pool(request.config.getoption("device"))
     yield pool
     pool.close()
 

@@ -16,6 +16,7 @@ from tests.simulator import autoload
 ROOT = Path(__file__).parents[2]
 MOST_IDLE_RANKS = 14
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "MS_WORKER", "HYPER_PARALLEL_")
+KEPT_VARIABLES = ("HYPER_PARALLEL_SHARE_DEVICES",)
 
 
 class RankFailure(AssertionError):
@@ -25,14 +26,15 @@ class RankFailure(AssertionError):
 def clean_environment(**extra):
     """The environment for a process that a test starts: this checkout, one thread, and no launcher's variables."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+    environment |= {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     return {**environment, **threads, "GLOG_v": "3", "PYTHONPATH": str(ROOT), **autoload.inherited(), **extra}
 
 
 class Server:
-    def __init__(self, backend, folder):
+    def __init__(self, backend, folder, preloads):
         self.listener = Listener(f"{folder}/{backend}", backlog=64)
-        command = [sys.executable, "-m", "tests.harness.server", self.listener.address, backend]
+        command = [sys.executable, "-m", "tests.harness.server", self.listener.address, backend, *preloads]
         self.process = subprocess.Popen(command, cwd=folder, env=clean_environment(HYPER_PARALLEL_PLATFORM=backend))
         self.control = self.listener.accept()
 
@@ -100,7 +102,8 @@ class Ranks:
 
 
 class Pool:
-    def __init__(self):
+    def __init__(self, device="cpu"):
+        self._device = device
         self._folder = tempfile.TemporaryDirectory(prefix="ranks")
         self._servers, self._idle = {}, {}
 
@@ -109,7 +112,9 @@ class Pool:
         from tests.harness.rank import join
 
         if backend not in self._servers:
-            self._servers[backend] = Server(backend, self._folder.name)
+            # For gloo, and what torch.optim loads on first use. That may ask CUDA, which no fork can use afterwards.
+            preloads = ["torch._dynamo" if backend == "torch" and self._device == "cpu" else "torch.distributed"]
+            self._servers[backend] = Server(backend, self._folder.name, preloads)
         ranks = Ranks(self._servers[backend], size, environment)
         if link:
             ranks.run(join, link, device)

@@ -17,7 +17,15 @@ def simulate(link, **options):
     if hp.get_platform().name == "torch":
         simulator.start(**links.SIMULATED[link], **options)
     else:
+        _use_one_thread()
         importlib.import_module("tests.harness.stand_in_device").start()
+
+
+def _use_one_thread():
+    import mindspore
+
+    mindspore.runtime.launch_blocking()
+    mindspore.device_context.cpu.op_tuning.threads_num(1)
 
 
 def join(link, device):
@@ -25,13 +33,10 @@ def join(link, device):
     global DEVICE
     DEVICE = device
     platform = hp.get_platform()
-    if platform.name == "mindspore" and device == "cpu":
-        import mindspore
-
-        mindspore.runtime.launch_blocking()
-        mindspore.device_context.cpu.op_tuning.threads_num(1)
     if link in links.SIMULATED:
         simulate(link)
+    elif platform.name == "mindspore" and device == "cpu":
+        _use_one_thread()
     hp.init_process_group(None if link in ("default", "stand-in", *links.SIMULATED) else link)
     platform.comm.attach(DEVICE)
     if link == "stand-in":

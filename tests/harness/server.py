@@ -11,11 +11,12 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 
-def serve(address, backend):
+def serve(address, backend, *preloads):
     control = Client(address)
     importlib.import_module(backend)
-    with contextlib.suppress(ImportError):  # for gloo, and what torch.optim loads on first use
-        importlib.import_module("torch._dynamo" if backend == "torch" else "torch.distributed")
+    for name in preloads:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     for name in ("hyper_parallel", "pytest"):
         importlib.import_module(name)
     gc.freeze()  # or each rank's first collection copies every page
