@@ -1,4 +1,7 @@
-"""Every Python example in the docs runs. A comment above it says where: `<!-- run: torch,mindspore 2 -->`."""
+"""Every Python example in the docs runs. A comment above it says where: `<!-- run: torch,mindspore 2 -->`.
+
+Each runs twice: on CPUs, and where an accelerator is visible, which changes the defaults.
+"""
 
 import os
 import re
@@ -6,9 +9,12 @@ import runpy
 
 import pytest
 
+from tests import simulator
 from tests.harness.pool import ROOT
+from tests.harness.rank import simulate
 
 BLOCK = re.compile(r"(?:<!-- run: ([a-z,]+) (\d+) -->\n)?```python\n(.*?)```", re.DOTALL)
+DEVICES = {"torch": "simulated-cuda", "mindspore": "simulated"}
 
 
 def examples():
@@ -16,20 +22,24 @@ def examples():
         for number, (backends, size, code) in enumerate(BLOCK.findall(page.read_text())):
             assert backends, f"example {number} of {page.name} has no `<!-- run: BACKENDS RANKS -->` above it"
             for backend in backends.split(","):
-                yield pytest.param(backend, int(size), code, id=f"{page.stem}-{number}-{backend}")
+                for link in ("default", DEVICES[backend]):
+                    yield pytest.param(backend, int(size), link, code, id=f"{page.stem}-{number}-{backend}-{link}")
 
 
 def run_script(path):
     os.chdir(path.parent)
     runpy.run_path(str(path), run_name="__main__")
+    simulator.finish()
 
 
-@pytest.mark.parametrize(("backend", "ranks", "code"), list(examples()))
-def test_example_runs(pool, tmp_path, backend, ranks, code):
+@pytest.mark.parametrize(("backend", "ranks", "link", "code"), list(examples()))
+def test_example_runs(pool, tmp_path, backend, ranks, link, code):
     script = tmp_path / "example.py"
     script.write_text(code)
     processes = pool.fresh(backend, ranks)
     try:
+        if link != "default":
+            processes.run(simulate, link)
         processes.run(run_script, script)
     finally:
         processes.close()
