@@ -133,3 +133,28 @@ def test_misuse_is_refused_by_name(platform, device):
     ]:
         with pytest.raises(error, match=message):
             action()
+
+
+@pytest.mark.ranks(2, backends=("mindspore",), links=("simulated",))
+def test_on_ascend_a_layer_syncs_once_and_runs_grouped_kernels(platform, device):
+    from tests.harness import stand_in_device
+
+    mesh, rank, routing = line(device, "ep"), hp.get_rank(), "an expert with no tokens"
+
+    def counted_step(model, loss):
+        for _ in range(2):  # the first moves the new parameters
+            stand_in_device.syncs.clear()
+            stand_in_device.kernels.clear()
+            _, grads = platform.autograd.value_and_grad(loss, list(parameters(model.mlp.experts).values()))
+        return grads, list(stand_in_device.syncs), stand_in_device.kernels["gmm"]
+
+    reference = network(device, 2)
+    wholes, syncs, _ = counted_step(reference, lambda: sum(rank_loss(reference, device, routing, 0, r) for r in (0, 1)))
+    assert not syncs, syncs
+    assert not to_numpy(wholes[0])[HIDDEN : 2 * HIDDEN].any()
+    for chunks in (None, 1):
+        model = hp.parallelize_module(network(device, 2), mesh, {"mlp": hp.ExpertParallel(chunks=chunks)})
+        grads, syncs, products = counted_step(model, lambda net=model: rank_loss(net, device, routing, 0, rank))
+        assert len(syncs) == 1 and 7 <= products <= 9, (syncs, products)
+        for grad, whole in zip(grads, wholes):
+            assert_near(to_numpy(grad), np.split(to_numpy(whole), [3 * HIDDEN])[rank] / 2, "an expert's gradient")

@@ -21,7 +21,7 @@ _GMM: Any = getattr(getattr(ops, "functional_overload", None), "gmm", None)  # e
 class MindSporeExpertOps(GroupedProducts[Tensor]):
     def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if tensor.size:
-            indices = ops.cast(ops.topk(_MEMORY.contiguous(tensor), k)[1], mindspore.int64)
+            indices = ops.topk(_MEMORY.contiguous(tensor), k)[1].to(mindspore.int64)
         else:
             indices = _MEMORY.zeros((*tensor.shape[:-1], k), "int64", _MEMORY.device_of(tensor))
         return mint.gather(tensor, -1, indices) if indices.size else zeros_from(indices.shape, tensor), indices
@@ -35,8 +35,8 @@ class MindSporeExpertOps(GroupedProducts[Tensor]):
         rows = keys.shape[0]
         if on_npu(keys):
             counts = mint.zeros((rows, bins), dtype=mindspore.int32)
-            ones = ops.ones(keys.shape, mindspore.int32)
-            return ops.cast(mint.scatter_add(counts, 1, keys, ones), mindspore.int64)
+            ones = mint.full(keys.shape, 1, dtype=mindspore.int32)
+            return mint.scatter_add(counts, 1, keys, ones).to(mindspore.int64)
         if not keys.size:
             return _MEMORY.zeros((rows, bins), "int64", _MEMORY.device_of(keys))
         cells = _on_host(keys).reshape(rows, -1) + bins * np.arange(rows)[:, None]
@@ -55,9 +55,9 @@ class MindSporeExpertOps(GroupedProducts[Tensor]):
             order, inverse, ends = map(_MEMORY.host_tensor, group_on_host(_on_host(keys), groups))
             return order, inverse, ends
         # Ascend sorts integers on its slow cores.
-        ascending, order = mint.sort(ops.cast(keys, mindspore.float32), dim=-1, stable=True)
+        ascending, order = mint.sort(keys.to(mindspore.float32), dim=-1, stable=True)
         inverse = mint.scatter(order, 0, order, _MEMORY.arange(0, keys.size, device))
-        numbers = ops.cast(_MEMORY.arange(0, groups, device), mindspore.float32)
+        numbers = _MEMORY.arange(0, groups, device).to(mindspore.float32)
         return order, inverse, self.searchsorted(ascending, numbers)
 
     def _kernel_takes(self, like: Tensor, dtype: str, shape: Shape) -> bool:
@@ -76,7 +76,7 @@ class MindSporeExpertOps(GroupedProducts[Tensor]):
             return products
         # Its manual does not say what an empty group gets.
         starts = ops.cat((_MEMORY.zeros((1,), "int64", _MEMORY.device_of(ends)), ends[:-1]))
-        return ops.masked_fill(products, mint.eq(starts, ends).reshape((-1, 1, 1)), 0.0)
+        return products.masked_fill(mint.eq(starts, ends).reshape((-1, 1, 1)), 0.0)
 
 
 def _on_host(tensor: Tensor) -> Array:
