@@ -110,11 +110,11 @@ def test_ranks_that_share_a_device_train_as_one_cpu_does(ranks_of, accelerator, 
 
 def test_verify_runs_tensor_and_pipeline_parallel_on_one_device(accelerator, tmp_path):
     device, is_simulated = accelerator
-    settings = [f"--{word}" for word in f"{TP} {PP} train.device={device}".split()]
-    command = [sys.executable, "-m", "hyper_parallel", "verify", "demo", "--json", *settings]
+    settings = [f"--{word}" for word in f"{TP} {PP} train.accelerator.dp_shard=1 train.device={device}".split()]
+    command = [sys.executable, "-m", "hyper_parallel", "verify", "demo", "--nproc=4", "--steps=2", "--json", *settings]
     environment = clean_environment(
         **SHARING, **(autoload.environment(flavour="cuda", devices=1) if is_simulated else {})
     )
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert device in json.loads(done.stdout)["title"]
+    assert any(f"ran on {device}, where the ranks shared" in note for note in json.loads(done.stdout)["notes"])

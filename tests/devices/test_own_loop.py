@@ -158,7 +158,7 @@ def test_a_pipeline_gives_each_stage_its_gradient(device):
         return schedule.step(target=x) if rank else schedule.step(x)
 
     report = simulator.measure(step)
-    assert not report.faults and not report.syncs, report
+    assert not report.faults and report.syncs.total() <= 4, report  # the host reads each message's header
     torch.testing.assert_close(whole[rank].weight.grad.cpu(), expected.cpu())
 
 
