@@ -9,7 +9,7 @@ import itertools
 
 import torch
 
-from tests.simulator.journal import warn
+from tests.simulator.journal import sync
 from tests.simulator.kernels import kernel
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,7 +45,7 @@ def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
         _require(matrix.storage_offset() * matrix.itemsize % 16 == 0, "expected data_ptr to be aligned to 16 bytes")
     generation = torch.cuda.get_device_capability()[0]
     if a.dtype != torch.bfloat16 or generation not in (9, 10):
-        warn("_grouped_mm waits for its offsets and loops, but for bfloat16 on compute capability 9 and 10")
+        sync("_grouped_mm")  # it reads the offsets on the host, and loops
     elif not a.is_meta:
         # A group that starts along the inner dim of a matrix must start on 16 bytes.
         cuts_inner = _is_transposed(a) if b.ndim == 3 else _is_transposed(b) or not _is_transposed(a)
