@@ -55,9 +55,12 @@ def gathered_attention(
 ) -> Tensor:
     gather = gather_from_sequence_parallel_region(group, 2, held.slots, "gathering keys and values")
     (query, key, value), runs = in_one_dtype(query, key, value), held.runs[group.index]
-    whole = held.in_position_order(gather(ops.cat([key, value], 3)), 2)
-    key, value = ops.split(whole, [key.shape[3], value.shape[3]], 3)
+    joined, widths = gather(ops.cat([key, value], 3)), [key.shape[3], value.shape[3]]
     plan = plan_for(mask, held.length, runs, query, value)
     if plan.beats_a_dense_mask:
+        key, value = ops.split(held.in_position_order(joined, 2), widths, 3)
         return blockwise_attention(query, key, value, plan, scale)
-    return ops.attention(query, key, value, visible(mask, held.length, runs, memory.device_of(query)), scale=scale)
+    # The keys stay in the order of the ranks: the mask goes by their positions.
+    key, value = ops.split(joined, widths, 3)
+    seen = visible(mask, held.length, runs, [run for own in held.runs for run in own], memory.device_of(query))
+    return ops.attention(query, key, value, seen, scale=scale)

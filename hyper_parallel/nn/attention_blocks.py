@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
-from hyper_parallel.nn.attention_mask import AttentionMask, Runs, visible_by_tensors
+from hyper_parallel.nn.attention_mask import AttentionMask, Runs
 from hyper_parallel.nn.attention_plan import Meeting, Plan
 from hyper_parallel.platform import SavingNode, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import resized
@@ -86,7 +86,7 @@ class BlockNode(SavingNode[Tensor]):
     def _attend(self, meetings: Iterable[Meeting], query: Tensor, key: Tensor, value: Tensor, outputs: Sums) -> None:
         for meeting in meetings:
             inputs = _part(query, meeting.rows), _part(key, meeting.columns), _part(value, meeting.columns)
-            outputs.add(meeting.rows, ops.attention_block(*inputs, self._scale, self._mask(meeting), meeting.band))
+            outputs.add(meeting.rows, ops.attention_block(*inputs, self._scale, *self._plan.rules(meeting)))
 
     def _finish(self, inputs: Sequence[Tensor], outputs: Sums) -> Sequence[Tensor]:
         query = inputs[0]  # every query has met a key, its own
@@ -101,16 +101,12 @@ class BlockNode(SavingNode[Tensor]):
         query, *_, output, logsumexp = self.saved
         for meeting in meetings:
             rows, columns = meeting.rows, meeting.columns
-            grads = ops.attention_block_backward(
-                *(_part(grad, rows), _part(query, rows), _part(key, columns), _part(value, columns)),
-                *(_part(output, rows), _part(logsumexp, rows), self._scale, self._mask(meeting), meeting.band),
-            )
+            inputs = _part(grad, rows), _part(query, rows), _part(key, columns), _part(value, columns)
+            results = _part(output, rows), _part(logsumexp, rows)
+            grads = ops.attention_block_backward(*inputs, *results, self._scale, *self._plan.rules(meeting))
             query_grads.add(rows, grads[:1])
             key_grads.add(columns, grads[1:])
-            del grads
-
-    def _mask(self, meeting: Meeting) -> Tensor | None:
-        return visible_by_tensors(self._plan.mask, self._plan.length, [meeting.queries], meeting.keys)
+            del grads  # before the next block's exist
 
 
 class _Whole(BlockNode):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.platform.api import Shape
 
 Runs = Sequence[range]
 
@@ -27,7 +28,7 @@ class AttentionMask:
 
     def dense(self, length: int, device: str) -> Tensor | None:
         """All rules but `causal`, as a boolean tensor that is True where a query may look. None if there are none."""
-        return visible(replace(self, causal=False), length, [range(length)], device)
+        return visible(replace(self, causal=False), length, [range(length)], [range(length)], device)
 
 
 def has_window(mask: AttentionMask, length: int) -> bool:
@@ -38,19 +39,22 @@ def has_tensors(mask: AttentionMask) -> bool:
     return mask.document_ids is not None or mask.padding is not None
 
 
-def visible(mask: AttentionMask, length: int, queries: Runs, device: str) -> Tensor | None:
-    """[batch or 1, 1, queries or 1, length], True where a query at these positions may look; None if all may."""
-    rules = [] if (rule := visible_by_tensors(mask, length, queries, range(length))) is None else [rule]
-    if mask.causal or has_window(mask, length):
-        rows = _joined([memory.arange(run.start, run.stop, device) for run in queries], 0).reshape((1, 1, -1, 1))
-        columns = memory.arange(0, length, device).reshape((1, 1, 1, length))
-        rules.append(columns <= rows if mask.causal else columns - mask.window < rows)
-        if has_window(mask, length):
-            rules.append(rows - mask.window < columns)
+def visible(mask: AttentionMask, length: int, queries: Runs, keys: Runs, device: str) -> Tensor | None:
+    """[batch or 1, 1, queries or 1, keys], True where a query may look; None if all may. The runs are positions."""
+
+    def positions(runs: Runs, shape: Shape, shift: int = 0) -> Tensor:
+        return _joined([memory.arange(run.start + shift, run.stop + shift, device) for run in runs], 0).reshape(shape)
+
+    rules = [] if (rule := visible_by_tensors(mask, length, queries, keys)) is None else [rule]
+    window = mask.window if has_window(mask, length) else None
+    if mask.causal or window:
+        columns, down = positions(keys, (1, 1, 1, -1)), (1, 1, -1, 1)
+        rules.append(columns <= positions(queries, down, window - 1 if window and not mask.causal else 0))
+        rules += [columns > positions(queries, down, -window)] if window else []
     return functools.reduce(operator.and_, rules) if rules else None
 
 
-def visible_by_tensors(mask: AttentionMask, length: int, queries: Runs, keys: range) -> Tensor | None:
+def visible_by_tensors(mask: AttentionMask, length: int, queries: Runs, keys: Runs) -> Tensor | None:
     """The rules of documents and padding alone."""
 
     def part(tensor: Tensor, runs: Runs) -> Tensor:
@@ -60,9 +64,9 @@ def visible_by_tensors(mask: AttentionMask, length: int, queries: Runs, keys: ra
     rules = []
     if (ids := mask.document_ids) is not None:
         own = part(ids, queries)
-        rules.append(ops.equal(own.reshape((own.shape[0], 1, -1, 1)), part(ids, [keys])))
+        rules.append(ops.equal(own.reshape((own.shape[0], 1, -1, 1)), part(ids, keys)))
     if mask.padding is not None:
-        rules.append(~part(mask.padding, [keys]))
+        rules.append(~part(mask.padding, keys))
     return functools.reduce(operator.and_, rules) if rules else None
 
 

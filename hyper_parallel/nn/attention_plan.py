@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hyper_parallel.nn.attention_mask import AttentionMask, Runs, has_tensors, has_window
-from hyper_parallel.platform.api.ops_attention import AttentionKernel, Band
+from hyper_parallel.nn.attention_mask import AttentionMask, Runs, has_tensors, has_window, visible, visible_by_tensors
+from hyper_parallel.platform import Tensor
+from hyper_parallel.platform.api.ops_attention import OPEN, AttentionKernel, Band
 from hyper_parallel.platform.common.collectives import ranges_of
 
 # Tokens along each side of a block whose mask or scores must exist. An accelerator needs large ones to be kept busy.
@@ -14,18 +15,18 @@ TILE, FUSED_DEVICE_TILE = 512, 4096
 
 
 class Meeting(NamedTuple):
-    queries: range  # positions in the sequence
-    keys: range
+    queries: Runs  # positions in the sequence
+    keys: Runs
     rows: range  # where those lie in their tensors
     columns: range
-    band: Band
+    band: Band | None  # None for several runs at once, which need a mask for the rules of position too
 
 
 class Plan:
     """For the queries at these runs of positions, in a sequence of this length."""
 
     def __init__(self, mask: AttentionMask, length: int, queries: Runs, kernel: AttentionKernel, device: str) -> None:
-        self.mask, self.length, self._queries, self._kernel = mask, length, queries, kernel
+        self._mask, self._length, self._queries, self._kernel, self._device = mask, length, queries, kernel, device
         self._tile = TILE if device == "cpu" or kernel == "composed" else FUSED_DEVICE_TILE
         window = min(mask.window or length, length)
         self._low, self._high = 1 - window, 0 if mask.causal else window - 1  # a key's position minus the query's
@@ -34,21 +35,31 @@ class Plan:
     @property
     def beats_a_dense_mask(self) -> bool:
         """Whether blocks are better than one call that gets all the rules as a tensor."""
-        is_large = sum(map(len, self._queries)) * self.length > self._tile**2
+        is_large = sum(map(len, self._queries)) * self._length > self._tile**2
         return self._kernel != "composed" and (is_large or (self._kernel == "banded" and not self._is_tiled))
 
     def meetings(self, keys: Runs) -> list[Meeting]:
-        return [
-            Meeting(own, theirs, _moved(own, row_shift), _moved(theirs, column_shift), self._band(own, theirs))
+        meetings = [
+            Meeting([own], [theirs], _moved(own, row_shift), _moved(theirs, column_shift), self._band(own, theirs))
             for key_run, column_shift in self._parts(keys)
             for query_run, row_shift in self._parts(self._queries)
             for own, theirs in self._blocks(query_run, key_run)
         ]
+        rows, columns = (range(sum(map(len, runs))) for runs in (self._queries, keys))
+        if self._kernel == "composed" and len(meetings) > 1 and len(rows) * len(columns) <= (self._tile // 4) ** 2:
+            return [Meeting(self._queries, keys, rows, columns, None)]  # more ops would cost more than hidden scores
+        return meetings
+
+    def rules(self, meeting: Meeting) -> tuple[Tensor | None, Band]:
+        """The mask and the band of a block."""
+        if meeting.band is None:
+            return visible(self._mask, self._length, meeting.queries, meeting.keys, self._device), OPEN
+        return visible_by_tensors(self._mask, self._length, meeting.queries, meeting.keys), meeting.band
 
     def _parts(self, runs: Runs) -> Iterator[tuple[range, int]]:
         """Runs or tiles, each with what leads from its positions to its places in the tensor."""
         for run, slot in zip(runs, ranges_of(list(map(len, runs)))):
-            step = self._tile if self._is_tiled else self.length
+            step = self._tile if self._is_tiled else self._length
             yield from ((run[start : start + step], slot.start - run.start) for start in range(0, len(run), step))
 
     def _blocks(self, queries: range, keys: range) -> list[tuple[range, range]]:
@@ -58,7 +69,7 @@ class Plan:
         if self._is_tiled:
             return [(queries, keys)]
         if self._kernel == "causal":  # the keys that all see, and a triangle
-            shared = own.start - theirs.start if self.mask.causal else 0
+            shared = own.start - theirs.start if self._mask.causal else 0
             blocks = [(own, theirs[:shared]), (own, theirs[shared:])] if shared > 0 else [(own, theirs)]
         elif len(own) > len(theirs):  # set the queries at each edge of the band apart, so that they are the fewer
             first = max(theirs[-1] - self._high - own.start, 0)

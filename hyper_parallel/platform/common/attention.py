@@ -44,8 +44,8 @@ class Kernel(Generic[T]):
         if self.kind != "banded":
             return band == OPEN or (band == CAUSAL and self.kind == "causal")
         # FlashAttention ignores a bound that is as long as the keys, which is right only on no more queries than keys.
-        bounds = [bound for bound in (*reach(band, queries, keys), band.high) if bound is not None]
-        return band == OPEN or (queries <= keys and min(bounds) >= 0)
+        sees_last_key = band.high is None or band.high >= keys - queries
+        return band == OPEN or (queries <= keys and sees_last_key and _all_see_a_key(band, queries, keys))
 
 
 class BlockAttention:
@@ -76,7 +76,7 @@ class BlockAttention:
         kernel, block = self._prepared(query, key, value, scale, mask, band)
         output, logsumexp = kernel.forward(block)
         output = self._with_width(output, value.shape[3])
-        if block.mask is None:
+        if block.mask is None or (mask is None and _all_see_a_key(band, query.shape[2], key.shape[2])):
             return output, logsumexp
         sees = self._any_key(block.mask)
         return ops.where(sees, output, 0), ops.where(sees, logsumexp, UNSEEN)
@@ -94,7 +94,8 @@ class BlockAttention:
         band: Band = OPEN,
     ) -> tuple[Native, Native, Native]:
         kernel, block = self._prepared(query, key, value, scale, mask, band)
-        if block.mask is not None:  # a hidden score minus UNSEEN would not be hidden
+        if mask is not None or not _all_see_a_key(band, query.shape[2], key.shape[2]):
+            # A hidden score minus UNSEEN would not be hidden.
             logsumexp = self._ops.where(logsumexp > UNSEEN / 2, logsumexp, 0)
         grad, output = (self._with_width(tensor, block.value.shape[3]) for tensor in (grad, output))
         grads = kernel.backward(block, grad, output, logsumexp)
@@ -171,7 +172,13 @@ class Composed(Kernel[Tensor]):
         memory = self._memory
         dtype = "float64" if memory.dtype_name(block.query) == "float64" else "float32"
         wide = [self._ops.cast(memory.contiguous(tensor), dtype) for tensor in tensors]
-        return [tensor.reshape((*block.key.shape[:2], -1, tensor.shape[3])) for tensor in wide]
+        batch, heads = block.key.shape[:2]
+        return [t if t.shape[1] == heads else t.reshape((batch, heads, -1, t.shape[3])) for t in wide]
+
+
+def _all_see_a_key(band: Band, queries: int, keys: int) -> bool:
+    low, high = -queries if band.low is None else band.low, keys if band.high is None else band.high
+    return low <= min(high, keys - queries) and high >= 0
 
 
 def rounded_up(count: int, multiple: int) -> int:

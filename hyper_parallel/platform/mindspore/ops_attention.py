@@ -56,7 +56,7 @@ class MindSporeAttentionOps(BlockAttention):
             width = rounded_up(max(query.shape[3], value.shape[3]), _Flash.alignment)
             first, second, third = (self._with_width(tensor, width) for tensor in (query, key, value))
             block = Block(first, second, third, scale, visible, CAUSAL if causal else OPEN)
-            output = self._with_width(_flash_attention(block), value.shape[3])
+            output: Tensor = self._with_width(_flash_attention(block), value.shape[3])
         else:
             output = _composed_attention(query, key, value, visible, scale)
         if mask is None or visible is None:
