@@ -5,6 +5,7 @@ import numpy as np
 import hyper_parallel as hp
 from hyper_parallel.nn import Layer
 from hyper_parallel.platform.common.walk import named_parameters
+from tests.harness import rank as this_rank
 
 # Shared pages, and gathered copies. gloo takes the same path through the engine as the stand-in.
 LINKS, ALL_LINKS = ("default", "stand-in"), ("default", "gloo", "stand-in")
@@ -20,7 +21,7 @@ def framework():
 
 def tensor(array, dtype="float32"):
     platform = hp.get_platform()
-    return platform.ops.cast(platform.memory.from_numpy(np.asarray(array, np.float32), "cpu"), dtype)
+    return platform.ops.cast(platform.memory.from_numpy(np.asarray(array, np.float32), this_rank.DEVICE), dtype)
 
 
 def values(x):
@@ -81,8 +82,9 @@ def seeded(model, seed=0):
     for number, (name, p) in enumerate(parameters_of(model).items()):
         if "moving" not in name:
             platform.memory.write(p, random(tuple(p.shape), seed, number) * 0.5)
-    if not is_torch():
-        model.update_parameters_name("net.")
+    if is_torch():
+        return model.to(this_rank.DEVICE)
+    model.update_parameters_name("net.")
     return model
 
 
@@ -146,7 +148,7 @@ class Twins:
 
     def __init__(self, build=stack, units=("a", "b"), *, root=True, seed=0, tolerance=1e-5, **options):
         self.plain, self.sharded, self.tolerance = seeded(build()), seeded(build(), seed), tolerance
-        options.setdefault("mesh", hp.init_device_mesh("cpu", (hp.get_world_size(),)))
+        options.setdefault("mesh", hp.init_device_mesh(this_rank.DEVICE, (hp.get_world_size(),)))
         for path in units:
             hp.fully_shard(list(map(self.at, path)) if isinstance(path, tuple) else self.at(path), **options)
         if root:

@@ -44,7 +44,6 @@ class TorchDriver(Driver[Tensor]):
             "cpu" if device_type == "cpu" else f"{device_type}:{self._devices.current_device()}"
         )
         self._communicators: list[Any] = []
-        self._coalescing: dict[Any, bool] = {}
         self._started = False
 
     def _start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None:
@@ -103,9 +102,7 @@ class TorchDriver(Driver[Tensor]):
                 self._dist.destroy_process_group(communicator)
 
     def coalesces(self, communicator: Any) -> bool:
-        if communicator not in self._coalescing:
-            self._coalescing[communicator] = private.can_coalesce(communicator, self._device)
-        return self._coalescing[communicator]
+        return private.can_coalesce(communicator, self._device)
 
     def own_piece(self, output: Tensor, index: int, size: int) -> Tensor:
         return output.view(size, -1)[index]
