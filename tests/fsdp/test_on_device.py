@@ -12,7 +12,7 @@ from hyper_parallel.platform.common import device_group
 from hyper_parallel.runtime.process_group import current_world
 from tests import simulator
 
-from .twins import Twins, batch, block, close, energy, framework, gradients, is_torch, linear, net, stack
+from .twins import Twins, batch, block, close, energy, framework, gradients, is_torch, linear, net, squash, stack
 
 on_devices = pytest.mark.ranks(1, 3, links=("simulated",))
 on_torch = pytest.mark.ranks(2, backends=("torch",), links=("simulated-cuda",))
@@ -25,7 +25,9 @@ POLICIES = {
 
 def deep():
     blocks = {name: block(hidden) for name, hidden in zip("abcd", (5, 7, 96, 11))}
-    return net(lambda self, x: self.head(self.d(self.c(self.b(self.a(x))))), **blocks, head=linear(4, 1))
+    return net(
+        lambda self, x: self.head(squash(self.d(squash(self.c(self.b(self.a(x))) * 0.2)))), **blocks, head=linear(4, 1)
+    )
 
 
 @on_devices
@@ -171,5 +173,6 @@ def test_no_cast_or_packing_runs_on_the_compute_stream(coalescing):
     ):
         ours, alone = simulator.measure(lambda: step(model)), simulator.measure(lambda: step(plain))
     on_main = [{key: n for key, n in r.traffic.items() if key[1] == "main" and n > 4} for r in (ours, alone)]
-    assert on_main[0] == on_main[1] and not (ours.syncs or ours.faults or ours.warnings), ours
+    assert on_main[0] == on_main[1], on_main
+    assert not (ours.syncs or ours.faults or ours.warnings), ours
     assert (ours.collectives.total() == 5 + 3 + 5) == coalescing

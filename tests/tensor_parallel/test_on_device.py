@@ -103,10 +103,24 @@ def test_lengths_are_right_whatever_is_equal_by_chance(platform, device, seed):
         ]
         inputs = [platform.memory.zeros((len(cut[group.index]),), "float32", device) for cut in (first, second)]
         before = current_world().bytes_sent["lengths"]
-        with known_cuts([(group, given), *[(group, cut) for cut, _ in by_user[:1]]][: 1 + (seed == 3)]):
+        with known_cuts([(group, given)]):
             around(Layer(), forward, *inputs)
         exchanges.append(current_world().bytes_sent["lengths"] - before)
     assert by_user or not any(exchanges[-3:])
+
+
+@pytest.mark.ranks(2, backends=("torch",), links=("simulated",), fresh=True)
+def test_a_length_that_only_some_ranks_see_change_is_named(platform, device):
+    group, around, even = platform.comm.group(None, device), RecordCuts(), ranges_of([2, 2])
+
+    def forward(length):
+        note_cut(group, even)
+        ranges_in(group, (length,), 0, "finding the sizes of the data")
+        group.barrier("going on")
+
+    around(Layer(), forward, 2)
+    with pytest.raises(hp.RankDivergenceError, match="finding the sizes of the data"):
+        around(Layer(), forward, 2 + hp.get_rank())
 
 
 @pytest.mark.ranks(2, links=("simulated",))
