@@ -79,6 +79,8 @@ def _checked_start(part: Placed, group: Group, labels: Tensor, size: int | None,
     """Where this rank's run of the vocabulary starts. Only a device needs to know, so the host does not ask it."""
 
     def check(numbers: Array, widths: Sequence[int] | Array) -> None:
+        if widths[group.index] != part.local.shape[-1]:  # the device keeps only shapes
+            return
         if not all(widths) or size not in (None, sum(widths)):
             raise ValueError(
                 f"The ranks hold {list(map(int, widths))} logits a token, which are not the parts of a vocabulary of "

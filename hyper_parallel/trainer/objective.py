@@ -18,7 +18,7 @@ from hyper_parallel.errors import UsageError, listed
 from hyper_parallel.expert_parallel.balancing import balance_experts, forget_load, routers_of
 from hyper_parallel.models.spec import ModelSpec
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops
-from hyper_parallel.platform.common.collectives import gathered_values, ranges_of
+from hyper_parallel.platform.common.collectives import gathered_numbers, ranges_of
 from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
@@ -108,8 +108,8 @@ class Objective:
                 width = self._logit_widths[1]
             elif self._tp.size() > 1:
                 sample = fingerprint(logits, min(math.prod(logits.shape), 4 * own), 16)
-                row = memory.from_numpy(np.append(sample, own).astype(np.float32), self._device)
-                table = gathered_values(self._tp_checks, row, "comparing logits")
+                row = np.append(sample, own).astype(np.float32)
+                table = gathered_numbers(self._tp_checks, row, "comparing logits")
                 samples, widths = np.nan_to_num(table[:, :-1], posinf=0, neginf=0), table[:, -1]
                 are_alike = np.ptp(samples, 0).max() <= 1e-3 * np.abs(samples).max() and not np.ptp(widths)
                 width = own if are_alike and (samples.any() or own >= self._vocab_size) else int(widths.sum())

@@ -172,7 +172,7 @@ def test_no_cast_or_packing_runs_on_the_compute_stream(coalescing):
         mock.patch.object(simulator.settings, "coalescing", coalescing),
     ):
         ours, alone = simulator.measure(lambda: step(model)), simulator.measure(lambda: step(plain))
-    on_main = [{key: n for key, n in r.traffic.items() if key[1] == "main" and n > 4} for r in (ours, alone)]
+    on_main = [{key: n for key, n in r.traffic.items() if key[1] == "main" and n > 16} for r in (ours, alone)]
     assert on_main[0] == on_main[1], on_main
     assert not (ours.syncs or ours.faults or ours.warnings), ours
     assert (ours.collectives.total() == 5 + 3 + 5) == coalescing

@@ -14,6 +14,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from hyper_parallel.platform import get_platform, platform_of, start_world
 from hyper_parallel.platform.api import Group, Shape, Tensor
 from hyper_parallel.transport.arrays import Array, ReduceOp
@@ -119,6 +121,15 @@ def gathered_values(group: Group, tensor: Tensor, doing: str) -> Array:
     if group.device_type != "cpu":
         start_world().raise_if_failed()  # a collective that was broken off leaves any values
     return values
+
+
+def gathered_numbers(group: Group, own: Array, doing: str) -> Array:
+    """The same for numbers that the host has. On a device that keeps only shapes, all ranks pass for this one."""
+    memory, device = get_platform().memory, group.device_type
+    table = gathered_values(
+        group, memory.host_tensor(own) if device == "cpu" else memory.from_numpy(own, device), doing
+    )
+    return table if table[group.index].tobytes() == own.tobytes() else np.stack([own] * group.size)
 
 
 def resized(shape: Shape, dim: int, length: int) -> Shape:

@@ -53,7 +53,9 @@ class GroupBase(Generic[T]):
             if not memory.is_contiguous(tensor):
                 raise ValueError(f"A tensor of shape {tuple(tensor.shape)} is not contiguous while {doing}. Copy it.")
             if (device := memory.device_of(tensor)) != self.device_type and not (or_host and device == "cpu"):
-                raise ValueError(f"{self!r} got a tensor on '{device}' while {doing}. Move it.")
+                raise ValueError(
+                    f"{self!r} got a tensor on '{device}' while {doing}. Move it, or make the mesh on '{device}'."
+                )
 
     def _cast(self, tensors: Sequence[T], dtypes: Sequence[str]) -> list[T]:
         memory = self._memory

@@ -23,7 +23,7 @@ import numpy as np
 
 from hyper_parallel.platform import autograd, memory
 from hyper_parallel.platform.api import Group, Module, Shape, Tensor
-from hyper_parallel.platform.common.collectives import Ranges, gathered_values, ranges_of, resized
+from hyper_parallel.platform.common.collectives import Ranges, gathered_numbers, ranges_of, resized
 from hyper_parallel.platform.common.replay import remembered
 from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.tree import tree_leaves
@@ -184,9 +184,7 @@ def check_same_shape(group: Group, shape: Shape, doing: str, subject: str) -> No
 
 
 def _exchange(group: Group, numbers: Sequence[int], doing: str) -> list[Shape]:
-    own = np.array(numbers, np.int64)
-    tensor = memory.host_tensor(own) if group.device_type == "cpu" else memory.from_numpy(own, group.device_type)
-    return list(map(tuple, gathered_values(group, tensor, doing).tolist()))
+    return list(map(tuple, gathered_numbers(group, np.array(numbers, np.int64), doing).tolist()))
 
 
 def _joined(shapes: Sequence[Shape], dim: int, doing: str) -> Ranges:
