@@ -106,7 +106,8 @@ def bench(device, deadline, folder, small):
         with (folder / part).open("w") as output:
             arguments = ["-m", "benchmarks.accelerator", part, f"--device={device}", *["--small"] * small]
             status = run(arguments, deadline, stdout=output)
-        sections.append((folder / part).read_text() if status == 0 else f"### {part}{_ending(status, False)}\n\n")
+        table = "".join((folder / part).read_text().partition("### ")[1:])  # the libraries print before it
+        sections.append(table if status == 0 else f"### {part}{_ending(status, False)}\n\n")
         passed &= status == 0
     return passed, "".join(sections)
 

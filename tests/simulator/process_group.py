@@ -5,6 +5,7 @@ given so far, and holds its tensors until `wait`, which makes the then current s
 """
 
 from concurrent import futures
+from datetime import timedelta
 from types import SimpleNamespace
 
 import torch
@@ -16,7 +17,8 @@ from tests.simulator.session import settings
 
 def register():
     if settings.flavour == "cuda":
-        vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=_NcclGroup)
+        nccl = {"ProcessGroupNCCL": _NcclGroup, "default_pg_nccl_timeout": timedelta(minutes=10)}
+        vars(dist.distributed_c10d).update(nccl, _NCCL_AVAILABLE=True)
     else:
         dist.Backend.register_backend("hccl", Group, devices=["npu"])
     dist.batch_isend_irecv = lambda p2p_op_list: p2p_op_list[0].group.batch(p2p_op_list)  # torch's needs a C++ group
