@@ -10,6 +10,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -19,10 +20,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 540
+SECONDS, RESERVED = 540, 150  # in all, and for each suite that is still to come
 NEEDED = {name: name for name in ("torch", "numpy", "ml_dtypes", "pydantic", "rich", "typing_extensions")}
 NEEDED["yaml"] = "pyyaml"
-# The title, and pytest's arguments. The quickest to tell come first.
+# The title, and pytest's arguments.
 SUITES = {
     "One device: the library on one rank, and layouts and `verify` on ranks that share it": [
         "tests/devices/test_one_device.py"
@@ -85,7 +86,7 @@ def test(device, deadline, folder):
     for number, (title, arguments) in enumerate(SUITES.items()):
         results, start = folder / f"{number}.xml", time.monotonic()
         options = ["-q", "--backend=torch", f"--device={device}", f"--junitxml={results}", "-p", "no:cacheprovider"]
-        status = run(["-m", "pytest", *arguments, *options], start + (deadline - start) / (len(SUITES) - number))
+        status = run(["-m", "pytest", *arguments, *options], deadline - RESERVED * (len(SUITES) - 1 - number))
         cases = (
             [case for case in ElementTree.parse(results).iter("testcase") if case.get("name")]
             if results.exists()
@@ -95,7 +96,7 @@ def test(device, deadline, folder):
         skipped = sum(case.find("skipped") is not None for case in cases)
         counts = len(cases) - len(failed) - skipped, len(failed), skipped, round(time.monotonic() - start)
         lines.append(f"| {title}{_ending(status, bool(failed))} | {' | '.join(map(str, counts))} |")
-        failures += [f"- `{case.get('name')}`: {_last_line(each.get('message', ''))}" for case, each in failed]
+        failures += [f"- `{case.get('name')}`: {_error_line(each.text or '')}" for case, each in failed]
         passed &= status == 0
     return passed, "\n".join([*lines, *(["", "### Failures", "", *failures] if failures else [])]) + "\n"
 
@@ -118,8 +119,9 @@ def _ending(status, is_explained):
     return f" (**exit status {status}**)" if status and not is_explained else ""
 
 
-def _last_line(text):
-    return (text.strip().splitlines() or [""])[-1][:200]
+def _error_line(traceback):
+    errors = re.findall(r"^(?:E +)?([\w.]*(?:Error|Exception|Violation|Failure)\b.*)", traceback, re.MULTILINE)
+    return errors[-1][:200] if errors else "see the output"
 
 
 def main():

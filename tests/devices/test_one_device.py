@@ -117,4 +117,5 @@ def test_verify_runs_tensor_and_pipeline_parallel_on_one_device(accelerator, tmp
     )
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert any(f"ran on {device}, where the ranks shared" in note for note in json.loads(done.stdout)["notes"])
+    report = json.loads(done.stdout[done.stdout.index("{") :])  # torch 2.9's gloo prints a greeting
+    assert any(f"ran on {device}, where the ranks shared" in note for note in report["notes"])
