@@ -17,7 +17,6 @@ FOLDER = Path(__file__).parent
 DEPRECATED = re.compile(r"This (interface|API) (is|will be) deprecated")
 # MindSpore 2.10 has nothing to put in their place, or nothing that runs on the CPU.
 IRREPLACEABLE = {"Tensor.has_init", "Tensor.init_data", "no_init_parameters", "tensor_scatter_add"}
-IRREPLACEABLE |= {"cast", "masked_fill"}
 
 
 def deprecated():
