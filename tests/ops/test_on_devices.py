@@ -3,8 +3,16 @@
 import numpy as np
 import pytest
 
-from hyper_parallel import AdamW, ParallelDropout, Shard, clip_grad_norm_, init_device_mesh, parallelize_module
-from hyper_parallel.nn import Dropout, Init, dropout_keys
+from hyper_parallel import (
+    AdamW,
+    ColwiseParallel,
+    ParallelDropout,
+    Shard,
+    clip_grad_norm_,
+    init_device_mesh,
+    parallelize_module,
+)
+from hyper_parallel.nn import Dropout, Init, Layer, Linear, dropout_keys
 from tests import simulator
 from tests.native import native
 from tests.optim.test_adamw import SETTINGS, draw, expected_after, train
@@ -13,13 +21,14 @@ LINKS = ("simulated", "simulated-cuda")
 
 
 def cost(platform, step):
-    """The kernels by name and the host's waits, of a second call. MindSpore counts only Ascend's own kernels."""
+    """The kernels by name and the host's waits, of a third call. MindSpore counts only Ascend's own kernels."""
     if platform.name == "torch":
-        report = simulator.measure(step, warm_ups=1)
+        report = simulator.measure(step, warm_ups=2)
         assert not report.faults
         return report.kernels, list(report.syncs)
     from tests.harness.stand_in_device import kernels, syncs
 
+    step()
     step()
     kernels.clear()
     syncs.clear()
@@ -62,10 +71,21 @@ def test_dropout_uploads_once_and_drops_what_the_host_does(platform, device):
     np.testing.assert_allclose(memory.to_numpy(layer(*inputs)), kept / 0.75, 1e-6)
 
 
+class Dropping(Layer):
+    def __init__(self, dropout):
+        super().__init__()
+        self.up, self.drop = Linear(6, 13, init=Init()), dropout
+
+    def forward(self, x):
+        return self.drop(self.up(x) * 0 + 1)
+
+
 @pytest.mark.ranks(2, links=("simulated",))
 def test_parallel_dropout_never_waits(platform, device):
     mesh, ones = init_device_mesh(device, (2,)), platform.memory.from_numpy(np.ones((4, 6), np.float32), device)
-    layer = parallelize_module(native(platform).dropout(0.5), mesh, ParallelDropout(input_layouts=Shard(-1)))
+    layer = Dropping(native(platform).dropout(0.5))
+    layer = layer.to(device) if platform.name == "torch" else layer
+    parallelize_module(layer, mesh, {"up": ColwiseParallel(), "drop": ParallelDropout(input_layouts=Shard(-1))})
     assert not cost(platform, lambda: layer(ones))[1]
     assert set(platform.memory.to_numpy(layer(ones)).flat) == {0, 2}
 
