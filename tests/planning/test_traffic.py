@@ -82,6 +82,19 @@ def test_the_bytes_on_every_axis_are_exact(pool, backend, ranks, link, tmp_path)
         )
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("backend", ["torch"])
+def test_on_a_device_they_are_exact_but_for_padding(pool, backend, ranks, tmp_path):
+    rng, base = random.Random(ranks), small_config(tmp_path, {"train.device": "npu"})
+    for _ in range(5):
+        config = drawn(rng, base, ranks)
+        sent, _ = pool.shared(backend, ranks, "simulated").run(second_step, config)[0]
+        planned = bytes_sent(Share(config, "hccl"))
+        assert planned.pop("ep") == pytest.approx(sent.pop("ep"), rel=0.35)
+        assert planned.pop("dp_shard") == pytest.approx(sent.pop("dp_shard"), rel=0.01), config.train.accelerator
+        assert planned == sent, config.model_dump(exclude_unset=True)
+
+
 def test_the_command_gives_the_bytes_of_run_json(pool, backend, tmp_path, capsys):
     config = small_config(tmp_path, {"train.max_steps": 2, "train.accelerator.tp": 2})
     (tmp_path / "run.yaml").write_text(config.model_dump_json(exclude_unset=True))

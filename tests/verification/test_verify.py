@@ -91,6 +91,14 @@ def test_a_correct_plan_passes(name):
     assert str(report).endswith("PASSED") and json.loads(report.to_json())["departure"] is None
 
 
+@pytest.mark.ranks(2, links=("simulated",))
+def test_on_a_device_a_correct_plan_passes_and_a_fault_is_named(device):
+    for name in ("fully_shard", "a split vocabulary", "ring"):
+        plan, mesh, options = CORRECT[name]
+        assert f"It ran on {device}." in verified(plan, mesh, check=True, device=device, **options).notes
+    assert not verified(sum_over_ranks, {"dp": 2}, device=device)
+
+
 @pytest.mark.ranks(4)
 def test_plans_on_two_axes_pass():
     assert verified(split_and_shard, {"dp": 2, "tp": 2}, check=True)
