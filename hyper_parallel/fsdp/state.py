@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import threading
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import TypeVar
 
 from hyper_parallel.core.wrap import Args, Kwargs, Method
@@ -57,7 +56,7 @@ class _Frame:
     def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
         unit, frames = state.unit, _stack.frames
         if not frames and unit.options.device != "cpu":
-            args, kwargs = tree_map(partial(uploaded, device=unit.options.device), (args, kwargs))
+            args, kwargs = uploaded((args, kwargs), unit.options.device)
         self.args, self.kwargs = _cast(unit, (args, kwargs), unit.options.input_dtype)
         self.forward: Forward = frames[-1].forward if frames else Forward(unit.family, unit)
         self._state = state

@@ -187,7 +187,9 @@ class Trial:
         state, batches = from_first(lambda: self._run_alone(references.append))
         load_full_state_dict(model, state)
         del state
-        ranks = to_first(self._parallel(model, mesh, [_own_part(batch, mesh) for batch in self._on_device(batches)]))
+        ranks = to_first(
+            self._parallel(model, mesh, [_own_part(batch, mesh) for batch in uploaded(batches, self.device)])
+        )
         layout = ", ".join(f"{name} {size}" for name, size in self.axes.items())
         title = f"{type(model).__name__} on {get_platform().name}: {layout} against one process"
 
@@ -208,9 +210,6 @@ class Trial:
             buffers.update({name: uploaded(b, self.device) for name, b in buffers.items() if b is not None})
         return model
 
-    def _on_device(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        return tree_map(partial(uploaded, device=self.device), batches)
-
     def _check_size(self, model: Module) -> None:
         count = sum(math.prod(p.shape) for _, p in named_parameters(modules, model))
         if not 0 < count * get_world_size() <= MOST_ELEMENTS:
@@ -226,7 +225,7 @@ class Trial:
         if not all(isinstance(batch, (tuple, list)) and len(batch) == 2 for batch in batches):
             raise TypeError("make_batch must return a pair: the model's inputs, and the target for loss_fn.")
         sent = tree_map(lambda t: t if memory.device_of(t) == "cpu" else memory.copy(t, "cpu"), batches)
-        batches = list(self._on_device(batches))
+        batches = uploaded(batches, self.device)
         with autograd.no_grad():
             first, again = (float(self.loss_fn(_call(model, batches[0][0]), batches[0][1])) for _ in range(2))
         if abs(first - again) > 1e-6 * abs(first):

@@ -77,6 +77,21 @@ def test_queued_copies_cast_and_cross_the_bus_and_have_ended_with_an_event(platf
         assert_equal(platform, source, values + i, "layout.no-alias")
 
 
+@covers("device.upload")
+@verifies("layout.no-alias")
+@on_one_rank
+def test_an_uploaded_tensor_keeps_its_values_and_passes_its_gradient_back(platform, device):
+    memory, host = platform.memory, platform.memory.pinned(platform.memory.from_numpy(VALUES, "cpu"))
+    moved = platform.device.upload(host, device)
+    if device != "cpu":
+        memory.host_array(host)[:] = 0
+    assert memory.device_of(moved) == device
+    assert_equal(platform, moved, VALUES, "layout.no-alias")
+    x = leaf(platform, VALUES, "cpu")
+    _, (grad,) = platform.autograd.value_and_grad(lambda: platform.ops.sum(platform.device.upload(x, device) * 3), [x])
+    assert_equal(platform, grad, np.full_like(VALUES, 3), "layout.no-alias")
+
+
 @covers("device.manual_seed")
 @on_one_rank
 def test_a_seed_gives_the_weights_that_the_frameworks_own_seed_does(platform):

@@ -83,6 +83,20 @@ def test_inputs_on_the_host_are_moved_and_get_their_gradients(platform, device):
 
 
 @on_torch
+def test_inputs_keep_their_layout_and_a_packed_sequence_its_sizes(device):
+    torch = framework()
+
+    def forward(self, image, packed):
+        assert image.device.type == packed.data.device.type == device and packed.batch_sizes.is_cpu
+        assert image.is_contiguous(memory_format=torch.channels_last)
+        return self.head(packed.data)
+
+    model = hp.fully_shard(net(forward, head=linear(4, 1)))
+    image = torch.ones(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
+    assert model(image, torch.nn.utils.rnn.pack_sequence([torch.ones(2, 4), torch.ones(1, 4)])).shape == (3, 1)
+
+
+@on_torch
 def test_the_last_unit_is_not_gathered_again():
     twins, sent = Twins(), current_world().bytes_sent
 

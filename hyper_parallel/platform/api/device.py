@@ -67,6 +67,9 @@ class Device(Protocol[T]):
     def use_stream(self, stream: Stream) -> AbstractContextManager[object]:
         """Inside, it is the current one."""
 
+    def upload(self, tensor: T, device_type: str) -> T:
+        """A host tensor on a device, in its own layout and with gradients flowing back. The host goes on."""
+
     def copy_async(self, targets: Sequence[T], sources: Sequence[T]) -> None:
         """Queue copies into contiguous tensors of the same shapes, from any dtype or device.
 

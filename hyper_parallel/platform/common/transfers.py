@@ -10,31 +10,33 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol, TypeVar, runtime_checkable
 
 from hyper_parallel.platform import autograd, get_platform, memory
 from hyper_parallel.platform.api import Tensor
 from hyper_parallel.platform.api.device import Event
-from hyper_parallel.platform.common.collectives import LinearMap
+from hyper_parallel.platform.common.tree import tree_map
+
+V = TypeVar("V")
 
 _checks: deque[tuple[Event, list[Tensor], Callable[..., object]]] = deque()
 
 
-def uploaded(tensor: Tensor, device: str) -> Tensor:
-    """A host tensor's values on `device`, with gradients flowing back. Any other tensor is returned itself."""
-    if device == "cpu" or memory.device_of(tensor) != "cpu":
-        return tensor
-    if autograd.requires_grad(tensor):
-        return LinearMap(partial(_upload, device=device), partial(memory.copy, device="cpu"))(tensor)
-    return _upload(tensor, device)
+@runtime_checkable
+class _Movable(Protocol):
+    def to(self, device: str, /) -> object: ...
 
 
-def _upload(tensor: Tensor, device: str) -> Tensor:
-    try:
-        values = memory.host_array(memory.contiguous(tensor)) if memory.storage_key(tensor) else None
-        memory.dtype_name(tensor)
-    except TypeError:  # a dtype that numpy lacks
-        values = None
-    return memory.copy(tensor, device) if values is None else memory.from_numpy(values.reshape(tensor.shape), device)
+def uploaded(value: V, device: str) -> V:
+    """`value` with its host tensors on `device`. Gradients flow back to them."""
+
+    def moved(item: _Movable) -> object:
+        if memory.is_tensor(item):
+            return get_platform().device.upload(item, device) if memory.device_of(item) == "cpu" else item
+        # A tuple that can move itself knows best: a packed sequence keeps its sizes on the host.
+        return item.to(device) if isinstance(item, tuple) else tree_map(partial(uploaded, device=device), item)
+
+    return value if device == "cpu" else tree_map(moved, value, _Movable)
 
 
 def check_later(check: Callable[..., object], tensors: Sequence[Tensor]) -> None:

@@ -79,6 +79,10 @@ class MindSporeDevice:
     def use_stream(self, stream: Any) -> AbstractContextManager[object]:
         return contextlib.nullcontext() if stream is HOST_STREAM else mindspore.runtime.StreamCtx(stream)
 
+    def upload(self, tensor: Tensor, device_type: str) -> Tensor:
+        needs_gradient = isinstance(tensor, mindspore.Parameter) or private.requires_grad(tensor)  # an op will move it
+        return tensor if device_type == "cpu" or needs_gradient else _MEMORY.copy(tensor, device_type)
+
     def copy_async(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):
             if not source.size:

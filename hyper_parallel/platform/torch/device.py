@@ -21,6 +21,7 @@ from hyper_parallel.platform.torch import private
 
 _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _NEEDS = {"cuda": "a CUDA build of torch and a GPU", "npu": "the `npu` extra, Ascend's CANN and an NPU"}
+_MOST_STAGED = 1 << 26  # bytes. torch never gives page-locked memory back, so a whole weight takes none
 
 
 class TorchDevice:
@@ -67,6 +68,9 @@ class TorchDevice:
         if stream is HOST_STREAM:
             return contextlib.nullcontext()
         return cast(AbstractContextManager[object], getattr(torch, stream.device.type).stream(stream))
+
+    def upload(self, tensor: Tensor, device_type: str) -> Tensor:
+        return tensor if device_type == "cpu" else upload(tensor, device_type)
 
     def copy_async(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
@@ -138,6 +142,14 @@ class _Offloaded:
 def _side_stream(device_type: str, index: int, name: str) -> Stream:
     # Above the computation, or its short copies would queue behind long matmuls, and the collectives behind them.
     return cast(Stream, getattr(torch, device_type).Stream(index, priority=-1))
+
+
+def upload(tensor: Tensor, device_type: str) -> Tensor:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if not (is_plain and 0 < tensor.nbytes <= _MOST_STAGED):
+        return tensor.to(device_type)
+    # Even if it is pinned already, since its owner may write to it. torch keeps this copy until the device has read it.
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor).to(device_type, non_blocking=True)
 
 
 def devices_in_use() -> list[str]:

@@ -15,12 +15,12 @@ from hyper_parallel.platform.api.tensor import Location
 from hyper_parallel.platform.common.backend import unknown_dtype
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.autograd import refuse_transforms
+from hyper_parallel.platform.torch.device import upload
 from hyper_parallel.transport.arrays import DTYPES, Array
 
 NATIVE_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _NAMES: dict[object, str] = {key: name for name, native in NATIVE_DTYPES.items() for key in (name, native)}
 _BFLOAT16 = DTYPES["bfloat16"]
-_MOST_STAGED = 1 << 26  # bytes. torch never gives page-locked memory back, so a whole weight takes none
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -57,11 +57,7 @@ class TorchMemory:
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         tensor = self.host_tensor(np.require(array, requirements=["C", "W"]))
-        if device in ("cpu", "meta") or not 0 < array.nbytes <= _MOST_STAGED:
-            return self.copy(tensor, device)
-        # torch keeps the page-locked copy until the device has read it.
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
-        return staged.to(device, non_blocking=True)
+        return self.copy(tensor, device) if device in ("cpu", "meta") else upload(tensor, device)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         copy = self.copy(tensor, "cpu")
