@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import tempfile
 
 from hyper_parallel.data.loader import Batch
@@ -145,6 +146,7 @@ def record(config: Config, is_reference: bool = False) -> Recording:
 
 
 def _record_on(rank: int, config: Config, is_reference: bool, device: str) -> Recording | UsageError:
+    os.dup2(2, 1)  # libraries print as they connect, and the report may be JSON
     available = get_platform(config.train.backend).device.available()
     device = available[0] if device == "auto" else device if device in available else "cpu"
     share_if_too_few(device)

@@ -174,7 +174,9 @@ def test_a_native_recompute_counts_as_swapping(platform, device):
 
 @on_one_rank
 def test_a_failed_call_leaves_no_trace(platform, device):
-    norm, x = native(platform).norm(4), leaf(platform, np.arange(8, dtype=np.float32).reshape(2, 4), device)
+    with hp.init_empty_weights():
+        norm = native(platform).norm(4)
+    x = leaf(platform, np.arange(8, dtype=np.float32).reshape(2, 4), device)
     was_recording = platform.autograd.is_recording()
     hp.materialize(norm, device=device)
     with pytest.raises(ZeroDivisionError):

@@ -40,7 +40,7 @@ def test_an_attached_link_makes_the_groups(platform, device):
 @on_every_link
 def test_devices_queue_messages_and_only_shared_memory_shares(platform, device, size, link):
     group, on_host = platform.comm.group(None, device), device == "cpu" and link != "stand-in"
-    assert group.queues_messages == (size > 1 and not on_host)
+    assert group.queues_messages == (size > 1 and not on_host and not current_world().shares_devices)
     shared = group.share([(size,)], [(1,)], ["float32"], "sharing")
     assert (shared is not None) == (size > 1 and on_host and current_world().transport_name == "shm")
 
