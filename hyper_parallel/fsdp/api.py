@@ -17,6 +17,7 @@ from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
 from hyper_parallel.fsdp.param_group import FSDPParamGroup, group_of
 from hyper_parallel.fsdp.policies import FSDPOptions, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.platform import Group, Module, Tensor, get_platform, guards, memory, modules, platform_for
+from hyper_parallel.platform.common.transfers import uploaded
 from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
 from hyper_parallel.runtime import get_world_size
 
@@ -132,7 +133,9 @@ def _share_buffers(unit: FSDPParamGroup, path: str, module: Module, mesh: Device
         if buffer is None or memory.device_of(buffer) == "meta":
             continue
         values = from_first_rank(buffer, layout, f"sharing '{join_names(path, name)}'")
-        if memory.device_of(buffer) != unit.options.device or not memory.is_contiguous(buffer):
+        # It may also lie on another rank's accelerator.
+        is_here = memory.device_of(buffer) == unit.options.device and uploaded(buffer, unit.options.device) is buffer
+        if not (is_here and memory.is_contiguous(buffer)):
             table[name] = memory.copy(values, unit.options.device)
         elif mesh.size() > 1:
             memory.write(buffer, values)

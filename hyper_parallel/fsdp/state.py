@@ -13,6 +13,7 @@ from hyper_parallel.fsdp.forward import Forward
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, group_of
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules, ops
+from hyper_parallel.platform.common.lengths import carry_marks
 from hyper_parallel.platform.common.transfers import uploaded
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
@@ -56,7 +57,9 @@ class _Frame:
     def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
         unit, frames = state.unit, _stack.frames
         if not frames and unit.options.device != "cpu":
-            args, kwargs = uploaded((args, kwargs), unit.options.device)
+            given = args, kwargs
+            args, kwargs = moved = uploaded(given, unit.options.device)
+            carry_marks(given, moved)
         self.args, self.kwargs = _cast(unit, (args, kwargs), unit.options.input_dtype)
         self.forward: Forward = frames[-1].forward if frames else Forward(unit.family, unit)
         self._state = state

@@ -253,5 +253,5 @@ def test_a_range_is_made_on_the_device(platform, device):
 
 
 def ops_stay_on_host(memory):
-    """Where MindSpore has an NPU, every op runs there."""
+    """A framework may run every op on its accelerator."""
     return memory.device_of(memory.zeros((1,), "float32", "cpu") + 1) == "cpu"

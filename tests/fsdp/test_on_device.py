@@ -97,6 +97,15 @@ def test_inputs_keep_their_layout_and_a_packed_sequence_its_sizes(device):
 
 
 @on_torch
+def test_what_lies_on_the_first_ranks_device_moves_to_this_ranks(device):
+    torch, first = framework(), f"{device}:0"
+    model = hp.fully_shard(torch.nn.Sequential(linear(), torch.nn.BatchNorm1d(4)).to(first))
+    with torch.inference_mode():
+        output = model.eval()(torch.ones(3, 4, device=first))
+    assert {t.device.index for t in (output, *model.parameters(), *model.buffers())} == {hp.get_rank()}
+
+
+@on_torch
 def test_the_last_unit_is_not_gathered_again():
     twins, sent = Twins(), current_world().bytes_sent
 

@@ -188,7 +188,8 @@ class Group(dist.ProcessGroup):
         if self._wire:
             if first_call_on is not None:
                 self._wire.refuse_shared_devices(first_call_on)
-            getattr(self._wire, call)(*arguments)
+            with torch.inference_mode():  # which may write to any tensor, as a library does
+                getattr(self._wire, call)(*arguments)
 
 
 class _NcclGroup(Group):

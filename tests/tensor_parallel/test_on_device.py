@@ -1,5 +1,7 @@
 """On a device, lengths and checks cost no wait on the host, and are still right when lengths change."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -72,8 +74,14 @@ def test_a_sequence_from_shard_sequence_needs_no_exchange(platform, device):
         counts.append(sent.total() - before)
     assert counts[0] > counts[1] == counts[2]
     if platform.name == "torch":
-        ids = hp.shard_sequence(ids_of(3, device), mesh, balanced=True)
-        assert not simulator.measure(lambda: model(ids)).syncs
+        import torch
+
+        hp.fully_shard(model, mesh=mesh)
+        for place in (device, "cpu"):
+            ids = hp.shard_sequence(ids_of(3, place), mesh, balanced=True)
+            assert not simulator.measure(lambda ids=ids: model(ids)).syncs
+        torch.save(ids, file := io.BytesIO())
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue())), ids)
 
 
 @pytest.mark.ranks(3, backends=("torch",), links=("simulated",))

@@ -68,7 +68,10 @@ class Device(Protocol[T]):
         """Inside, it is the current one."""
 
     def upload(self, tensor: T, device_type: str) -> T:
-        """A host tensor on a device, in its own layout and with gradients flowing back. The host goes on."""
+        """A tensor on this rank's device, in its own layout and with gradients flowing back. The host goes on.
+
+        One that is there already is returned itself.
+        """
 
     def copy_async(self, targets: Sequence[T], sources: Sequence[T]) -> None:
         """Queue copies into contiguous tensors of the same shapes, from any dtype or device.

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -33,7 +34,7 @@ KnownCut: TypeAlias = tuple[Group, Ranges]
 # By a place's pattern: the number of its cut, if any, and the one set of lengths for which that is proven, or None.
 _Answers: TypeAlias = dict[int, tuple[int | None, int | None]]
 
-_CUT = "_hyper_parallel_cut"
+_marks: dict[int, KnownCut] = {}  # by a tensor's id. An attribute would be saved with it
 _MOST_PLACES = 1 << 16  # for one group, if a model's path changes with every call
 
 
@@ -110,7 +111,7 @@ class RecordCuts:
             return records[group.ranks]
 
         _scope.record_of = record_of
-        for group, ranges in (*_scope.given, *[cut for t in tensors if (cut := getattr(t, _CUT, None))]):
+        for group, ranges in (*_scope.given, *[cut for t in tensors if (cut := _marks.get(id(t)))]):
             record_of(group).note(ranges)
         return True
 
@@ -139,21 +140,23 @@ def _note(group: Group, ranges: Ranges) -> None:
 def mark_cut(tensor: Tensor, group: Group, ranges: Ranges) -> Tensor:
     """For a tensor that was cut outside a forward, and may be passed to one."""
     if group.device_type != "cpu":
-        setattr(tensor, _CUT, _Mark(group, ranges))
+        _mark(tensor, (group, ranges))
         note_cut(group, ranges)
     return tensor
 
 
-class _Mark(tuple[Group, Ranges]):
-    """A saved or copied tensor loses it: the group does not travel."""
+def carry_marks(originals: object, copies: object) -> None:
+    """From the tensors of some arguments to those that have taken their places."""
+    for original, copy in (
+        zip(tree_leaves(originals), tree_leaves(copies)) if _marks and copies is not originals else ()
+    ):
+        if copy is not original and (cut := _marks.get(id(original))):
+            _mark(copy, cut)
 
-    __slots__ = ()
 
-    def __new__(cls, group: Group, ranges: Ranges) -> _Mark:
-        return super().__new__(cls, (group, ranges))
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
+def _mark(tensor: Tensor, cut: KnownCut) -> None:
+    _marks[id(tensor)] = cut
+    weakref.finalize(tensor, _marks.pop, id(tensor), None)
 
 
 def ranges_in(group: Group, shape: Shape, dim: int, doing: str) -> Ranges:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Protocol, TypeVar, runtime_checkable
 
 from hyper_parallel.platform import autograd, get_platform, memory
@@ -28,15 +27,20 @@ class _Movable(Protocol):
 
 
 def uploaded(value: V, device: str) -> V:
-    """`value` with its host tensors on `device`. Gradients flow back to them."""
+    """`value` with its tensors on this rank's `device`, each moved once. Gradients flow back to them."""
+    return value if device == "cpu" else _uploaded(value, device, {})
 
+
+def _uploaded(value: V, device: str, copies: dict[int, Tensor]) -> V:
     def moved(item: _Movable) -> object:
         if memory.is_tensor(item):
-            return get_platform().device.upload(item, device) if memory.device_of(item) == "cpu" else item
+            if id(item) not in copies and memory.device_of(item) != "meta":
+                copies[id(item)] = get_platform().device.upload(item, device)
+            return copies.get(id(item), item)
         # A tuple that can move itself knows best: a packed sequence keeps its sizes on the host.
-        return item.to(device) if isinstance(item, tuple) else tree_map(partial(uploaded, device=device), item)
+        return item.to(device) if isinstance(item, tuple) else tree_map(moved, item)
 
-    return value if device == "cpu" else tree_map(moved, value, _Movable)
+    return tree_map(moved, value, _Movable)
 
 
 def check_later(check: Callable[..., object], tensors: Sequence[Tensor]) -> None:

@@ -81,7 +81,8 @@ class MindSporeDevice:
 
     def upload(self, tensor: Tensor, device_type: str) -> Tensor:
         needs_gradient = isinstance(tensor, mindspore.Parameter) or private.requires_grad(tensor)  # an op will move it
-        return tensor if device_type == "cpu" or needs_gradient else _MEMORY.copy(tensor, device_type)
+        stays = needs_gradient or device_type in ("cpu", _MEMORY.device_of(tensor))
+        return tensor if stays else _MEMORY.copy(tensor, device_type)
 
     def copy_async(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):

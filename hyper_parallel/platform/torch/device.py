@@ -145,7 +145,7 @@ def _side_stream(device_type: str, index: int, name: str) -> Stream:
 
 
 def upload(tensor: Tensor, device_type: str) -> Tensor:
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = tensor.is_cpu and type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     if not (is_plain and 0 < tensor.nbytes <= _MOST_STAGED):
         return tensor.to(device_type)
     # Even if it is pinned already, since its owner may write to it. torch keeps this copy until the device has read it.
