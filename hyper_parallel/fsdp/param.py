@@ -11,7 +11,8 @@ from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import gather_whole, padded_part
 from hyper_parallel.fsdp.policies import FSDPOptions
 from hyper_parallel.platform import Tensor, autograd, guards, memory, modules, ops
-from hyper_parallel.transport.arrays import FLOAT_DTYPES
+from hyper_parallel.platform.common.transfers import check_later
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 _ATTRIBUTE = "_hyper_parallel_sharded"
 
@@ -62,26 +63,29 @@ class FSDPParam:
         delivered, self.delivered = self.delivered, None
         if grad is None:
             return None
-        if grad is not delivered and not self._is_explained(grad, delivered):
+        is_trusted = self.options.allows_shard_gradients or self.trusts_next_gradient
+        if grad is not delivered and not is_trusted:
+            self._compare(grad, delivered)
+        return self.hooked(grad) if self._hooks else None
+
+    def _compare(self, grad: Tensor, delivered: Tensor | None) -> None:
+        if delivered is None:
+            check_later(self._refuse_excess, [ops.norm([memory.alias(grad)], 1)])
+        elif memory.storage_key(grad) != memory.storage_key(delivered):
+            # Autograd has summed several deliveries, as we did.
+            difference = ops.cast(memory.alias(grad), "float32") - ops.cast(delivered, "float32")
+            check_later(self._refuse_excess, [ops.norm([difference], 1), ops.norm([delivered], 1)])
+
+    def _refuse_excess(self, excess: Array, size: Array | None = None) -> None:
+        rounding = 1e-6 if self.dtype in ("float32", "float64") else 2e-2
+        # Where something was delivered, an overflow is for the loss scaler to find.
+        if float(excess) if size is None else float(excess) > rounding * float(size):
             raise RuntimeError(
                 f"'{self.name}' of {self.options.label} was used outside every sharded forward, so only this rank's "
                 "shard took part. Use it inside the forward of a sharded parent, or inside `with gathered(model):`. "
                 "Even there, parameters() and references kept from earlier give shards: read it as module.weight. "
                 "For an elementwise penalty on the shards, call model.set_allow_shard_gradients(True)."
             )
-        return self.hooked(grad) if self._hooks else None
-
-    def _is_explained(self, grad: Tensor, delivered: Tensor | None) -> bool:
-        if self.options.allows_shard_gradients or self.trusts_next_gradient:
-            return True
-        if delivered is None:
-            return not float(ops.norm([grad], 1))
-        if memory.storage_key(grad) == memory.storage_key(delivered):
-            return True
-        # Autograd has summed several deliveries, as we did. An overflow is for the loss scaler to find.
-        difference = ops.cast(memory.alias(grad), "float32") - ops.cast(delivered, "float32")
-        rounding = 1e-6 if self.dtype in ("float32", "float64") else 2e-2
-        return not float(ops.norm([difference], 1)) > rounding * float(ops.norm([delivered], 1))
 
 
 ParamGrads: TypeAlias = dict[FSDPParam, "Tensor | None"]

@@ -115,7 +115,7 @@ def keeps_ranks_sorted(platform):
 @breaks("layout.no-alias", test_collectives.test_a_result_is_never_the_callers_memory, 2, "stand-in")
 def reduces_its_input_in_place(platform):
     packer = platform.comm.group(None, "cpu")._packer
-    wrap(packer, "pack_reduced")(lambda real, *args, own: real(*args, own=False))
+    wrap(packer, "pack")(lambda real, *args, own, room: real(*args, own=False, room=room))
 
 
 @breaks("layout.no-alias", test_memory.test_copies_share_nothing)

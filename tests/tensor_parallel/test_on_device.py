@@ -9,7 +9,7 @@ import hyper_parallel as hp
 from hyper_parallel import models
 from hyper_parallel.nn import Layer
 from hyper_parallel.platform.common.collectives import filled_ranges, ranges_of
-from hyper_parallel.platform.common.lengths import RecordCuts, known_cuts, note_cut, ranges_in
+from hyper_parallel.platform.common.lengths import RecordCuts, known_cuts, mark_cut, note_cut, ranges_in
 from hyper_parallel.runtime.process_group import current_world
 from tests import simulator
 
@@ -111,6 +111,8 @@ def test_lengths_are_right_whatever_is_equal_by_chance(platform, device, seed):
         ]
         inputs = [platform.memory.zeros((len(cut[group.index]),), "float32", device) for cut in (first, second)]
         before = current_world().bytes_sent["lengths"]
+        if seed == 3:  # only one of the two is known
+            mark_cut(inputs[0], group, first)
         with known_cuts([(group, given)]):
             around(Layer(), forward, *inputs)
         exchanges.append(current_world().bytes_sent["lengths"] - before)
@@ -127,7 +129,9 @@ def test_a_length_that_only_some_ranks_see_change_is_named(platform, device):
         group.barrier("going on")
 
     around(Layer(), forward, 2)
-    with pytest.raises(hp.RankDivergenceError, match="finding the sizes of the data"):
+    with pytest.raises(
+        hp.RankDivergenceError, match=r"finding the sizes of the data \(they had matched another cut by chance"
+    ):
         around(Layer(), forward, 2 + hp.get_rank())
 
 

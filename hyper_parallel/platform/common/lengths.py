@@ -35,6 +35,7 @@ KnownCut: TypeAlias = tuple[Group, Ranges]
 _Answers: TypeAlias = dict[int, tuple[int | None, int | None]]
 
 _marks: dict[int, KnownCut] = {}  # by a tensor's id. An attribute would be saved with it
+_CHANGED = " (they had matched another cut by chance: pass that tensor as a DTensor, or straight from shard_sequence)"
 _MOST_PLACES = 1 << 16  # for one group, if a model's path changes with every call
 
 
@@ -56,8 +57,10 @@ class _Record:
         place = self._pattern = hash((self._pattern, doing))
         number, proven_for = self._answers.get(place, (-1, 0))
         is_trusted = number is not None and number >= 0 and proven_for in (None, self._lengths)
-        if is_trusted and number is not None and len(self._cuts[number][group.index]) == shape[dim]:
-            return self._cuts[number]
+        if is_trusted and number is not None:
+            if len(self._cuts[number][group.index]) == shape[dim]:
+                return self._cuts[number]
+            doing += _CHANGED
         # The arguments' sizes ride along, since cuts that the user made come from them.
         sizes = tuple(self._sizes)
         table = _exchange(group, (*shape, hash(sizes), hash(tuple(map(sizes.index, sizes)))), doing)
@@ -111,7 +114,9 @@ class RecordCuts:
             return records[group.ranks]
 
         _scope.record_of = record_of
-        for group, ranges in (*_scope.given, *[cut for t in tensors if (cut := _marks.get(id(t)))]):
+        # Beside an input whose cut is unknown, marks could match its lengths by chance. Asking sees all the inputs.
+        marks = [cut for tensor in tensors if (cut := _marks.get(id(tensor)))]
+        for group, ranges in (*_scope.given, *(marks if len(marks) == sum(t.ndim > 0 for t in tensors) else ())):
             record_of(group).note(ranges)
         return True
 
