@@ -11,7 +11,7 @@ from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import gather_whole, padded_part
 from hyper_parallel.fsdp.policies import FSDPOptions
 from hyper_parallel.platform import Tensor, autograd, guards, memory, modules, ops
-from hyper_parallel.platform.common.transfers import check_later
+from hyper_parallel.platform.common.transfers import check_later, finish_checks
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 _ATTRIBUTE = "_hyper_parallel_sharded"
@@ -70,11 +70,13 @@ class FSDPParam:
 
     def _compare(self, grad: Tensor, delivered: Tensor | None) -> None:
         if delivered is None:
-            check_later(self._refuse_excess, [ops.norm([memory.alias(grad)], 1)])
+            self._refuse_excess(memory.to_numpy(ops.norm([grad], 1)))
         elif memory.storage_key(grad) != memory.storage_key(delivered):
             # Autograd has summed several deliveries, as we did.
             difference = ops.cast(memory.alias(grad), "float32") - ops.cast(delivered, "float32")
             check_later(self._refuse_excess, [ops.norm([difference], 1), ops.norm([delivered], 1)])
+            if self.options.shard_device != "cpu":
+                autograd.after_backward(finish_checks)  # one wait for all the shards
 
     def _refuse_excess(self, excess: Array, size: Array | None = None) -> None:
         rounding = 1e-6 if self.dtype in ("float32", "float64") else 2e-2

@@ -16,7 +16,7 @@ KERNELS = ("npu_rms_norm", "npu_rotary_mul", "npu_swiglu")
 DEVICE_CALLS = {
     "__init__": ("device_count", "is_available", "is_initialized"),
     "random": ("get_rng_state", "set_rng_state"),
-    "streams": ("Event.__new__", "Event.record", "Event.wait", "Stream.__new__", "Stream.wait_stream"),
+    "streams": ("Event.query", "Event.synchronize", "Stream.__new__", "Stream.record_event", "Stream.wait_event"),
     "utils": ("current_device", "current_stream", "set_device", "stream", "synchronize"),
 }
 

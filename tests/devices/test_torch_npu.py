@@ -47,7 +47,6 @@ def strict_npu(torch, called):
 def test_device_calls_fit(platform):
     import torch
 
-    from hyper_parallel.platform.torch import device
     from hyper_parallel.platform.torch.comm import TorchDriver
 
     called = set()
@@ -57,14 +56,15 @@ def test_device_calls_fit(platform):
     platform.device.synchronize("npu")
     platform.device.set_rng_state(platform.device.rng_state())
 
-    side = device._side_stream(torch.device("npu"))
-    with mock.patch.object(torch, "cpu", npu), mock.patch.object(device, "_side_stream", lambda device: side):
-        assert device._Offloaded(torch.ones(2)).reload().tolist() == [1, 1]
+    side, event = platform.device.side_stream("npu", "tried"), npu.Event()
+    side.device = torch.device("npu")
+    platform.device.current_stream("npu")
+    with platform.device.use_stream(side):
+        side.record_event(), side.wait_event(event), event.query(), event.synchronize()
 
     get_backend, abort = WHEEL["abort"]
     driver, backend = TorchDriver(torch.distributed, "npu"), mock.Mock(spec=[abort])
     driver._communicators.append(SimpleNamespace(**{get_backend: lambda device: backend}))
-    driver._waiter([], [])()
     driver.drain()
     getattr(backend, abort).assert_called_once()
     assert called == set(WHEEL["torch.npu"])

@@ -43,6 +43,7 @@ def ids_of(step, device):
 @pytest.mark.ranks(1, 2, links=("simulated",))
 @pytest.mark.parametrize("recompute", [False, True])
 def test_sequences_of_changing_lengths_train_as_in_one_process(platform, device, recompute):
+    transport = current_world()._transport  # None, unless an earlier test has opened it
     (whole, model), mesh = llamas(device)
     hp.parallelize_module(model, mesh, models.tensor_parallel_plan(model))
     if recompute:
@@ -60,7 +61,7 @@ def test_sequences_of_changing_lengths_train_as_in_one_process(platform, device,
     if platform.name == "torch":
         report = simulator.measure(lambda: loss(3).backward(), warm_ups=0)
         assert not report.syncs and not report.faults, report
-    assert current_world()._transport is None
+    assert current_world()._transport is transport
 
 
 @on_devices

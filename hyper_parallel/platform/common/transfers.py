@@ -63,6 +63,8 @@ def _queue(check: Callable[..., object], tensors: Sequence[Tensor]) -> None:
 
 def finish_checks() -> None:
     """Wait for the values of all queued checks, and run them."""
+    if _checks and not _checks[-1][0].query():
+        _checks[-1][0].synchronize()  # on one stream, the others have then ended too
     while _checks:
         if not _checks[0][0].query():
             _checks[0][0].synchronize()
