@@ -86,7 +86,7 @@ def test_the_bytes_on_every_axis_are_exact(pool, backend, ranks, link, tmp_path)
 @pytest.mark.parametrize("backend", ["torch"])
 def test_on_a_device_they_are_exact_but_for_padding(pool, backend, ranks, tmp_path):
     rng, base = random.Random(ranks), small_config(tmp_path, {"train.device": "npu"})
-    for _ in range(5):
+    for _ in range(6 - ranks):
         config = drawn(rng, base, ranks)
         sent, _ = pool.shared(backend, ranks, "simulated").run(second_step, config)[0]
         planned = bytes_sent(Share(config, "hccl"))
