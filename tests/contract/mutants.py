@@ -164,7 +164,7 @@ def main():
     if not mutants:
         parser.error(f"no member starts with any of {options.prefixes}")
     arguments = [*[f"--ignore={folder / name}" for name in LEFT_OUT], *[f"--backend={name}" for name in backends]]
-    if pytest.main([str(folder), "-qx", "--no-simulator", *arguments], plugins=[collector]):
+    if pytest.main([str(folder), "-qx", "--no-simulator", "--no-simulator", *arguments], plugins=[collector]):
         return "The suite must pass before anything is broken."
     with ThreadPoolExecutor() as threads:
         results = list(threads.map(lambda name: judge(name, mutants, collector.cases[name], options.verbose), backends))
