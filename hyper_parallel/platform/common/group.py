@@ -58,11 +58,7 @@ class GroupBase(Generic[T]):
                 )
 
     def _cast(self, tensors: Sequence[T], dtypes: Sequence[str]) -> list[T]:
-        memory = self._memory
-        return [
-            tensor if memory.dtype_name(tensor) == dtype else self._ops.cast(memory.alias(tensor), dtype)
-            for tensor, dtype in zip(tensors, dtypes)
-        ]
+        return list(map(self._ops.cast, map(self._memory.contiguous, tensors), dtypes))  # with no history
 
     def _check_pieces(self, pieces: Sequence[int], wholes: Sequence[int], doing: str) -> None:
         """The arguments are element counts."""
