@@ -117,7 +117,8 @@ class SoloGroup(GroupBase[T]):
         arrival = self._converted(wholes, result_dtypes if skips else dtypes)
 
         def finish() -> list[T]:
-            sums = self.all_reduce(self._cast(arrival(), result_dtypes) or arrival(), doing, op, scale)()
+            sums = self._cast(arrival(), result_dtypes) if result_dtypes else arrival()
+            sums = sums if scale == 1.0 else [self._scaled(whole, scale) for whole in sums]
             return [whole if whole.shape == shape else self._fit(whole, shape) for whole, shape in zip(sums, shapes)]
 
         return finish
