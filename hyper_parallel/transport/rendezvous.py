@@ -13,7 +13,7 @@ import stat
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from hyper_parallel.errors import CommunicationError, RankTimeoutError
 from hyper_parallel.transport.coordinator import Coordinator
@@ -58,20 +58,19 @@ class FileBoard:
 
     def pin(self, address: Address) -> None:
         file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(file)
-            raise CommunicationError(f"Another job is starting at {self._job}. Use another MASTER_PORT.") from None
+        while not _locks(file, fcntl.LOCK_EX):
+            if not _locks(file, fcntl.LOCK_SH):  # or only a rank of ours holds it, for one look
+                os.close(file)
+                raise CommunicationError(f"Another job is starting at {self._job}. Use another MASTER_PORT.")
+            fcntl.flock(file, fcntl.LOCK_UN)
+            time.sleep(0.001)
         self._file = file
         os.ftruncate(file, 0)
         os.write(file, json.dumps(address).encode())
 
     def read(self) -> Address | None:
         with contextlib.suppress(OSError, ValueError), self._path.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # succeeds on what a killed job left behind
-            except BlockingIOError:
+            if not _locks(file, fcntl.LOCK_SH):  # it succeeds on what a killed job left behind
                 return Address(*json.load(file))
         return None
 
@@ -79,6 +78,14 @@ class FileBoard:
         if self._file is not None:
             self._path.unlink(missing_ok=True)
             os.close(self._file)
+
+
+def _locks(file: int | IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class StoreBoard:

@@ -1,5 +1,6 @@
 """How ranks find each other. A rank here is a thread with a real connection, over loopback."""
 
+import fcntl
 import os
 import socket
 import tempfile
@@ -54,6 +55,18 @@ def test_what_a_killed_job_left_is_ignored():
         FileBoard("job").pin(Address(LOOPBACK, 0, "new"))
     os.close(stale._file)  # as its death would
     assert outcomes(lambda: FileBoard("job"), [(1, 2), (0, 2)]) == [None, None]
+
+
+def test_a_rank_that_is_looking_at_the_board_is_no_other_job():
+    board, address = FileBoard("job"), Address(LOOPBACK, 1, "token")
+    with board._path.open("w") as looking, ThreadPoolExecutor(1) as thread:
+        fcntl.flock(looking, fcntl.LOCK_SH)
+        pinning = thread.submit(board.pin, address)
+        time.sleep(0.1)
+        fcntl.flock(looking, fcntl.LOCK_UN)
+        pinning.result()
+    assert FileBoard("job").read() == address
+    board.clear()
 
 
 @pytest.mark.parametrize(
