@@ -10,9 +10,16 @@ from typing_extensions import Self
 from hyper_parallel.models.config import Section
 
 
+class WeightedSource(Section):
+    path: str | list[str]
+    weight: float = Field(gt=0, allow_inf_nan=False)
+
+
 class DataConfig(Section):
-    train_path: str | list[str] | None = Field(
-        None, description="Text or JSONL files, folders or globs; by default, Python's own documentation."
+    train_path: str | list[str] | list[WeightedSource] | None = Field(
+        None,
+        description="Files, folders, globs or hub names, or a mix: a list of `{path, weight}`. By default, Python's "
+        "own documentation.",
     )
     eval_path: str | list[str] | None = Field(None, description="Held-out files, named in the same way.")
     eval_ratio: float = Field(0.0, ge=0, lt=1, description="Or hold out this share of `train_path`, from its end.")
@@ -22,6 +29,12 @@ class DataConfig(Section):
     chat_template_path: str | None = Field(None, description="A Jinja chat template; by default, the tokenizer's.")
     cache_dir: str | None = Field(None, description="Where tokens are kept; by default, `~/.cache/hyper_parallel`.")
     max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
+    packing: Literal["auto", "whole", "concatenate", "none"] = Field(
+        "auto", description="How documents fill a sample. `auto` is `whole` for chats and `concatenate` for text."
+    )
+    too_long: Literal["cut", "drop", "error"] = Field(
+        "cut", description="What happens to a chat that is longer than a sample, unless chats are concatenated."
+    )
 
     @model_validator(mode="after")
     def _check_paths(self) -> Self:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.errors import UsageError
+from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.wire import Json
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -105,6 +106,14 @@ class Piece(NamedTuple):
 class Chat(NamedTuple):
     messages: list[Json]
     tools: Any
+    place: str
+
+
+class Tokenized(NamedTuple):
+    """A row that holds token ids already."""
+
+    ids: Array
+    learned: Array | None  # boolean, for each id; None if all are
     place: str
 
 

@@ -43,6 +43,7 @@ class Progress(BaseModel):
     # What `export` and `generate` need beside the weights:
     tokenizer: str | None = None
     chat_template: str | None = None  # if it is not the tokenizer's
+    turn_ends: list[int] | None = None  # the tokens that end an answer, if it was trained on chats
     hf_config: Json | None = None
     peft_config: Json | None = None
 
