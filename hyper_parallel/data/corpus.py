@@ -11,8 +11,11 @@ import numpy as np
 
 from hyper_parallel.data.cache import Tokens, cached, in_memory
 from hyper_parallel.data.config import DataConfig
-from hyper_parallel.data.documents import find_files, holds_rows, pieces, read_documents, read_text
+from hyper_parallel.data.documents import pieces
 from hyper_parallel.data.encoding import Encoder
+from hyper_parallel.data.files import find_files
+from hyper_parallel.data.formats import holds_rows, read_documents
+from hyper_parallel.data.text import read_text
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import ModelConfig
@@ -61,7 +64,7 @@ def load_corpus(data: DataConfig, model: ModelConfig) -> Corpus:
     if data.chat_template_path is not None:
         template = read_text(Path(os.path.expanduser(data.chat_template_path)), "data.chat_template_path", 1 << 20)
     encoder = Encoder(tokenizer, template or tokenizer.chat_template)
-    files = {key: find_files(paths, key) for key, paths in _named(data).items()}
+    files = {key: find_files(paths, key, data) for key, paths in _named(data).items()}
     if len(files) == 2 and (both := set.intersection(*(set(map(Path.resolve, paths)) for paths in files.values()))):
         raise UsageError(f"'{min(both)}' is in data.train_path too, so data.eval_path does not hold it out.")
     found = {key: _tokens_of(paths, key, data, encoder) for key, paths in files.items()}

@@ -14,7 +14,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from hyper_parallel.data.documents import read_text
+from hyper_parallel.data.text import read_text
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.trainer.config import Config, dotted_fields, set_dotted

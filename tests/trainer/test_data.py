@@ -151,7 +151,7 @@ def test_mistakes_are_named(load, data, message):
 def test_a_row_may_span_blocks_up_to_the_limit(load, monkeypatch):
     files = {"a.jsonl": jsonl({"text": "a"}, {"text": "b" * 300_000})}
     assert text_of(load(files)) == f"a\n{'b' * 300_000}\n"
-    monkeypatch.setattr("hyper_parallel.data.documents.MOST_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr("hyper_parallel.data.formats.MOST_ROW_CHARACTERS", 100_000)
     with pytest.raises(UsageError, match="line 2 is over the limit"):
         load(files)
 
