@@ -45,6 +45,18 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise UsageError(f"{chat.place}: the chat template failed. {error}") from None
 
+    def render_as_given(self, chat: Chat, prompts: bool = False) -> str:
+        """As runs from before `data.packing` were rendered."""
+        return self.render(chat, prompts=prompts)
+
+    def notes(self) -> list[str]:
+        """What the template has dropped from the answers so far."""
+        return []
+
+    def turn_ends(self) -> list[int]:
+        """The tokens that end an answer or a tool call."""
+        return []
+
     def with_answers(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the range of each of the assistant's messages with whatever ends its turn."""
         text = self.render(chat)

@@ -114,7 +114,7 @@ class _Pretrained(Tokenizer):
         self.chat_template = template if isinstance(template, str) else None
 
 
-def load_tokenizer(name: str | None, what: str) -> Tokenizer:
+def load_tokenizer(name: str | None, what: str, *, as_written: bool = False) -> Tokenizer:
     """`name` is a tokenizer.json, its folder or a hub name. `what` names it in errors."""
     if name is None:
         return Tokenizer()
@@ -132,14 +132,14 @@ def load_tokenizer(name: str | None, what: str) -> Tokenizer:
         return _Pretrained(file, source)
 
 
-def tokenizer_of(model: ModelConfig) -> Tokenizer:
+def tokenizer_of(model: ModelConfig, *, as_written: bool = False) -> Tokenizer:
     """The one named, else the one that comes with the weights, else bytes."""
     if model.tokenizer_path is None and model.weights_path is not None:
         with as_usage_error("model.weights_path: "):
             has_one = any(map(Source(model.weights_path).file, (TOKENIZER, "tokenizer.model", "vocab.json")))
         if has_one:
-            return load_tokenizer(model.weights_path, "model.weights_path")
-    return load_tokenizer(model.tokenizer_path, "model.tokenizer_path")
+            return load_tokenizer(model.weights_path, "model.weights_path", as_written=as_written)
+    return load_tokenizer(model.tokenizer_path, "model.tokenizer_path", as_written=as_written)
 
 
 def _parse(content: bytes, file: Path) -> Any:
