@@ -14,6 +14,7 @@ from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.manifest import OWN_FILE, RANK_STATE, model_key, own_files, read_manifest
 from hyper_parallel.checkpoint.tensor_file import TensorFile
 from hyper_parallel.errors import DamagedCheckpointError
+from hyper_parallel.paths import local_path
 from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
 from hyper_parallel.transport.wire import Json
@@ -24,9 +25,7 @@ PathLike = str | os.PathLike[str]
 def as_folder(path: PathLike) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"The first argument is the checkpoint's folder, not a {type(path).__name__}.")
-    if not os.fspath(path) or "://" in os.fspath(path):
-        raise ValueError(f"{path!r} is not a folder. Name one on a local or mounted file system.")
-    return Path(path).expanduser().absolute()
+    return local_path(path, "The path").absolute()
 
 
 class Checkpoint:

@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.models.config import ModelConfig, Section
+from hyper_parallel.paths import local_path
 from hyper_parallel.transport.wire import Json
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -113,7 +114,7 @@ class CheckpointConfig(Section):
 
     @property
     def folder(self) -> Path:
-        return Path(self.output_dir).expanduser()
+        return local_path(self.output_dir, "train.checkpoint.output_dir")
 
 
 class LoggingConfig(Section):

@@ -17,6 +17,7 @@ from pydantic_core import ErrorDetails
 from hyper_parallel.data.text import read_text
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.spec import get_model_spec
+from hyper_parallel.paths import local_path
 from hyper_parallel.trainer.config import Config, dotted_fields, set_dotted
 from hyper_parallel.transport.wire import Json
 
@@ -30,7 +31,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or "demo". An override is `--train.max_steps=10`; `=` may be a space."""
-    path = Path(source).expanduser()
+    path = local_path(source, "The config")
     if str(source) in _BUILT_IN and not path.is_file():
         path = _BUILT_IN[str(source)]
     tree = _parse(read_text(path, "The config", MOST_BYTES), str(source), "")
