@@ -39,6 +39,7 @@ class Progress(BaseModel):
     samples: int  # read so far: the place in the data, whatever the batch size
     config: Config
     data_fingerprint: str | None = None
+    data_version: Literal[1, 2] = 1  # how files become samples. A run keeps the way that it began with
     loss_scaler: dict[str, float] | None = None
     # What `export` and `generate` need beside the weights:
     tokenizer: str | None = None
