@@ -1,9 +1,13 @@
 """Memory and speed of preparing a corpus and drawing samples from it, as the corpus grows."""
 
+import csv
 import json
 import tempfile
 import time
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from benchmarks.harness import Table, grown_mib, mark_baseline, ranks, status_mib
 from hyper_parallel.data.loader import sample_at
@@ -12,13 +16,32 @@ from hyper_parallel.trainer.checks import corpus_of
 from tests.trainer.vocabularies import PROSE, write_tokenizer
 
 DRAWS = 20_000
+FORMATS = "txt", "jsonl", "jsonl.zst", "json", "csv", "tsv", "parquet", "arrow"
 
 
 def write_corpus(path, megabytes):
-    rows = "".join(json.dumps({"text": PROSE[start : start + 4000]}) + "\n" for start in range(0, len(PROSE), 4000))
-    content = (rows if path.suffix == ".jsonl" else PROSE).encode()
-    with path.open("wb") as file:
-        file.writelines([content] * round(megabytes * 1e6 / len(content)))
+    """That much text, laid out in the hardest way: JSON on one line, Parquet in one row group, Arrow in one batch."""
+    texts = [PROSE[start : start + 4000] for start in range(0, len(PROSE), 4000)]
+    times = round(megabytes * 1e6 / len(PROSE.encode()))
+    if path.suffix in (".parquet", ".arrow"):
+        table = pa.table({"text": pa.array(texts * times, pa.large_string())})
+        if path.suffix == ".parquet":
+            pq.write_table(table, path, row_group_size=len(table), use_dictionary=False, compression="none")
+        else:
+            with pa.ipc.new_stream(path, table.schema) as writer:
+                writer.write_table(table)
+    elif path.suffix in (".csv", ".tsv"):
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
+            writer.writerows([text] for text in ["text", *texts * times])
+    else:
+        rows = [json.dumps({"text": text}).encode() for text in texts]
+        parts = [PROSE.encode() if path.suffix == ".txt" else b"\n".join([*rows, b""])] * times
+        if path.suffix == ".json":
+            parts = [b"[", *[b",".join([*rows, b""])] * (times - 1), b",".join(rows), b"]"]
+        with pa.output_stream(path) as file:  # it compresses by the suffix
+            for part in parts:
+                file.write(part)
 
 
 def measure(config):
@@ -37,8 +60,7 @@ def measure(config):
 def run(seconds):
     rows, scale = [], seconds / 20
     for suffix, tokenizer, sizes in (
-        ("txt", "bytes", (10, 1000)),
-        ("jsonl", "bytes", (10, 1000)),
+        *((suffix, "bytes", (10, 1000)) for suffix in FORMATS),
         ("txt", "BPE", (5, 40)),
     ):
         for megabytes in sizes[0], max(sizes[0], round(sizes[1] * scale)):

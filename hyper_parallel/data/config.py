@@ -23,16 +23,24 @@ class DataConfig(Section):
     )
     eval_path: str | list[str] | None = Field(None, description="Held-out files, named in the same way.")
     eval_ratio: float = Field(0.0, ge=0, lt=1, description="Or hold out this share of `train_path`, from its end.")
-    format: Literal["auto", "text", "jsonl"] = Field("auto", description="`auto` goes by each file's suffix.")
-    text_field: str = Field("text", description="The key of a JSONL row that holds its text.")
-    messages_field: str = Field("messages", description="The key of a JSONL row that holds a chat.")
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] = Field(
+        "auto", description="`auto` goes by each file's content and suffix."
+    )
+    row_shape: Literal["auto", "messages", "text", "input_ids", "sharegpt", "prompt_completion", "alpaca"] = Field(
+        "auto", description="Which keys of a row are read. `auto` takes the first of these shapes that it has."
+    )
+    text_field: str = Field("text", description="The key of a row that holds its text.")
+    messages_field: str = Field("messages", description="The key of a row that holds a chat.")
+    prompt_field: str = Field("prompt", description="The key of a row that holds a prompt.")
+    completion_field: str = Field("completion", description="The key of a row that holds the answer to that prompt.")
+    roles: dict[str, str] = Field({}, description="Your own roles, each with the role that the template is given.")
     chat_template_path: str | None = Field(None, description="A Jinja chat template; by default, the tokenizer's.")
     cache_dir: str | None = Field(None, description="Where tokens are kept; by default, `~/.cache/hyper_parallel`.")
     max_seq_len: int = Field(128, ge=1, le=1 << 24, description="Tokens in a sample.")
     packing: Literal["auto", "whole", "concatenate", "none"] = Field(
         "auto", description="How documents fill a sample. `auto` is `whole` for chats and `concatenate` for text."
     )
-    too_long: Literal["cut", "drop", "error"] = Field(
+    too_long: Literal["cut", "drop"] = Field(
         "cut", description="What happens to a chat that is longer than a sample, unless chats are concatenated."
     )
 

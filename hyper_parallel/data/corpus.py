@@ -14,7 +14,7 @@ from hyper_parallel.data.config import DataConfig
 from hyper_parallel.data.documents import pieces
 from hyper_parallel.data.encoding import Encoder
 from hyper_parallel.data.files import find_files
-from hyper_parallel.data.formats import holds_rows, read_documents
+from hyper_parallel.data.formats import read_documents
 from hyper_parallel.data.text import read_text
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
@@ -23,6 +23,7 @@ from hyper_parallel.transport.arrays import Array
 
 IGNORED = -100  # the label of a position that has no loss
 _WORTH_CACHING = 1 << 20  # bytes
+_READING = {"format", "row_shape", "text_field", "messages_field", "prompt_field", "completion_field", "roles"}
 
 
 class Samples:
@@ -105,10 +106,10 @@ def _tokens_of(files: list[Path], key: str, data: DataConfig, encoder: Encoder) 
         tokens = in_memory(runs(), encoder.dtype)
     else:
         versions = [
-            (str(path.resolve()), holds_rows(path, data), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            (str(path.resolve()), path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for path, stat in zip(files, stats)
         ]
-        identity = [versions, data.text_field, data.messages_field, encoder.identity]
+        identity = [versions, data.model_dump(include=_READING), encoder.identity]
         tokens = cached(data.cache_dir, identity, runs, encoder.dtype)
     if len(tokens.values) < 2:
         raise UsageError(f"{key} {_named(data)[key]!r} is empty. Give a file with text in it.")

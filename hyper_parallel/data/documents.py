@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.wire import Json
 
+MOST_ROW_CHARACTERS = 64 << 20
 PIECE = 1 << 15  # a tokenizer needs some hundred bytes for each character that it holds
 # Places that no tokenizer joins across, best first: after a lone line break, and before a lone space.
 _CUTS = re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")

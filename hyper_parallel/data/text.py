@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
+import lzma
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.huggingface.source import hf_library
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -19,6 +24,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one to skip
+_BZIP2 = re.compile(rb"BZh\d(1AY&SY|\x17rE8P)")
 _BLOCK = 1 << 16
 # No valid text decodes to a lone surrogate. Marking bad bytes with one, and raising later, tells their line.
 _BAD, _MARK_BAD = "\udc80", "hyper_parallel.mark"
@@ -49,10 +56,13 @@ def read_lines(path: Path, what: str, most_characters: int) -> Iterator[tuple[in
     yield number, "".join(parts)
 
 
-def read_blocks(path: Path, what: str) -> Iterator[str]:
+def read_blocks(path: Path, what: str) -> Generator[str, None, None]:
     """The text in pieces, with "\\n" line ends and no byte-order mark. `what` names the file in errors."""
     line = 1
-    with _opened(path, what) as file:
+    with opened(path, what) as raw:
+        start = raw.peek(4)
+        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+        file = io.TextIOWrapper(raw, encoding, _MARK_BAD)
         while block := file.read(_BLOCK):
             if "\0" in block:
                 raise UsageError(
@@ -67,15 +77,31 @@ def read_blocks(path: Path, what: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path, what: str) -> Iterator[io.TextIOWrapper]:
+def opened(path: Path, what: str) -> Iterator[io.BufferedReader]:
+    """The file's bytes, unpacked. A failure to read them names the file."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            start = raw.peek(4)
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-            yield io.TextIOWrapper(raw, encoding, _MARK_BAD)
+        with path.open("rb") as raw, _unpacked(raw, path) as file:
+            yield file
     except UsageError:
         raise
     except FileNotFoundError:
         raise UsageError(f"{what} '{path}' does not exist. Paths are relative to {Path.cwd()}.") from None
-    except (OSError, ValueError, EOFError, zlib.error) as error:
-        raise UsageError(f"{what} '{path}' cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
+        problem = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
+        raise UsageError(f"{what} '{path}' cannot be read: {problem}.") from None
+
+
+def _unpacked(raw: io.BufferedReader, path: Path) -> io.BufferedReader:
+    start = raw.peek(10)
+    stream: Any
+    if start.startswith(b"\x1f\x8b"):
+        stream = gzip.open(raw)  # noqa: SIM115
+    elif start.startswith(b"\xfd7zXZ\0"):
+        stream = lzma.open(raw)  # noqa: SIM115
+    elif _BZIP2.match(start):
+        stream = bz2.open(raw)  # noqa: SIM115
+    elif _ZSTD.match(start):
+        stream = hf_library("pyarrow", f"'{path}'").CompressedInputStream(raw, "zstd")
+    else:
+        return raw
+    return io.BufferedReader(stream)
