@@ -26,12 +26,14 @@ class Repository:
             self._hub.HfApi().dataset_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
         except Exception as error:  # its errors share no base class
             self._unanswered = error
-        self.root = self._download(_LAYOUT)
+        with hf_library("huggingface_hub.utils", "The hub").disable_progress_bars():
+            self.root = self._download(_LAYOUT)
         with self._named_failure():
             self.names = sorted(file.path for file in self._hub.get_cached_repo_tree(name, **self._options))
 
     def fetch(self, names: list[str]) -> list[Path]:
-        root = self._download([glob.escape(name) for name in names])
+        is_cached = all((self.root / name).is_file() for name in names)
+        root = self.root if is_cached else self._download([glob.escape(name) for name in names])
         return [root / name for name in names]
 
     def _download(self, patterns: list[str]) -> Path:

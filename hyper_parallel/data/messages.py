@@ -67,7 +67,7 @@ def shown(value: Any) -> str:
 
 
 def _message(given: Json, what: str, own_roles: dict[str, str]) -> Json:
-    message = _without_nulls(given)
+    message: Json = _without_nulls(given)
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
         message = {_key(key): value for key, value in message.items()}
     if not isinstance(written := message.get("role"), str):

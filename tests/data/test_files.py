@@ -57,7 +57,7 @@ def hub(tmp_path, monkeypatch):
     """A hub on loopback with one data set, so that no test here can reach another. It notes what is downloaded."""
     from huggingface_hub import constants
 
-    files = {"README.md": CARD, ".gitattributes": "", **{name: content_of(name) for name in CARDED.split()}}
+    files = {"README.md": CARD, ".gitattributes": "*", **{name: content_of(name) for name in CARDED.split()}}
     commit, downloaded = "c" * 40, []
     digest = lambda text: hashlib.sha1(text.encode()).hexdigest()  # noqa: E731
     tree = [{"type": "file", "path": name, "size": len(text), "oid": digest(text)} for name, text in files.items()]

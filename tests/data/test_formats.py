@@ -390,7 +390,7 @@ def test_a_table_as_people_save_it(read, content):
         ("a.parquet", parquet(pa.table({"body": ["a"]})), "but ['body']"),
         ("a.arrow", arrow(pa.table({"text": ["a" * 99]}))[:-40], "not a whole Arrow file"),
         ("a.arrow", b"", "cannot be read"),
-        ("a.txt.gz", gzip.compress(b"abc")[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"abc", mtime=0)[:-9], "cannot be read"),
         ("a.txt.zst", zstd(bytes(range(32, 127)))[:-9], "cannot be read"),
     ],
     ids=lambda value: str(value)[:24],
