@@ -39,9 +39,7 @@ def local_path(given: str | os.PathLike[str], what: str) -> Path:
             raise refusal(f"needs the environment variable {name}, which is {state}. Export it, or write the path out.")
         return value
 
-    is_special = text.startswith("~") or _VARIABLE.search(text) or _ELSEWHERE.match(text)
-    filled = os.path.expanduser(text)
-    if is_special and filled == text and os.path.lexists(text):
+    if is_taken_literally(text):
         return Path(text).absolute()  # so that the paths below it are not filled in either
     filled = os.path.expanduser(_VARIABLE.sub(value_of, text))
     if not filled or "\0" in filled or _ELSEWHERE.match(filled):
@@ -50,3 +48,9 @@ def local_path(given: str | os.PathLike[str], what: str) -> Path:
     if filled.startswith("~"):
         raise refusal(f"starts with the home of an unknown user, {filled.partition('/')[0]}. For your own, write ~/.")
     return Path(filled)
+
+
+def is_taken_literally(text: str) -> bool:
+    """Whether it looks like a URL or has something to fill in, but exists as it stands."""
+    is_special = text.startswith("~") or _VARIABLE.search(text) or _ELSEWHERE.match(text)
+    return bool(is_special) and os.path.expanduser(text) == text and os.path.lexists(text)

@@ -13,6 +13,7 @@ import argparse
 import json
 import os
 import re
+import warnings
 from typing import TYPE_CHECKING
 
 from hyper_parallel.errors import UsageError
@@ -49,12 +50,15 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.planner.search import best_layouts, estimate
     from hyper_parallel.trainer import load_config
     from hyper_parallel.trainer.checks import fit_to_ranks, with_model_shape
+    from hyper_parallel.trainer.idle_keys import idle_keys
 
     _check_numbers(args)
     limit, size = None if args.memory is None else parse_size(args.memory), args.world_size
     config = load_config(args.config, extra)
     if not isinstance(spec := get_model_spec(config.model.name), LlamaSpec):
         raise UsageError("plan knows the llama and moe models only. For a Llama, Mistral or Qwen, set name: llama.")
+    for sentence in idle_keys(config):
+        warnings.warn(sentence, stacklevel=1)
     config = with_model_shape(config)
     cluster, count = _cluster(args, config), spec.parameter_count(config.model)
     result: Json = {"parameters": count, "world_size": size, "transport": cluster.transport}

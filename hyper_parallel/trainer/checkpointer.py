@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
+import itertools
+import math
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from hyper_parallel.checkpoint import (
     Checkpoint,
     DamagedCheckpointError,
     PendingSave,
+    latest_checkpoint,
     list_checkpoints,
     prune_checkpoints,
     save_checkpoint,
 )
+from hyper_parallel.core.objects import ObjectCollectives
+from hyper_parallel.data.corpus import Samples
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
 from hyper_parallel.platform import Module
@@ -28,6 +36,7 @@ from hyper_parallel.transport.wire import Json
 
 # Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
 PATTERN = "step-" + "[0-9]" * 8
+BEST = "best"
 _CHANGE_THE_CURVE = ("model.", "data.max_seq_len", "train.optimizer.", "train.mixed_precision.", "train.seed")
 
 
@@ -41,6 +50,9 @@ class Progress(BaseModel):
     data_fingerprint: str | None = None
     data_version: Literal[1, 2] = 1  # how files become samples. A run keeps the way that it began with
     loss_scaler: dict[str, float] | None = None
+    # In the best checkpoint only:
+    eval_loss: float | None = None
+    eval_fingerprint: str | None = None
     # What `export` and `generate` need beside the weights:
     tokenizer: str | None = None
     chat_template: str | None = None  # if it is not the tokenizer's
@@ -65,7 +77,11 @@ def checkpoint_name(step: int) -> str:
 
 def check_resumable(config: Config) -> None:
     """A quick look at the newest manifest. The ranks check the bytes."""
-    for path in reversed(list_checkpoints(config.train.checkpoint.folder, PATTERN)):
+    folder = config.train.checkpoint.folder
+    best = list_checkpoints(folder, BEST) if config.train.checkpoint.keep_best else None
+    if best == [] and os.path.lexists(path := folder / BEST) and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"'{path}' is not a checkpoint, and train.checkpoint.keep_best saves there. Move it.")
+    for path in reversed([*(best or ()), *list_checkpoints(folder, PATTERN)]):
         with contextlib.suppress(DamagedCheckpointError):
             return check_same_model(Progress.of(Checkpoint(path)).config, config)
 
@@ -101,12 +117,40 @@ def _identity(model: ModelConfig) -> Json:
     return {**values, **paths, "num_key_value_heads": model.kv_heads, "head_dim": model.head_size}
 
 
+def fingerprint_of(held_out: Samples) -> str:
+    """It tells whether two held-out losses compare. A spread of the samples stands for all."""
+    digest, count = hashlib.sha256(str(len(held_out)).encode()), len(held_out)
+    for index in np.linspace(0, count - 1, min(count, 256)).astype(int).tolist():
+        for array in held_out[index][:2]:
+            digest.update(np.asarray(array, np.int64).tobytes())
+    return digest.hexdigest()
+
+
 class CheckpointManager:
-    """All ranks call `save` and `settle` together."""
+    """All ranks call its methods together.
+
+    The best checkpoint records its own loss and is replaced by one rename, so no crash can part the two. It has no
+    optimizer state and is never resumed from. It is committed before a later step's: a run that resumes either finds
+    it, or evaluates that step again.
+    """
 
     def __init__(self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object) -> None:
         self._settings, self._parts, self._optimizer = settings, parts, optimizer
         self._pending: PendingSave | None = None
+        self.best: Progress | None = None
+        self._rival: Progress | None = None  # what is in the best one's place, but was judged on other data
+
+    @property
+    def best_loss(self) -> float:
+        return math.inf if self.best is None or self.best.eval_loss is None else self.best.eval_loss
+
+    def find_best(self, eval_fingerprint: str | None) -> None:
+        if found := latest_checkpoint(self._settings.folder, BEST):
+            progress = Progress.of(found)
+            if progress.eval_fingerprint == eval_fingerprint:
+                self.best = progress
+            else:
+                self._rival = progress
 
     @property
     def is_writing(self) -> bool:
@@ -116,12 +160,13 @@ class CheckpointManager:
         return self._settings.save_steps > 0 and step % self._settings.save_steps == 0
 
     def save(self, progress: Progress, *, wait: bool) -> None:
-        self.settle()
-        path, extra = self._settings.folder / checkpoint_name(progress.step), progress.model_dump(mode="json")
-        background = self._settings.background and not wait
-        self._pending = save_checkpoint(path, self._parts, self._optimizer, extra=extra, background=background)
-        if self._pending is None:
-            self._prune(path)
+        self._save(checkpoint_name(progress.step), progress, self._optimizer, wait)
+
+    def save_best(self, progress: Progress) -> None:
+        if rival := self._rival:
+            ObjectCollectives("setting the earlier best checkpoint aside").on_first(lambda: self._set_aside(rival.step))
+        self._save(BEST, progress, None, False)
+        self.best, self._rival = progress, None
 
     def settle(self) -> None:
         """Wait for the save in the background, if there is one, and raise its error."""
@@ -130,8 +175,22 @@ class CheckpointManager:
             pending.wait()
             self._prune(pending.path)
 
+    def _save(self, name: str, progress: Progress, optimizer: object, wait: bool) -> None:
+        self.settle()
+        path, extra = self._settings.folder / name, progress.model_dump(mode="json")
+        background = self._settings.background and not wait
+        self._pending = save_checkpoint(path, self._parts, optimizer, extra=extra, background=background)
+        if self._pending is None:
+            self._prune(path)
+
+    def _set_aside(self, step: int) -> None:
+        best = self._settings.folder / BEST
+        paths = (best.with_name(f"{BEST}-{checkpoint_name(step)}" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+        aside = best.rename(next(itertools.filterfalse(os.path.lexists, paths)))
+        warnings.warn(f"'{best}' was not chosen on this held-out data, so it is now '{aside}'.", stacklevel=2)
+
     def _prune(self, newest: Path) -> None:
-        if get_rank() == 0 and self._settings.keep_last:
+        if get_rank() == 0 and self._settings.keep_last and newest.name != BEST:
             try:
                 prune_checkpoints(newest.parent, self._settings.keep_last, PATTERN, newest=newest)
             except OSError as error:  # not worth the run

@@ -52,6 +52,10 @@ def _check_features(config: Config, spec: ModelSpec) -> None:
         raise UsageError("train.logging.eval_steps has nothing to evaluate on. Set data.eval_path or data.eval_ratio.")
     if logging.tensorboard and importlib.util.find_spec("tensorboardX") is None:
         raise UsageError("train.logging.tensorboard needs tensorboardX. Install the `tensorboard` extra.")
+    if config.train.checkpoint.keep_best and config.data.eval_path is None and not config.data.eval_ratio:
+        raise UsageError("train.checkpoint.keep_best needs a held-out loss. Set data.eval_path or data.eval_ratio.")
+    if logging.wandb and importlib.util.find_spec("wandb") is None:
+        raise UsageError("train.logging.wandb needs wandb. Install the `wandb` extra.")
     spec.configure(model)
 
 

@@ -66,15 +66,34 @@ class OptimizerConfig(Section):
     lr: float = Field(1e-3, ge=0, description="AdamW's peak learning rate.")
     betas: tuple[_Beta, _Beta] = Field((0.9, 0.999), description="Decay of the two moments.")
     eps: float = Field(1e-8, gt=0, description="Added to the root of the second moment.")
-    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of every weight.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the weights.")
+    decay_norms_and_biases: bool = Field(True, description="If false, only matrices and embeddings decay.")
     max_grad_norm: float | None = Field(1.0, ge=0, description="Clip the global norm to this; 0 or null never clips.")
     lr_warmup_ratio: float = Field(0.1, ge=0, le=1, description="The share of steps over which the rate rises.")
-    lr_decay_style: Literal["cosine", "linear", "constant"] = Field("cosine", description="How it then falls.")
+    lr_decay_style: Literal["cosine", "linear", "constant", "wsd"] = Field(
+        "cosine", description="How it then falls. `wsd` holds the peak, and falls linearly over the last steps."
+    )
+    lr_decay_ratio: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The share of steps, at the end, over which it falls: by default 0.2 for `wsd`, else all that "
+        "follow the warm-up.",
+    )
     min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The share of `lr` that it falls towards.")
     on_non_finite: Literal["stop", "skip"] = Field(
         "stop", description="What a NaN or infinite loss or gradient does: stop the run, or skip the step."
     )
     max_skipped_steps: int = Field(10, ge=1, description="`skip` stops the run too, after this many in a row.")
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        if self.lr_warmup_ratio + (self.lr_decay_ratio or 0) > 1 + 1e-9:
+            raise ValueError(
+                f"lr_warmup_ratio {self.lr_warmup_ratio} and lr_decay_ratio {self.lr_decay_ratio} add up to more than "
+                "the whole run. Lower one."
+            )
+        return self
 
 
 class MixedPrecisionConfig(Section):
@@ -86,6 +105,10 @@ class MixedPrecisionConfig(Section):
     initial_loss_scale: float = Field(
         65536.0, ge=1, description="float16 only. An overflow halves it and skips the step."
     )
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.enabled and "float16" in (self.param_dtype, self.reduce_dtype)
 
 
 class RecomputeConfig(Section):
@@ -110,6 +133,7 @@ class CheckpointConfig(Section):
     output_dir: str = Field("runs/default", min_length=1, description="Where the run's files go.")
     save_steps: int = Field(500, ge=0, description="Steps between checkpoints. With 0, only the last step is saved.")
     keep_last: int = Field(3, ge=0, description="Checkpoints to keep; 0 keeps all.")
+    keep_best: bool = Field(False, description="Also keep the weights with the lowest held-out loss, in `best`.")
     background: bool = Field(True, description="Go on training while a copy in host memory is written.")
 
     @property
@@ -121,6 +145,11 @@ class LoggingConfig(Section):
     log_steps: int = Field(1, ge=1, description="Steps between lines of metrics. The last step always gets one.")
     eval_steps: int = Field(0, ge=0, description="Steps between evaluations on held-out data. 0: only at `max_steps`.")
     tensorboard: bool = Field(False, description="Also write the metrics to `tensorboard` in `output_dir`.")
+    wandb: bool = Field(False, description="Also send them to Weights & Biases.")
+    wandb_project: str | None = Field(None, description="By default `WANDB_PROJECT`, else `hyper_parallel`.")
+    peak_tflops: float | None = Field(
+        None, ge=1e-6, le=1e6, description="One rank's peak TFLOP/s, for `mfu`. By default, that of a known GPU."
+    )
 
 
 class TrainConfig(Section):

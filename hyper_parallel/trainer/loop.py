@@ -19,19 +19,31 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
 from hyper_parallel.optim import AdamW
+from hyper_parallel.paths import is_taken_literally
 from hyper_parallel.platform import Tensor, autograd, modules
 from hyper_parallel.platform.common.lengths import known_cuts
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
-from hyper_parallel.trainer.checkpointer import PATTERN, CheckpointManager, Progress, changed_settings, check_same_model
+from hyper_parallel.trainer.checkpointer import (
+    BEST,
+    PATTERN,
+    CheckpointManager,
+    Progress,
+    changed_settings,
+    check_same_model,
+    fingerprint_of,
+)
 from hyper_parallel.trainer.checks import checked, corpus_of, with_backend
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.flops import StepCost
 from hyper_parallel.trainer.forward_backward import ForwardBackward, PipelinedForwardBackward
+from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
+from hyper_parallel.trainer.weight_kinds import decay_groups
 from hyper_parallel.verification import FirstStepAudit
 
 
@@ -68,6 +80,7 @@ class Trainer:
         config = choose_hardware(with_backend(config, model_spec))
         self.config = config = checked(config, get_world_size(), model_spec, uses_output_dir=resume)
         spec = model_spec or get_model_spec(config.model.name)
+        self._warn_of_settings(optimizer is not None)
         custom_ops.enable_if_available()
         self._corpus = corpus = corpus_of(config)
         lacks_tokenizer = config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256
@@ -92,10 +105,11 @@ class Trainer:
         self.parameters = [p for _, p in self.named_parameters if autograd.requires_grad(p)]
         if not (self.parameters or meshes.stages):
             raise UsageError(f"Every weight of the {spec.name} model is frozen, so there is nothing to train.")
+        groups = decay_groups(self.parts, self.parameters, settings.decay_norms_and_biases)
         self.optimizer: Any = (
             optimizer(list(self.parameters))
             if optimizer and self.parameters  # a pipeline stage may be frozen whole, which the frameworks' refuse
-            else AdamW([{"params": self.parameters}], settings.lr, settings.betas, settings.eps, settings.weight_decay)
+            else AdamW(groups, settings.lr, settings.betas, settings.eps, settings.weight_decay)
         )
         if isinstance(self.optimizer, (list, tuple)):
             raise TypeError(f"optimizer must return one optimizer, not a {type(self.optimizer).__name__}. Use groups.")
@@ -106,10 +120,14 @@ class Trainer:
             else {}
         )
         precision = train.mixed_precision
-        scaled = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
-        self.scaler = LossScaler(precision.initial_loss_scale) if scaled else None
+        self.scaler = LossScaler(precision.initial_loss_scale) if precision.scales_loss else None
         self.steps_done = self._samples_done = self._skips_in_a_row = 0
         self._foreign_configs = spec.export_configs(self.parts[0])
+        self._cost = StepCost.of(config, spec, self.parts, meshes.everyone)
+        self._eval_fingerprint = (
+            fingerprint_of(corpus.held_out) if train.checkpoint.keep_best and corpus.held_out is not None else None
+        )
+        self._knows_output_dir = resume  # whether what is there counts as this run's
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
@@ -122,15 +140,23 @@ class Trainer:
         last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
         counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
         checkpointer, self.terminated = CheckpointManager(train.checkpoint, self.parts, self.optimizer), False
+        if train.checkpoint.keep_best and self._knows_output_dir:
+            checkpointer.find_best(self._eval_fingerprint)
+        self._knows_output_dir = True
         say(headline(self.config, counts["parameters"]))
         with (
             Termination() as termination,
-            MetricsProcessor(self.config, self.steps_done, self.steps_done < last) as record,
+            MetricsProcessor(self.config, self.steps_done, self.steps_done < last, self._cost.peak) as record,
         ):
             while self.steps_done < last and not self.terminated:
                 self._advance(last, record, checkpointer, termination)
-            record.finish({"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()})
+            summary = {"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()}
+            if best := checkpointer.best:
+                summary["best"] = {"step": best.step, "eval_loss": best.eval_loss}
+            record.finish(summary)
         say(self._closing_words(bool(record.rows)))
+        if best:
+            say(f"The best is step {best.step}, with eval_loss {best.eval_loss:.4f}: {train.checkpoint.folder / BEST}")
         barrier()  # a launcher may end all ranks once one has left
         return record.rows
 
@@ -155,6 +181,8 @@ class Trainer:
                 self._audit.check()
         self.steps_done, self._samples_done = step, self._samples_done + train.global_batch_size
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens}
+        fed = train.global_batch_size * self.config.data.max_seq_len
+        row["flops"] = self._cost.flops(fed, fed * (self.config.data.max_seq_len + 1) // 2)
         if self.scaler:
             row["loss_scale"] = scale
         if self.scaler or skipped:
@@ -199,10 +227,24 @@ class Trainer:
             row |= self.evaluate()
         if ends or row.get("skipped") or "eval_loss" in row or self.steps_done % logging.log_steps == 0:
             record.log(row, durably=saves)
+        is_judged = self.config.train.checkpoint.keep_best and "eval_loss" in row
+        if is_best := is_judged and self.meshes.on_any_rank(row["eval_loss"] < checkpointer.best_loss)[0]:
+            verdict = {"eval_loss": row["eval_loss"], "eval_fingerprint": self._eval_fingerprint}
+            checkpointer.save_best(self._progress().model_copy(update=verdict))
         if saves:
             checkpointer.save(self._progress(), wait=ends)
-        elif not is_writing:
+        elif not (is_writing or is_best):
             checkpointer.settle()
+
+    def _warn_of_settings(self, has_own_optimizer: bool) -> None:
+        sentences, given = idle_keys(self.config, has_own_optimizer=has_own_optimizer), self.config.train.checkpoint
+        if is_taken_literally(given.output_dir):
+            sentences.append(
+                f"train.checkpoint.output_dir '{given.output_dir}' is the local folder '{given.folder}', because one "
+                "of that very name exists. If you meant another place, move it away."
+            )
+        for sentence in sentences if get_rank() == 0 else ():
+            warnings.warn(sentence, stacklevel=3)
 
     def _set_rates(self, step: int) -> float:
         """Returns that of the first group, or NaN if the optimizer has a schedule of its own."""

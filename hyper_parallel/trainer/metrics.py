@@ -22,10 +22,12 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.wandb_log import log_to_wandb
 from hyper_parallel.transport.wire import Json
 
 METRICS, SUMMARY = "metrics.jsonl", "run.json"
 _ROW_KEYS, _SUMMARY_KEYS = {"step", "loss", "grad_norm", "lr", "tokens_per_s"}, {"config", "local_parameters"}
+TIMINGS = ("tokens_per_s", "flops_per_s", "mfu")  # the keys that differ between two runs of one config
 _ROW_START = b'{"step": '
 Row: TypeAlias = Json
 
@@ -150,10 +152,10 @@ def say(text: str) -> None:
 class MetricsProcessor(contextlib.ExitStack):
     """Every rank makes one and gets the same rows, but only rank 0 writes."""
 
-    def __init__(self, config: Config, steps_done: int, has_steps: bool) -> None:
+    def __init__(self, config: Config, steps_done: int, has_steps: bool, peak_flops: float | None) -> None:
         super().__init__()
         self.rows: list[Row] = []
-        self._config = config
+        self._config, self._peak_flops = config, peak_flops
         self._files: RunFiles | None = None
         self._viewers: list[Callable[[Row], None]] = []
         try:
@@ -161,16 +163,20 @@ class MetricsProcessor(contextlib.ExitStack):
         except ValueError as error:
             self.close()
             raise UsageError(str(error)) from None
-        self._tokens, self._seconds = 0, 0.0
+        self._tokens, self._flops, self._seconds = 0, 0, 0.0
 
     def count(self, row: Row, started: float) -> None:
         """Only the steps' own time counts towards the speed: not that of saves or evaluation."""
         self._tokens += row["tokens"]
+        self._flops += row["flops"]
         self._seconds += time.perf_counter() - started
 
     def log(self, row: Row, *, durably: bool) -> None:
-        self.rows.append(row := {**row, "tokens_per_s": self._tokens / self._seconds})
-        self._tokens, self._seconds = 0, 0.0
+        row = {**row, "tokens_per_s": self._tokens / self._seconds, "flops_per_s": self._flops / self._seconds}
+        if self._peak_flops:
+            row["mfu"] = row["flops_per_s"] / self._peak_flops
+        self.rows.append(row)
+        self._tokens, self._flops, self._seconds = 0, 0, 0.0
         if self._files:
             self._files.log(row, durably=durably)
         for view in self._viewers:
@@ -184,6 +190,9 @@ class MetricsProcessor(contextlib.ExitStack):
         train = self._config.train
         self._files = self.enter_context(claim(train.checkpoint.folder))
         if has_steps:
+            if train.logging.wandb:  # first: it may refuse, and it prints
+                send = self.enter_context(log_to_wandb(self._config, steps_done))
+                self._viewers.append(lambda row: send(row["step"], _scalars(row)))
             self._files.rewind(steps_done)
             self._viewers.append(self.enter_context(show_progress(steps_done, train.max_steps)))
             if train.logging.tensorboard:
@@ -221,6 +230,8 @@ def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[Json], 
 
 def _figures(row: Json) -> str:
     text = "loss {loss:.4f}  grad_norm {grad_norm:.3f}  lr {lr:.2e}  {tokens_per_s:,.0f} tok/s".format(**row)
+    if "mfu" in row:
+        text += f"  mfu {row['mfu']:.1%}"
     if "eval_loss" in row:
         text += f"  eval_loss {row['eval_loss']:.4f}"
     if row.get("skipped"):
@@ -237,11 +248,14 @@ def write_events(folder: Path, steps_done: int) -> Iterator[Callable[[Json], Non
     ) as writer:
 
         def write(row: Json) -> None:
-            for key, value in row.items():
-                if key != "step" and not isinstance(value, list) and math.isfinite(value):
-                    writer.add_scalar(key, float(value), row["step"])
+            for key, value in _scalars(row).items():
+                writer.add_scalar(key, value, row["step"])
 
         yield write
+
+
+def _scalars(row: Row) -> dict[str, float]:
+    return {k: float(v) for k, v in row.items() if k != "step" and not isinstance(v, list) and math.isfinite(v)}
 
 
 def count_parameters(parameters: Iterable[Tensor], everyone: Group) -> Json:

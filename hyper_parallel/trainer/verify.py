@@ -27,6 +27,7 @@ from hyper_parallel.trainer.checks import (
     with_model_shape,
 )
 from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config
+from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.loop import Trainer
 from hyper_parallel.trainer.parallelize import seed_generators
 from hyper_parallel.transport.wire import Json
@@ -46,6 +47,7 @@ class Verification:
         self.notes: list[str] = []
         config, self._device = with_model_shape(with_backend(config)), config.train.device
         self._spec = get_model_spec(config.model.name)
+        self.notes += idle_keys(config)
         if ranks is None:
             config, ranks = with_few_ranks(config, self.notes)
         if not 1 <= ranks <= MOST_RANKS:
@@ -55,7 +57,11 @@ class Verification:
         # At the full learning rate from the start, so that the weights move.
         optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
         train = {"device": "cpu", "max_steps": steps, "audit": False, "optimizer": optimizer}
-        config = config.with_values({"train": train, "train.logging": {"eval_steps": 0, "tensorboard": False}})
+        train |= {
+            "logging": {"eval_steps": 0, "tensorboard": False, "wandb": False},
+            "checkpoint": {"keep_best": False},
+        }
+        config = config.with_values({"train": train})
         backend = check_backend(config.train.backend)
         config = self._with_comparable_precision(config)
         self.ranks = ranks
@@ -119,6 +125,9 @@ class RunFailedError(RuntimeError):
 
 class _RecordedTrainer(Trainer):
     recorder: Recorder
+
+    def _warn_of_settings(self, has_own_optimizer: bool) -> None:
+        """The report's notes do so, and of the user's config: these runs have changed it."""
 
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         with self.recorder.watching_outputs() if self.steps_done == 0 else contextlib.nullcontext():

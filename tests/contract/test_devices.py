@@ -11,13 +11,14 @@ from .support import assert_equal, covers, leaf, noise, on_one_rank, require, ve
 VALUES = noise(0, shape=(3, 4))
 
 
-@covers("device.available", "device.count", "device.select", "comm.attach")
+@covers("device.available", "device.count", "device.name", "device.select", "comm.attach")
 @on_one_rank
 def test_devices_are_listed_and_a_missing_one_is_named(platform, device):
     available = platform.device.available()
     assert available.index("cpu") == len(available) - 1 and device in available and set(available) < set(DEVICE_TYPES)
     platform.device.select(device, 0)
     assert platform.device.count("cpu") == 1 and platform.device.count(device) >= 1
+    assert platform.device.name("cpu") == "cpu" and platform.device.name(device)
     for missing in set(DEVICE_TYPES) - set(available):
         assert platform.device.count(missing) == 0
         with pytest.raises(RuntimeError, match=f"no '{missing}' device"):

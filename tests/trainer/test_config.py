@@ -8,6 +8,7 @@ import yaml
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Config, load_config
 from hyper_parallel.trainer.config import OptimizerConfig
+from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from tests.harness.pool import ROOT
 
@@ -77,6 +78,8 @@ def test_overrides_merge_in_order(load):
         ("train: {backend: jax}", "'torch' or 'mindspore', not 'jax'"),
         ("train: {accelerator: {dp_shard: 0}}", "dp_shard: 0 is not a number of ranks"),
         ("train: {gradient_checkpointing: {swap_inputs: true}}", "swap_inputs needs"),
+        ("train: {optimizer: {lr_warmup_ratio: 0.5, lr_decay_ratio: 0.6}}", "more than the whole run"),
+        ("model: {lora: {alpha: 16}}", "LoRA is off while r is 0"),
         ("model: {hidden_size: 30}", "hidden_size 30 does not divide"),
         ("train:\n  seed: 1\n  seed: 2", "line 3: 'seed' is given twice"),
         ("train:\n\tseed: 1", "line 2 is not valid YAML.*Indent with spaces"),
@@ -123,3 +126,63 @@ def test_the_mappings_that_are_given_stay_as_they_were():
     section = {"optimizer": {"lr": 0.5}}
     Config().with_values({"train": section, "train.optimizer.eps": 0.1, "train.seed": 3})
     assert section == {"optimizer": {"lr": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        ({"lr_decay_style": "wsd"}, [1] * 7 + [0.5]),
+        ({"lr_decay_style": "wsd", "lr_decay_ratio": 0.4, "min_lr_ratio": 0.2}, [1] * 5 + [0.8, 0.6, 0.4]),
+        ({"lr_decay_style": "cosine", "lr_decay_ratio": 0.3}, [1] * 6 + [0.75, 0.25]),
+        ({"lr_decay_style": "wsd", "lr_decay_ratio": 0.001}, [1] * 8),
+    ],
+)
+def test_a_schedule_with_a_stable_phase(changes, rates):
+    settings = OptimizerConfig(lr=1, lr_warmup_ratio=0.2, **changes)
+    assert [learning_rate(settings, step, 10) for step in range(1, 11)] == pytest.approx([0.5, 1, *rates])
+
+
+def test_no_schedule_wastes_a_step_or_rises_twice():
+    draw = random.Random(0)
+    for _ in range(300):
+        warmup, steps = draw.choice([0, 1, draw.random()]), draw.randint(1, 30)
+        share = draw.choice([None, (1 - warmup) * draw.choice([1, draw.random()]) or None])
+        style = draw.choice(["wsd", "cosine", "linear"])
+        settings = OptimizerConfig(lr=1, lr_warmup_ratio=warmup, lr_decay_ratio=share, lr_decay_style=style)
+        rates = [learning_rate(settings, step, steps) for step in range(1, steps + 1)]
+        top = rates.index(1)
+        assert min(rates) > 0 and rates == sorted(rates[:top]) + sorted(rates[top:], reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("idle", "cure"),
+    [
+        ("train.mixed_precision.param_dtype=bfloat16", "train.mixed_precision.enabled=true"),
+        ("train.mixed_precision.param_dtype=float16", "train.mixed_precision.enabled=true"),
+        ("train.mixed_precision.reduce_dtype=bfloat16", "train.mixed_precision.enabled=true"),
+        ("train.mixed_precision.initial_loss_scale=8", "train.mixed_precision={enabled: true, param_dtype: float16}"),
+        ("train.accelerator.cp_mode=gather", "train.accelerator.cp=2"),
+        ("train.accelerator.pp_schedule=gpipe", "train.accelerator.pp=2"),
+        ("train.accelerator.pp_stages_per_rank=2", "train.accelerator.pp=2"),
+        ("train.accelerator.ep_chunks=2", "train.accelerator.ep=2"),
+        ("train.optimizer.max_skipped_steps=2", "train.optimizer.on_non_finite=skip"),
+        ("train.logging.wandb_project=mine", "train.logging.wandb=true"),
+        ("train.checkpoint.keep_best=true", "train.logging.eval_steps=10"),
+    ],
+)
+def test_a_key_without_effect_is_named(load, idle, cure):
+    (sentence,) = idle_keys(load("{}", idle))
+    assert sentence.startswith(f"{idle.partition('=')[0]} has no effect: ") and not idle_keys(load("{}", idle, cure))
+
+
+def test_keys_that_another_switches_off_are_named(load):
+    constant = load("train: {optimizer: {lr_decay_style: constant, min_lr_ratio: 0.1, lr_decay_ratio: 0.1}}")
+    assert "min_lr_ratio and train.optimizer.lr_decay_ratio have no effect" in idle_keys(constant)[0]
+    assert "only in float16" in idle_keys(load("train: {mixed_precision: {enabled: true, initial_loss_scale: 8}}"))[0]
+    assert "too_long" in idle_keys(load("data: {packing: concatenate, too_long: drop}"))[0]
+    assert "weight_decay" in idle_keys(load("train: {optimizer: {weight_decay: 0}}"), has_own_optimizer=True)[0]
+
+
+def test_a_config_with_every_key_written_out_is_not_warned_of(load):
+    for config in Config(), load_config("demo"), load("train: {mixed_precision: {param_dtype: float32}}"):
+        assert not idle_keys(config) and not idle_keys(load(config.model_dump_json()))

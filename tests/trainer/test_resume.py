@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint import Checkpoint, CheckpointError
 from hyper_parallel.cli import main
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Trainer
-from hyper_parallel.trainer.metrics import RunFiles, check_files_are_ours, claim, read_metrics
+from hyper_parallel.trainer.metrics import TIMINGS, RunFiles, check_files_are_ours, claim, read_metrics
 from tests.harness.pool import clean_environment
 from tests.trainer.runs import assert_same_curves, refusal, small_config, train
 
@@ -27,7 +27,7 @@ def saved_steps(folder):
 
 
 def curve(folder):
-    return [{key: value for key, value in row.items() if key != "tokens_per_s"} for row in read_metrics(folder)]
+    return [{key: value for key, value in row.items() if key not in TIMINGS} for row in read_metrics(folder)]
 
 
 def train_with_warnings(config, stop_after=None):
@@ -201,3 +201,11 @@ def test_rewinding_drops_only_later_rows_and_a_torn_one(tmp_path, torn):
     check_files_are_ours(tmp_path)
     RunFiles(tmp_path).rewind(1)
     assert (tmp_path / "metrics.jsonl").read_text().splitlines() == lines[:2]
+
+
+def test_an_idle_key_and_an_odd_folder_are_warned_of_once(on_all_ranks, first_backend, tmp_path):
+    (folder := tmp_path / "$SCRATCH" / "run").mkdir(parents=True)
+    changes = {"train.mixed_precision.param_dtype": "bfloat16", "train.checkpoint.output_dir": str(folder)}
+    (_, first), (_, second) = on_all_ranks(first_backend, 2, train_with_warnings, small_config(tmp_path, changes), 1)
+    assert first.count("param_dtype has no effect") == first.count("that very name") == 1 and not second
+    assert saved_steps(folder) == [1]

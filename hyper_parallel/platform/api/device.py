@@ -52,6 +52,9 @@ class Device(Protocol[T]):
     def count(self, device_type: str) -> int:
         """How many this process sees: 1 for the CPU, and 0 for a type that is not available."""
 
+    def name(self, device_type: str) -> str:
+        """The model of the current GPU, as its driver gives it. For any other device, its type."""
+
     def select(self, device_type: str, local_rank: int) -> None:
         """Make this rank's device the current one, or raise an error that says what is missing."""
 

@@ -43,6 +43,9 @@ class MindSporeDevice:
             return 0
         return 1 if device_type == "cpu" else mindspore.device_context.ascend.device_count()
 
+    def name(self, device_type: str) -> str:
+        return device_type
+
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cuda":
             raise RuntimeError("The MindSpore backend has no 'cuda' device. Use 'npu' or 'cpu', or the torch backend.")

@@ -32,6 +32,9 @@ class TorchDevice:
     def count(self, device_type: str) -> int:
         return int(getattr(torch, device_type).device_count()) if device_type in self.available() else 0
 
+    def name(self, device_type: str) -> str:
+        return torch.cuda.get_device_name() if device_type == "cuda" else device_type
+
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cpu":
             return
