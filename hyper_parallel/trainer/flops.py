@@ -79,7 +79,7 @@ def _within(window: int | None, fed: int, pairs: int) -> int:
 
 def _per_token(part: Module, vocab_size: int, is_whole: bool) -> int:
     """An element of a matrix takes 2 operations in forward, 2 for its input's gradient, and 2 for its own."""
-    products, tables = [], []
+    products, tables = list[tuple[float, bool]](), list[tuple[float, bool]]()  # a cost, and whether it is by token id
     for module, share in _visits(part, None):
         is_table = hasattr(module, "num_embeddings") or hasattr(module, "embedding_table")
         for matrix in matrices_of(module):

@@ -200,10 +200,12 @@ class MetricsProcessor(contextlib.ExitStack):
 
 
 def headline(config: Config, parameters: int) -> str:
-    train, paths = config.train, config.data.train_path or "the Python documentation"
+    train, given = config.train, config.data.train_path or "the Python documentation"
+    sources = [given] if isinstance(given, str) else [each if isinstance(each, str) else each.path for each in given]
+    paths = [path for source in sources for path in ([source] if isinstance(source, str) else source)]
     return (
         f"Training {config.model.weights_path or config.model.name} ({parameters:,} parameters) on "
-        f"{paths if isinstance(paths, str) else ', '.join(paths)}: {train.backend}, {get_world_size()} x {train.device}"
+        f"{', '.join(paths)}: {train.backend}, {get_world_size()} x {train.device}"
         + (f" ({train.accelerator})" if get_world_size() > 1 else "")
     )
 
