@@ -14,7 +14,7 @@ from hyper_parallel.errors import as_usage_error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN", help="a run's output_dir, or one checkpoint in it")
+    parser.add_argument("source", metavar="RUN", help="a run's output_dir, or one checkpoint in it, such as RUN/best")
     parser.add_argument("output", metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
     parser.add_argument("--tokenizer", help="a tokenizer.json, its folder or a hub name (default: the run's)")

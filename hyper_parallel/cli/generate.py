@@ -16,10 +16,16 @@ from hyper_parallel.errors import UsageError, as_usage_error
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="RUN", help="a run's output_dir, one checkpoint in it, or a Hugging Face folder or hub name")
+    add("source", metavar="RUN", help="an output_dir, a checkpoint such as RUN/best, or a Hugging Face model")
     add("--prompt", default="", help="the text to continue (default: start a new document)")
     add("--chat", action="store_true", help="send the prompt through the chat template, and print the answer")
-    add("--max-new-tokens", type=int, default=200, metavar="N", help="it also stops at an end of text (default: 200)")
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=200,
+        metavar="N",
+        help="or until a text or turn ends (default: 200)",
+    )
     add("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
     add("--top-k", type=int, default=0, metavar="K", help="choose among the K likeliest tokens (default: all)")
     add("--top-p", type=float, default=1.0, metavar="P", help="or the fewest with this probability (default: 1)")
@@ -45,23 +51,42 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         trained = TrainedModel(args.source, args.tokenizer)
         tokenizer, text = trained.tokenizer, os.fsencode(args.prompt).decode(errors="replace")
         sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, tokenizer.size)
+        stops, endings = {*tokenizer.stops, *trained.turn_ends}, list[str]()
         if args.chat:
             if trained.chat_template is None:
                 raise UsageError("This model has no chat template. Leave out --chat.")
             chat = Chat([{"role": "user", "content": text}], None, "--prompt")
-            text = ChatTemplate(trained.chat_template, tokenizer).render(chat, prompts=True)
-        prompt = ([] if args.chat else tokenizer.start) + tokenizer.encode([text])[0].tolist() or tokenizer.end
+            template = ChatTemplate(trained.chat_template, tokenizer)
+            text, endings = template.render(chat, prompts=True), template.stop_texts()
+            stops.update(template.turn_ends())
+        prompt = tokenizer.encode([text])[0].tolist()
+        if not args.chat and prompt[: len(tokenizer.start)] != tokenizer.start:
+            prompt = tokenizer.start + prompt
+        prompt = prompt or tokenizer.end
         if max(prompt) >= trained.vocab_size:
             raise UsageError(f"The prompt has token {max(prompt)}, but the model has only {trained.vocab_size}.")
         model = trained.load(args.backend, args.device)
         tokens = itertools.islice(generate(model, prompt, sampling, trained.context), args.max_new_tokens)
         print("" if args.chat else text, end="", flush=True)
-        for piece in _as_text(
-            itertools.takewhile(lambda t: t not in tokenizer.stops, tokens), prompt, tokenizer.decode
-        ):
+        pieces = _as_text(itertools.takewhile(lambda token: token not in stops, tokens), prompt, tokenizer.decode)
+        for piece in _until(endings, pieces):
             print(piece, end="", flush=True)
     print()
     return 0
+
+
+def _until(endings: list[str], pieces: Iterable[str]) -> Iterator[str]:
+    """For a turn that is ended by several tokens. What could be the start of an ending is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(ending) for ending in endings if ending in held]:
+            yield held[: min(found)]
+            return
+        free = next((at for at in range(len(held)) if any(e.startswith(held[at:]) for e in endings)), len(held))
+        yield held[:free]
+        held = held[free:]
+    yield held
 
 
 def _as_text(tokens: Iterable[int], prompt: list[int], decode: Callable[[Sequence[int]], str]) -> Iterator[str]:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import json
 import warnings
-from pathlib import Path
+from collections.abc import Mapping
 from typing import cast
 
-from hyper_parallel.checkpoint import Checkpoint, DamagedCheckpointError, list_checkpoints, load_checkpoint
-from hyper_parallel.checkpoint.manifest import has_own_manifest
+import numpy as np
+
+from hyper_parallel.checkpoint import (
+    Checkpoint,
+    CheckpointError,
+    DamagedCheckpointError,
+    list_checkpoints,
+    load_checkpoint,
+)
+from hyper_parallel.checkpoint.manifest import has_own_manifest, model_key
 from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import init_empty_weights, materialize
@@ -17,21 +25,34 @@ from hyper_parallel.models import load_pretrained
 from hyper_parallel.models.config import LlamaConfig, ModelConfig
 from hyper_parallel.models.huggingface.config import from_hf_config, to_hf_config
 from hyper_parallel.models.huggingface.export import export_checkpoint
-from hyper_parallel.models.huggingface.source import CONFIG, Source
+from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
+from hyper_parallel.models.huggingface.rounding import share_lost
+from hyper_parallel.models.huggingface.source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TEMPLATE,
+    TEMPLATES,
+    Source,
+    model_type,
+    token_ids,
+)
+from hyper_parallel.models.huggingface.tokenizer import settings_of
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
+from hyper_parallel.paths import local_path
 from hyper_parallel.platform import Module
 from hyper_parallel.trainer.checkpointer import PATTERN, Progress
 from hyper_parallel.trainer.checks import with_backend, with_model_shape
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.parallel_dims import choose_hardware
 from hyper_parallel.trainer.parallelize import new_model
+from hyper_parallel.transport.arrays import DTYPES
 
 
 def find_checkpoint(name: str) -> Checkpoint:
     """`name` is a checkpoint, or a run's `output_dir`, of which the newest whole one is taken."""
-    folder = Path(os.path.expanduser(name))
+    folder = local_path(name, "The run")
     if not folder.is_dir():
         raise UsageError(f"'{name}' is not a folder. Name a run's output_dir, or a checkpoint in it.")
     if has_own_manifest(folder):
@@ -49,15 +70,63 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
     """It needs no ranks and no framework."""
     progress = Progress.of(checkpoint)
     tokenizer, model = _tokenizer(progress, tokenizer_name), progress.config.model
-    config = (
-        progress.peft_config
-        or progress.hf_config
-        or {**to_hf_config(cast(LlamaConfig, _known_spec(model).configure(model))), **tokenizer.token_ids()}
-    )
-    files = tokenizer.files()
-    if progress.chat_template:
-        files["chat_template.jinja"] = progress.chat_template.encode()
-    export_checkpoint(checkpoint, output, config, files, dtype)
+    family = model_type(model.weights_path) if model.weights_path else None
+    config = progress.hf_config or {
+        **to_hf_config(cast(LlamaConfig, _known_spec(model).configure(model)), family),
+        **tokenizer.token_ids(),
+    }
+    files = tokenizer.files(config)
+    if progress.chat_template and progress.chat_template != tokenizer.chat_template:  # it served all chats
+        files = {name: content for name, content in files.items() if not name.startswith(f"{TEMPLATES}/")}
+        files[TEMPLATE] = progress.chat_template.encode()
+    if progress.turn_ends:
+        sampling = {key: config[key] for key in token_ids(None) if config.get(key) is not None}
+        sampling |= settings_of(files, GENERATION_CONFIG)
+        given = [*_as_list(sampling.get("eos_token_id")), *_as_list(config.get("eos_token_id"))]
+        ends = {"eos_token_id": list(dict.fromkeys([*given, *sorted(tokenizer.stops), *progress.turn_ends]))}
+        config, files[GENERATION_CONFIG] = config | ends, json.dumps(sampling | ends, indent=2).encode()
+        if progress.peft_config and (new := [end for end in progress.turn_ends if end not in given]):
+            warnings.warn(
+                f"The base model does not stop at the token that ends a turn, {new}, and PEFT goes by the base. Give "
+                f"its `generate` generation_config=GenerationConfig.from_pretrained({output!r}).",
+                stacklevel=2,
+            )
+    elif progress.turn_ends is not None:
+        warnings.warn(
+            "No single token ends a turn under this run's chat template, so the exported model will not stop by "
+            "itself. Give `generate` the ending as stop_strings, or train with a template that prints eos_token.",
+            stacklevel=2,
+        )
+    export_checkpoint(checkpoint, output, progress.peft_config or config, files, dtype)
+    if dtype not in (None, "float32") and model.weights_path and not progress.peft_config:
+        _warn_of_rounding(checkpoint, model, str(dtype))
+
+
+def _warn_of_rounding(checkpoint: Checkpoint, model: ModelConfig, dtype: str) -> None:
+    if not any(DTYPES[checkpoint.dtype(model_key(name))] in (np.float32, np.float64) for name in checkpoint.shapes):
+        return
+    try:
+        start: Mapping[str, Readable] = Source(str(model.weights_path), offline=True).weights()
+        if isinstance(_known_spec(model), MoESpec):
+            start = as_ours(start, model.num_experts, model.hidden_size, model.intermediate_size)
+        lost = share_lost(checkpoint, start, dtype)
+    except (OSError, ValueError, ImportError, CheckpointError):
+        warnings.warn(
+            f"How much of the training {dtype} rounds away is not known: the starting weights, {model.weights_path}, "
+            "cannot be read from here. float32 keeps all of it.",
+            stacklevel=2,
+        )
+        return
+    if lost > 0.5:
+        warnings.warn(
+            f"Rounding to {dtype} loses {lost:.0%} of the change that training made to the weights, which is small "
+            "beside their size. Export as float32 to keep it, or train longer or with a higher learning rate.",
+            stacklevel=2,
+        )
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 class TrainedModel:
@@ -66,11 +135,11 @@ class TrainedModel:
     def __init__(self, name: str, tokenizer_name: str | None = None) -> None:
         folder = Source(name).folder
         self._checkpoint = find_checkpoint(name) if folder and not (folder / CONFIG).exists() else None
-        self._hf_config = None
+        self._hf_config, self.turn_ends = None, list[int]()
         if self._checkpoint:
             progress = Progress.of(self._checkpoint)
             self._config, self._hf_config = progress.config, progress.hf_config
-            self.tokenizer = _tokenizer(progress, tokenizer_name)
+            self.tokenizer, self.turn_ends = _tokenizer(progress, tokenizer_name), progress.turn_ends or []
             self.chat_template = progress.chat_template or self.tokenizer.chat_template
         else:
             self._config, self._hf_config = _pretrained_run(name), Source(name).config()
@@ -129,4 +198,4 @@ def _known_spec(settings: ModelConfig) -> ModelSpec:
 
 def _tokenizer(progress: Progress, name: str | None) -> Tokenizer:
     what = "--tokenizer" if name else "The run's tokenizer has moved, so name it with --tokenizer"
-    return load_tokenizer(name or progress.tokenizer, what)
+    return load_tokenizer(name or progress.tokenizer, what, as_written=progress.data_version == 1)

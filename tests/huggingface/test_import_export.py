@@ -65,6 +65,19 @@ def test_pipeline_stages(pool, backend, pretrained, tmp_path, variant):
 
 
 @pytest.mark.ranks(1)
+def test_the_family_and_all_templates_come_along(pretrained, tmp_path):
+    source = shutil.copytree(pretrained["llama"][0], tmp_path / "source")
+    edit_json(source / "config.json", model_type="mistral", sliding_window=None, attention_bias=None, mlp_bias=None)
+    files = {**byte_tokenizer_files(), "chat_template.jinja": b"a", "additional_chat_templates/tool_use.jinja": b"b"}
+    for name, content in files.items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_bytes(content)
+    models.save_pretrained(models.from_pretrained(source), out := tmp_path / "out")
+    assert json.loads((out / "config.json").read_text())["model_type"] == "mistral"
+    assert {name: (out / name).read_bytes() for name in files} == files
+
+
+@pytest.mark.ranks(1)
 def test_bfloat16_and_the_tokenizer_come_along(pretrained, tmp_path, platform):
     source = shutil.copytree(pretrained["llama"][0], tmp_path / "source")
     for name, content in byte_tokenizer_files().items():

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -15,11 +16,12 @@ from hyper_parallel.checkpoint import Checkpoint
 from hyper_parallel.cli import main
 from hyper_parallel.trainer import Config, Trainer
 from hyper_parallel.trainer.checks import checked
+from hyper_parallel.trainer.export import export_run, find_checkpoint
 from hyper_parallel.trainer.metrics import read_metrics
 from tests.harness.pool import clean_environment
 from tests.huggingface.support import SIZES, reference_logits
 from tests.trainer.runs import assert_same_curves, command, small_config, train, train_with_transformers
-from tests.trainer.vocabularies import PROSE, write_tokenizer
+from tests.trainer.vocabularies import CHATML, PROSE, write_tokenizer
 
 on_torch = pytest.mark.parametrize(["backend"], [["torch"]])
 LORA = {"name": "hf", "lora": {"r": 2}}
@@ -60,7 +62,7 @@ def tuning(bases, tmp_path):
 def greedy_text(model, tokenizer, ids, count):
     ids = list(ids)
     for _ in range(count):
-        ids.append(int(reference_logits(model, np.array([ids]))[0, -1, :320].argmax()))
+        ids.append(int(reference_logits(model, np.array([ids]))[0, -1, : len(tokenizer)].argmax()))
     return tokenizer.decode(ids[-count:]).partition("</s>")[0]
 
 
@@ -73,7 +75,7 @@ def check_against_transformers(on_ranks, backend, config, tmp_path):
     assert rows[-1]["eval_loss"] == pytest.approx(expected[-1]["eval_loss"], rel=1e-4)
     command("export", tmp_path / "run", tmp_path / "out")
     np.testing.assert_allclose(reference_logits(tmp_path / "out"), reference_logits(model), atol=1e-3)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     options = "--prompt", "A name", "--temperature=0", "--max-new-tokens=5"
     for source in (tmp_path / "run", tmp_path / "out"):
         said = on_ranks(backend, 1, command, "generate", source, *options)
@@ -119,9 +121,59 @@ def test_lora_is_the_same_on_any_ranks_and_peft_opens_it(on_ranks, tuning, bases
     assert np.abs(reference_logits(model) - before).max() > 0.1
     frozen = checked(tuning.with_values({"train.optimizer.lr": 0}), 1, uses_output_dir=False)
     assert train_with_transformers(frozen, model)[0][-1]["eval_loss"] == pytest.approx(rows[-1]["eval_loss"], rel=1e-4)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(bases / "qwen2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bases / "qwen2")
     said = on_ranks(backend, 1, command, "generate", tmp_path / "run", "--temperature=0", "--max-new-tokens=4")
     assert said == greedy_text(model, tokenizer, [0], 4) + "\n"
+
+
+def test_a_base_model_learns_to_stop_where_its_turns_end(on_ranks, first_backend, tmp_path):
+    import transformers
+
+    write_tokenizer(tmp_path / "t")  # its end of text, </s>, is not in these chats
+    (tmp_path / "t.jinja").write_text(CHATML.replace("<s>", "").replace("</s>", "<s>"))
+    chat = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]
+    (tmp_path / "a.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 12)
+    data = {"train_path": str(tmp_path / "a.jsonl"), "chat_template_path": str(tmp_path / "t.jinja"), "max_seq_len": 32}
+    values = {"model.tokenizer_path": str(tmp_path / "t"), "train.max_steps": 25, "train.optimizer.lr": 0.02}
+    on_ranks(first_backend, 1, train, small_config(tmp_path, {"data": data, **values}))
+    command("export", tmp_path / "run", out := tmp_path / "out")
+    for source in (tmp_path / "run", out):
+        assert (
+            on_ranks(first_backend, 1, command, "generate", source, "--chat", "--prompt=ping", "--top-k=1") == "pong\n"
+        )
+    assert json.loads((out / "config.json").read_text())["eos_token_id"] == [1, 0]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+    ids = transformers.AutoModelForCausalLM.from_pretrained(out).generate(**prompt, max_new_tokens=12)
+    assert tokenizer.decode(ids[0, prompt.input_ids.shape[1] :]) == "pong<s>"
+
+
+@pytest.mark.parametrize(("base", "lr"), [("qwen2", 1e-7), ("mixtral", 1e-7), ("qwen2", 0.02)])
+def test_export_tells_what_rounding_loses(on_ranks, first_backend, tuning, bases, tmp_path, base, lr):
+    start = shutil.copytree(bases / base, tmp_path / "base")
+    changes = {"model.weights_path": str(start), "model.tokenizer_path": str(bases / base), "train.optimizer.lr": lr}
+    on_ranks(first_backend, 1, train, tuning.with_values(changes), 2)
+
+    def warned(output, dtype):
+        with warnings.catch_warnings(record=True) as found:
+            warnings.simplefilter("always")
+            export_run(find_checkpoint(str(tmp_path / "run")), str(tmp_path / output), None, dtype)
+        return " ".join(str(warning.message) for warning in found)
+
+    said = warned("narrow", "bfloat16")
+    assert warned("wide", "float32") == ""
+    before, wide, narrow = (flat_weights(tmp_path / name) for name in ("base", "wide", "narrow"))
+    share = np.minimum(abs(wide - before), abs(wide - narrow)).sum() / abs(wide - before).sum()
+    assert f"loses {share:.0%} of the change" in said if lr < 1e-6 else said == "" and share < 0.5
+    shutil.rmtree(start)
+    assert "is not known" in warned("alone", "float16")
+
+
+def flat_weights(folder):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    return np.concatenate([weight.detach().numpy().ravel() for weight in model.parameters()])
 
 
 def evaluate_twice(config):
@@ -201,7 +253,7 @@ def test_a_tokenizer_sets_the_vocabulary_and_may_move(on_ranks, first_backend, t
         ("train bare.yaml --model.lora.r=4", "Set model.name to hf"),
         ("train bare.yaml --model.lora.alpha=4", "LoRA is off"),
         ("train bare.yaml --model.tokenizer_path=bare.yaml", "is not a tokenizer.json"),
-        ("train bare.yaml --model.tokenizer_path=./qwen2 --model.vocab_size=256", "has 320 ids"),
+        ("train bare.yaml --model.tokenizer_path=./qwen2 --model.vocab_size=256", "has 321 ids"),
         ("train bare.yaml --train.logging.eval_steps=5", "nothing to evaluate on"),
         ("export absent out", "is not a folder"),
         ("export qwen2 out", "holds no whole checkpoint"),

@@ -93,8 +93,8 @@ def from_hf_config(given: Json, name: str) -> LlamaConfig:
         raise ValueError(f"The config of {name} cannot be used. {error}") from None
 
 
-def to_hf_config(config: LlamaConfig) -> Json:
-    """In the keys that transformers 4 and 5 both read, for the first family that has all of its features."""
+def to_hf_config(config: LlamaConfig, preferred: object = None) -> Json:
+    """In the keys that transformers 4 and 5 both read, for the `preferred` or first family with all of its features."""
     common = {
         **{key: getattr(config, key) for key in (*_SAME, "rope_theta", "rope_scaling")},
         **{"num_key_value_heads": config.kv_heads, "head_dim": config.head_size, "hidden_act": "silu"},
@@ -108,7 +108,7 @@ def to_hf_config(config: LlamaConfig) -> Json:
         "mixtral": {"sliding_window": window, **{key: getattr(config, ours, 1) for ours, key in _EXPERTS.items()}},
         "qwen3": {**qwen, "attention_bias": config.o_bias},
     }
-    for family, own in families.items():
+    for family, own in sorted(families.items(), key=lambda item: item[0] != preferred):
         candidate = {"architectures": [f"{family.capitalize()}ForCausalLM"], "model_type": family, **common, **own}
         fits = family != "llama" or config.hidden_size % config.num_attention_heads == 0  # transformers insists
         if fits and not differences(config, from_hf_config(candidate, "the model")):

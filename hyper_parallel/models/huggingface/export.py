@@ -26,7 +26,17 @@ from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.models.huggingface.config import to_hf_config
 from hyper_parallel.models.huggingface.load import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.mixtral import as_theirs
-from hyper_parallel.models.huggingface.source import CONFIG, INDEX, WEIGHTS, Source, token_ids, tokenizer_files
+from hyper_parallel.models.huggingface.source import (
+    CONFIG,
+    INDEX,
+    TEMPLATES,
+    WEIGHTS,
+    Source,
+    model_type,
+    token_ids,
+    tokenizer_files,
+)
+from hyper_parallel.models.huggingface.tokenizer import carried_over
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import memory
@@ -59,13 +69,15 @@ def save_pretrained(
 
     def prepare() -> tuple[Path, Json, dict[str, bytes], str | None]:
         first = parts_of(model)[0][1]
+        loaded = vars(first).get(SOURCE_ATTRIBUTE)
         name = _checked_dtype(None if dtype is None else memory.dtype_name(dtype))
-        origin = (tokenizer, None) if tokenizer is not None else vars(first).get(SOURCE_ATTRIBUTE)
+        origin = (tokenizer, None) if tokenizer is not None else loaded
         source = Source(*origin) if origin and everyone.rank == 0 else None
         files = tokenizer_files(source) if source else {}
         if source and tokenizer is not None and not files:
             raise FileNotFoundError(f"{tokenizer} has no tokenizer.")
-        return as_folder(path), config_of(first, source), files, name
+        config = config_of(first, source, model_type(*loaded) if loaded else None)
+        return as_folder(path), config, carried_over(source, files, config) if source and files else {}, name
 
     folder, config, files, dtype_name = everyone.together(prepare)
     with contextlib.ExitStack() as stack:
@@ -93,9 +105,9 @@ def export_checkpoint(
         _write(checkpoint, staging, config, files, _checked_dtype(dtype), max_file_bytes)
 
 
-def config_of(model: object, source: Source | None) -> Json:
+def config_of(model: object, source: Source | None, family: object = None) -> Json:
     if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
-        return {**to_hf_config(model.config), **token_ids(source)}
+        return {**to_hf_config(model.config, family), **token_ids(source)}
     if adapters := getattr(model, "peft_config", None):
         if list(adapters) != ["default"] or adapters["default"].peft_type != "LORA":
             raise ValueError(f"Only one LoRA adapter, named 'default', can be exported. This has {list(adapters)}.")
@@ -139,9 +151,13 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 def _publish(staging: Path) -> None:
     """The config goes last: without it nothing takes the folder for a model."""
-    for file in sorted(filter(Path.is_file, staging.iterdir()), key=lambda f: f.name in (CONFIG, _ADAPTER_CONFIG)):
+    for file in sorted(_finished(staging), key=lambda f: f.name in (CONFIG, _ADAPTER_CONFIG)):
         file.rename(staging.parent / file.name)
     disk.sync_folder(staging.parent)
+
+
+def _finished(staging: Path) -> Iterator[Path]:
+    return (path for path in staging.iterdir() if path.is_file() or path.name == TEMPLATES)
 
 
 def _write(
@@ -171,6 +187,7 @@ def _write(
     for name, group in groups.items():
         write_file(folder / name, group, {"format": "pt"}, checksums=False)
     for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         with disk.new_file(folder / name) as descriptor:
             disk.write_at(descriptor, text, 0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
@@ -12,15 +13,15 @@ from typing import Any
 from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.checkpoint.tensor_file import TensorFile
 from hyper_parallel.errors import UsageError
+from hyper_parallel.paths import local_path
 from hyper_parallel.transport.wire import Json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-TOKENIZER = "tokenizer.json"
-_FILES = (
-    *(TOKENIZER, "tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "generation_config.json"),
-)
+TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+TEMPLATE, TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+_BESIDE = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", TEMPLATE, GENERATION_CONFIG)
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _GENERIC_CONFIG = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
 
@@ -35,13 +36,19 @@ def hf_library(name: str, needed_for: str, extra: str = "hf") -> Any:
 
 
 class Source:
-    """A folder wins over a hub model of the same name. Files are downloaded one by one, as they are asked for."""
+    """A folder wins over a hub model of the same name. Files are downloaded one by one, as they are asked for.
 
-    def __init__(self, name_or_path: PathLike, revision: str | None = None, *, cached: bool = False) -> None:
+    With `cached`, the hub is asked only for files that are new to its cache. With `offline`, it is never asked.
+    """
+
+    def __init__(
+        self, name_or_path: PathLike, revision: str | None = None, *, cached: bool = False, offline: bool = False
+    ) -> None:
         if not isinstance(name_or_path, (str, os.PathLike)):
             raise TypeError(f"Expected a hub name or a folder, not a {type(name_or_path).__name__}.")
         self.name, self.revision, self._cached = os.fspath(name_or_path), revision, cached
-        path = Path(self.name).expanduser()
+        self._offline = offline
+        path = local_path(self.name, "The model") if self.name else Path()
         self.folder = path.absolute() if self.name and path.is_dir() else None
         if self.folder is None and path.is_file():
             raise FileNotFoundError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.")
@@ -60,7 +67,7 @@ class Source:
         if self._cached and (known := try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
             return Path(known) if isinstance(known, str) else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
+            return Path(hf_hub_download(self.name, name, revision=self.revision, local_files_only=self._offline))
         except Exception as error:  # its errors share no base class
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not (is_offline and name == CONFIG):
@@ -69,6 +76,15 @@ class Source:
                 f"'{self.name}' is not a folder, and the hub did not give its {name}. Check the name, the network "
                 f"and, for a gated model, HF_TOKEN. {type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
             ) from error
+
+    def named_templates(self) -> dict[str, Path]:
+        """By their path within the model."""
+        folder = self.folder
+        if folder is None and (settings := self.file(TOKENIZER_CONFIG)):
+            folder, hub = settings.parent, hf_library("huggingface_hub", "A hub name")
+            with contextlib.suppress(Exception):  # offline, those in the cache are all there are
+                hub.snapshot_download(self.name, revision=self.revision, allow_patterns=f"{TEMPLATES}/*.jinja")
+        return {f"{TEMPLATES}/{p.name}": p for p in sorted((folder / TEMPLATES).glob("*.jinja"))} if folder else {}
 
     def json(self, name: str) -> Json | None:
         if (path := self.file(name)) is None:
@@ -115,14 +131,15 @@ class Source:
 
 def tokenizer_files(source: Source) -> dict[str, bytes]:
     """Empty if it has no tokenizer."""
-    return with_config({name: path.read_bytes() for name in _FILES if (path := source.file(name))})
+    if not (paths := {name: path for name in VOCABULARIES if (path := source.file(name))}):
+        return {}
+    paths |= {name: path for name in ("merges.txt", *_BESIDE) if (path := source.file(name))}
+    return {name: path.read_bytes() for name, path in (paths | source.named_templates()).items()}
 
 
 def with_config(files: dict[str, bytes]) -> dict[str, bytes]:
     """Without a config, transformers would rebuild the tokenizer as that of the model's family."""
-    if TOKENIZER in files:
-        return {"tokenizer_config.json": _GENERIC_CONFIG, **files}
-    return files if files.keys() & {"tokenizer.model", "vocab.json"} else {}
+    return {TOKENIZER_CONFIG: _GENERIC_CONFIG, **files}
 
 
 def byte_tokenizer_files() -> dict[str, bytes]:
@@ -140,3 +157,10 @@ def token_ids(source: Source | None) -> Json:
     """All three keys: where one is absent, transformers would assume Llama's own."""
     config = (source.json(CONFIG) if source else None) or {}
     return {key: config.get(key) for key in _TOKEN_IDS}
+
+
+def model_type(name: str, revision: str | None = None) -> object:
+    """Of a model that has been loaded before. None if it has gone since."""
+    with contextlib.suppress(OSError, ValueError, ImportError):
+        return Source(name, revision, offline=True).config().get("model_type")
+    return None
