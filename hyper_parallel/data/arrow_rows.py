@@ -19,16 +19,18 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.models.huggingface.source import hf_library
 from hyper_parallel.transport.wire import Json
 
-_ROWS_AT_ONCE, _BUFFER = 64, 1 << 20
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 20
 
 
 def parquet_rows(path: Path, key: str, shapes: Shapes) -> Iterator[tuple[str, Json]]:
     parquet = hf_library("pyarrow.parquet", f"'{path}'")
     with _read_as("Parquet", path, key) as file:
         # By default, it would hold a whole row group's bytes.
-        source = parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
+        source = parquet.ParquetFile(file, buffer_size=_BYTES_AT_ONCE, pre_buffer=False)
         columns = _wanted(source.schema_arrow.names, path, shapes)
-        yield from _rows(source.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False), columns, path)
+        groups = map(source.metadata.row_group, range(source.num_row_groups))
+        count = min((_rows_at_once(group.num_rows, group.total_byte_size) for group in groups), default=1)
+        yield from _rows(source.iter_batches(count, columns=columns, use_threads=False), columns, path)
 
 
 def arrow_rows(path: Path, key: str, shapes: Shapes) -> Iterator[tuple[str, Json]]:
@@ -46,8 +48,9 @@ def arrow_rows(path: Path, key: str, shapes: Shapes) -> Iterator[tuple[str, Json
 
         def slices() -> Iterator[Any]:
             for batch in batches:
-                for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield batch.slice(start, _ROWS_AT_ONCE)
+                count = _rows_at_once(len(batch), batch.get_total_buffer_size())
+                for start in range(0, len(batch), count):
+                    yield batch.slice(start, count)
                     if mapped is not None:
                         mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -65,9 +68,16 @@ def _read_as(name: str, path: Path, key: str) -> Iterator[io.BufferedReader]:
             raise UsageError(f"{key} '{path}' is not a whole {name} file: {problem}. Fetch or save it again.") from None
 
 
+def _rows_at_once(rows: int, size: int) -> int:
+    """Fewer where they are long, as books are."""
+    return min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * rows // (size + 1)) if rows else _ROWS_AT_ONCE
+
+
 def _wanted(names: list[str], path: Path, shapes: Shapes) -> list[str]:
     if not shapes.knows(names):
         raise UsageError(shapes.unknown(names, str(path)))
+    if twice := [name for name in names if shapes.reads(name) and names.count(name) > 1]:
+        raise UsageError(f"{path} has two columns named {twice[0]!r}. Rename one.")
     return [name for name in names if shapes.reads(name)]
 
 

@@ -75,7 +75,7 @@ class Shapes:
         shapes = self._matching({name for name, value in row.items() if not _is_empty(value)})
         if not (shapes := shapes or self._matching({name for name, value in row.items() if value is not None})):
             if not (shapes := self._matching(row)):
-                raise UsageError(self.unknown(list(given), place))
+                raise UsageError(self._wrapped(given, place) or self.unknown(list(given), place))
             shapes.sort(key=lambda shape: shape != "text")
         shape, *others = shapes
         is_in_doubt = others and (shape in ("text", "input_ids") or "input_ids" in others)
@@ -96,6 +96,18 @@ class Shapes:
         if self._settings.row_shape == "auto" and not _is_empty(row.get(self.text)):
             near.pop(self._settings.messages_field, None)  # nor does that one win over the text
         return near | {key: value for key, value in row.items() if key in self._names}
+
+    def _wrapped(self, row: Json, place: str) -> str | None:
+        for key, value in row.items():
+            if (
+                isinstance(value, list)
+                and value
+                and isinstance(value[0], dict)
+                and self.knows(value[0])
+                and "role" not in value[0]
+            ):
+                return f"{place} has its rows inside {key!r}. Save that list as a file of its own."
+        return None
 
     def _matching(self, keys: set[str] | Json) -> list[str]:
         return [shape for shape, needs in self._needs.items() if all(any(n in keys for n in names) for names in needs)]
@@ -119,6 +131,9 @@ class Shapes:
             raise UsageError(
                 f"{what[-1]} has no message with the role 'assistant', so there is nothing to learn from it."
             )
+        for name in (*_INPUT, "history") if shape == "prompt_completion" else ():
+            if name not in names and not _is_empty(row.get(name)):
+                self._doubt(place, f"has {name!r}, which is not read. If the answer needs it, put it in the prompt.")
         is_mute = messages[-1] == {"role": "assistant", "content": ""}
         if is_mute and shape != "messages":
             self._doubt(place, "has an empty answer, which teaches the model to say nothing. Remove such rows.")
@@ -211,7 +226,8 @@ def _parsed(value: Any, what: str) -> Any:
 def _text(value: Any, what: str, *, strictly: bool = False) -> str:
     if isinstance(value, str) or (type(value) is int and not strictly):  # an answer such as 4
         return str(value)
-    raise UsageError(f"{what} must be a string, not {shown(value)}.")
+    hint = ' With pandas, save it with orient="records".' if isinstance(value, dict) and "0" in value else ""
+    raise UsageError(f"{what} must be a string, not {shown(value)}.{hint}")
 
 
 def _is_empty(value: Any) -> bool:

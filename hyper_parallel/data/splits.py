@@ -90,7 +90,8 @@ def _told(name: str) -> tuple[str, bool]:
             return words[0], not is_prose(name) or folder.lower() in ("train", "validation", "test")
     if is_prose(name):
         words = split_words(stem(file))
-        return (words and words[-1]) or UNSPLIT, len(words) == 1 or bool(re.search(r"\.[a-z]+$", stem(file)))
+        ends = words[-1:] + (words[:1] if format_named(name) == "text" else [])
+        return next(filter(None, ends), UNSPLIT), len(words) == 1 or bool(re.search(r"\.[a-z]+$", stem(file)))
     return next(filter(None, map(_split_named, [stem(file), *reversed(folders)])), UNSPLIT), True
 
 

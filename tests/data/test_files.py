@@ -119,6 +119,7 @@ def hub(tmp_path, monkeypatch):
         ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet", "data/extra-00000-of-00001.parquet"),
         ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
         ("corpus_train.txt", "corpus_val.txt", ""),
+        ("train_books.txt", "test_books.txt", ""),
         ("book.txt", "test.txt", "readme.txt"),
     ],
 )

@@ -226,7 +226,9 @@ def test_a_row_of_two_shapes_keeps_its_released_meaning_and_says_so(read):
         assert read([{"messages": PLAIN, "system": "S"}]) == [(PLAIN, None, {})]
 
 
-def test_an_empty_cell_for_an_answer_is_warned_of(read):
+def test_an_empty_answer_and_an_unread_context_are_warned_of(read):
+    with pytest.warns(UserWarning, match="has 'context', which is not read"):
+        assert len(read([{"prompt": "Q", "context": "C", "completion": "A"}])) == 1
     with pytest.warns(UserWarning, match="line 3 has an empty answer"):
         assert len(read("prompt,completion\nQ,A\nQ,\n", "a.csv")) == 2
 
@@ -261,6 +263,8 @@ BAD_ROWS = [
     (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
     (b'{"text": "\xe9"}', "not valid UTF-8"),
     ({"body": "a"}, "has neither 'text' nor 'messages', but ['body']"),
+    ({"version": 1, "data": [{"messages": PLAIN}]}, "has its rows inside 'data'"),
+    ({"text": {"0": "a", "1": "b"}}, 'orient="records"'),
     ({"text": None}, "must be a string, not null"),
     ({"messages": "hi"}, "must be a list of"),
     ({"messages": str(PLAIN)}, "not as Python prints it"),
@@ -389,6 +393,7 @@ def test_a_table_as_people_save_it(read, content):
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.parquet", parquet(pa.table({"body": ["a"]})), "but ['body']"),
         ("a.arrow", arrow(pa.table({"text": ["a" * 99]}))[:-40], "not a whole Arrow file"),
+        ("a.arrow", arrow(pa.table([["a"], ["b"]], ["text", "text"])), "two columns named 'text'"),
         ("a.arrow", b"", "cannot be read"),
         ("a.txt.gz", gzip.compress(b"abc", mtime=0)[:-9], "cannot be read"),
         ("a.txt.zst", zstd(bytes(range(32, 127)))[:-9], "cannot be read"),
