@@ -106,7 +106,7 @@ def _lenient(head: str, delimiter: str, *, is_spaced: bool = False) -> Any:
 
 def _header(head: str, shapes: Shapes, usual: str) -> _Header | None:
     """The first row that names a shape and is wider than the titles above it, by the delimiter that makes it widest."""
-    found = []
+    found: list[_Header] = []
     declared = _DECLARED.match(head)
     for delimiter in declared[1] if declared else usual + _DELIMITERS:
         reader, widest = _lenient(head, delimiter, is_spaced=True), 1

@@ -59,8 +59,8 @@ def read_documents(path: Path, settings: DataConfig, key: str) -> Iterator[Piece
 def _format_of(path: Path, settings: DataConfig, key: str) -> str:
     with opened(path, key) as file:
         start = file.read(512)
-    for pattern, problem in _NO_DATA.items():
-        if re.match(pattern, start):
+    for mark, problem in _NO_DATA.items():
+        if re.match(mark, start):
             raise UsageError(f"{key} '{path}' is {problem}.")
     # These marks are certain, so a format that was set for the other files of a run does not hide them.
     if found := next((name for name, pattern in _COLUMNAR.items() if re.match(pattern, start)), None):

@@ -27,7 +27,7 @@ class Shapes:
         self._settings, self.text = settings, settings.text_field
         self._roles = {name.strip().lower(): role for name, role in settings.roles.items()}
         # For each shape, in order of precedence, the keys that it needs. Each goes by any of some names.
-        needs = {
+        needs: dict[str, list[tuple[str, ...]]] = {
             "messages": [(settings.messages_field,)],
             "text": [(settings.text_field,)],
             "input_ids": [("input_ids",)],
@@ -131,7 +131,7 @@ class Shapes:
             raise UsageError(
                 f"{what[-1]} has no message with the role 'assistant', so there is nothing to learn from it."
             )
-        for name in (*_INPUT, "history") if shape == "prompt_completion" else ():
+        for name in [*_INPUT, "history"] if shape == "prompt_completion" else []:
             if name not in names and not _is_empty(row.get(name)):
                 self._doubt(place, f"has {name!r}, which is not read. If the answer needs it, put it in the prompt.")
         is_mute = messages[-1] == {"role": "assistant", "content": ""}
