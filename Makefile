@@ -5,6 +5,11 @@ REPORTS ?= build
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
+# Each worker takes one run of the tests, whose neighbours share their ranks.
+WORKERS ?= 2
+IN_PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+# The tests start a thousand processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install test-gpu check bench bench-gpu
 .PHONY: test-install-torch test-install-mindspore frameworks simulator
@@ -20,17 +25,17 @@ demo: setup
 	$(BIN)/python scripts/demo.py
 
 test-fast: setup
-	$(PYTEST) --fast
+	$(PYTEST) $(IN_PARALLEL) --fast
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) $(IN_PARALLEL)
 
 test-mutants: setup
 	$(BIN)/python -m tests.contract.mutants
 
 test-custom-ops: setup
 	bash build.sh --in-place --strict on
-	$(PYTEST) tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
+	$(PYTEST) $(IN_PARALLEL) tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
 	status=$$?; bash build.sh --in-place --custom-ops off; exit $$status
 
 test-pretrained: setup

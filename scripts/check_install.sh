@@ -38,4 +38,4 @@ fi
 use --train.max_steps=5
 
 cd "$root"
-"$venv/bin/python" -m pytest -q tests/contract --no-simulator --backend="$backend"
+"$venv/bin/python" -m pytest -q tests/contract --fast --no-simulator --backend="$backend"

@@ -112,8 +112,9 @@ class Pool:
         from tests.harness.rank import join
 
         if backend not in self._servers:
-            # For gloo, and what torch.optim loads on first use. That may ask CUDA, which no fork can use afterwards.
-            preloads = ["torch._dynamo" if backend == "torch" and self._device == "cpu" else "torch.distributed"]
+            # For gloo, and what takes each rank seconds to load. That may ask CUDA, which no fork can use afterwards.
+            is_safe = backend == "torch" and self._device == "cpu"
+            preloads = ["torch._dynamo", "transformers.modeling_utils"] if is_safe else ["torch.distributed"]
             self._servers[backend] = Server(backend, self._folder.name, preloads)
         ranks = Ranks(self._servers[backend], size, environment)
         if link:

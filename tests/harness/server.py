@@ -17,7 +17,7 @@ def serve(address, backend, *preloads):
     for name in preloads:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    for name in ("hyper_parallel", "pytest"):
+    for name in ("hyper_parallel.trainer", "pytest"):
         importlib.import_module(name)
     gc.freeze()  # or each rank's first collection copies every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
