@@ -26,4 +26,5 @@ def whole_mask(mask: AttentionMask, group: Group, held: Arrangement, label: str)
         joined = collectives.all_gather(rows, group, 1, held.slots, f"gathering the {name} of {label}")
         return ops.cast(held.in_position_order(joined, 1), memory.dtype_name(part))
 
-    return replace(mask, document_ids=whole("document_ids", mask.document_ids), padding=whole("padding", mask.padding))
+    ids, padding = whole("document_ids", mask.document_ids), whole("padding", mask.padding)
+    return replace(mask, document_ids=ids, padding=padding, unrouted=None)

@@ -96,7 +96,8 @@ class _Core:
             return self._turned(output)
 
         others = [*rest, *named.values()]
-        setting = repr((getattr(module, "training", None), rest, named)) if not tree_leaves(others) else None
+        is_packed = any(isinstance(item, AttentionMask) and item.document_lengths is not None for item in others)
+        setting = None if is_packed or tree_leaves(others) else repr((getattr(module, "training", None), rest, named))
         if style.mode == "ulysses":
             check_heads(query.shape[1], group.size, label)
             tried = setting or repr((getattr(module, "training", None), "with a mask"))

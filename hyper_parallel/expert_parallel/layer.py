@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.dtensor import DeviceMesh
@@ -17,6 +20,7 @@ from hyper_parallel.nn import Init, Layer, WeightedLayer
 from hyper_parallel.platform import Module, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import LinearMap, keep
 from hyper_parallel.platform.common.replay import remembered
+from hyper_parallel.transport.arrays import Array
 
 MATRICES = ("gate_proj", "up_proj", "down_proj")
 _DEFAULT_ROUTER = RouterOptions()
@@ -112,13 +116,17 @@ class MixtureOfExperts(Layer):
         self.experts = Experts(hidden_size, intermediate_size, num_experts, init / "experts")
         self.shared_expert: Any = shared_expert
 
-    def forward(self, hidden: Tensor, padding: Tensor | None = None) -> Tensor:
-        """`hidden` is [..., seq, hidden]. Tokens where `padding`, [..., seq], is true count in no loss and no load."""
+    def forward(self, hidden: Tensor, padding: Tensor | None = None, unrouted: Array | None = None) -> Tensor:
+        """`hidden` is [..., seq, hidden]. Tokens where `padding`, [..., seq], is true count in no loss and no load.
+
+        Nor do those that the numpy array `unrouted` marks. The host knows them, so they are not sent to any expert.
+        """
         shape, size = tuple(hidden.shape), self.experts.hidden_size
         if len(shape) < 2 or shape[-1] != size:
             raise ValueError(f"These experts take hidden states of shape [..., seq, {size}], not {shape}.")
-        if padding is not None and tuple(padding.shape) != shape[:-1]:
-            raise ValueError(f"padding needs one flag a token, in shape {shape[:-1]}, not {tuple(padding.shape)}.")
+        for name, flags in ("padding", padding), ("unrouted", unrouted):
+            if flags is not None and tuple(flags.shape) != shape[:-1]:
+                raise ValueError(f"{name} needs one flag a token, in shape {shape[:-1]}, not {tuple(flags.shape)}.")
         sequences, device = math.prod(shape[:-2]), memory.device_of(hidden)
         if not sequences * shape[-2]:
             # Padding stands in, so that this rank's graph, and the order of its collectives, is that of its peers.
@@ -126,16 +134,30 @@ class MixtureOfExperts(Layer):
             zeros = memory.zeros((rows, 1, size), memory.dtype_name(hidden), device)
             output = self._mix(zeros + ops.sum(hidden), rows, memory.zeros((rows, 1, 1), "bool", device))
             return no_rows(output).reshape(shape)
-        if padding is None:
-            return self._mix(hidden, sequences, None)
-        if memory.device_of(padding) != device:
-            padding = memory.from_numpy(memory.to_numpy(padding), device)
-        counted = ~padding if memory.dtype_name(padding) == "bool" else ops.equal(padding, 0)
-        return self._mix(hidden, sequences, counted.reshape((sequences, -1, 1)))
+        counted = None
+        if padding is not None:
+            if memory.device_of(padding) != device:
+                padding = memory.from_numpy(memory.to_numpy(padding), device)
+            counted = ~padding if memory.dtype_name(padding) == "bool" else ops.equal(padding, 0)
+        if unrouted is not None:
+            routed = memory.from_numpy(np.logical_not(unrouted), device)
+            counted = routed if counted is None else counted & routed
+        return self._mix(hidden, sequences, None if counted is None else counted.reshape((sequences, -1, 1)), unrouted)
 
-    def _mix(self, hidden: Tensor, sequences: int, counted: Tensor | None) -> Tensor:
+    def _mix(self, hidden: Tensor, sequences: int, counted: Tensor | None, unrouted: Array | None = None) -> Tensor:
         tokens = hidden.reshape((-1, hidden.shape[-1]))
+        experts = self.experts if unrouted is None else partial(self._without, unrouted.ravel())
         # Its shapes change with every choice of the router, so a compiler would gain nothing.
-        routed = autograd.untraced(lambda: self.experts(tokens, *self.gate(tokens, sequences, counted)))
+        routed = autograd.untraced(lambda: experts(tokens, *self.gate(tokens, sequences, counted)))
         output: Tensor = routed.reshape(hidden.shape)
         return output if self.shared_expert is None else output + self.shared_expert(hidden)
+
+    def _without(self, unrouted: Array, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
+        """Zeros for the unrouted tokens, which would otherwise all crowd the same experts."""
+        order, device = np.argsort(unrouted, kind="stable"), memory.device_of(tokens)
+        count = len(order) - int(np.count_nonzero(unrouted))
+        sent = max(1, count)  # so that this rank's graph, and the order of its collectives, is that of its peers
+        there, back = (memory.from_numpy(indices, device) for indices in (order, np.argsort(order)))
+        tokens, weights = (ops.narrow(permuting(there, back)(each), 0, 0, sent) for each in (tokens, weights))
+        rows: Tensor = self.experts(tokens, weights, selected(choices, ops.narrow(there, 0, 0, sent)))
+        return permuting(back, there)(ops.pad(rows if count else rows * 0, 0, 0, len(order) - sent))

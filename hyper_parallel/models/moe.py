@@ -11,7 +11,8 @@ from hyper_parallel.platform import Tensor
 
 class MoEDecoderLayer(DecoderLayer):
     def feed_forward(self, hidden: Tensor, mask: AttentionMask | None) -> Tensor:
-        output: Tensor = self.mlp(hidden, None if mask is None else mask.padding)
+        unrouted = () if mask is None or mask.unrouted is None else (mask.unrouted,)
+        output: Tensor = self.mlp(hidden, None if mask is None else mask.padding, *unrouted)
         return output
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
 from hyper_parallel.nn.attention_blocks import blockwise_attention, in_one_dtype, plan_for
-from hyper_parallel.nn.attention_mask import AttentionMask, has_tensors, has_window
+from hyper_parallel.nn.attention_mask import AttentionMask, documents_of, has_tensors, has_window, joined_along
 from hyper_parallel.nn.layer import Layer
 from hyper_parallel.platform import Tensor, autograd, memory, ops
 
@@ -14,13 +18,35 @@ class AttentionCore(Layer):
     """Attention on [batch, heads, seq, head_dim], with as many key heads or fewer. It is causal by default."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        mask, length, device = mask or AttentionMask(), key.shape[2], memory.device_of(query)
-        has_rules = has_tensors(mask) or has_window(mask, length)
-        if has_rules and device != "cpu" and query.shape[2] == length and 0 not in query.shape:
-            output = autograd.uncompiled(_by_blocks, query, key, value, mask)
-            if output is not None:
-                return output
-        return ops.attention(query, key, value, mask.dense(length, device) if has_rules else None, mask.causal)
+        return _attend(query, key, value, mask or AttentionMask())
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+    length, device = key.shape[2], memory.device_of(query)
+    if mask.document_lengths is not None:
+        attend = partial(_attend, mask=replace(mask, document_lengths=None))
+        return autograd.uncompiled(by_documents, attend, query, key, value, mask)
+    has_rules = has_tensors(mask) or has_window(mask, length)
+    if has_rules and device != "cpu" and query.shape[2] == length and 0 not in query.shape:
+        output = autograd.uncompiled(_by_blocks, query, key, value, mask)
+        if output is not None:
+            return output
+    return ops.attention(query, key, value, mask.dense(length, device) if has_rules else None, mask.causal)
+
+
+def by_documents(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, dim: int = 2
+) -> Tensor:
+    """Attends within each document alone, so a kernel needs no mask. `dim` is that of the tokens in the result."""
+    documents, rows = documents_of(mask, query.shape[2], query.shape[0]), []
+    for runs, *inputs in zip(documents, *(_split(tensor, [1] * len(documents), 0) for tensor in (query, key, value))):
+        parts = (_split(tensor, list(map(len, runs)), 2) for tensor in inputs)
+        rows.append(joined_along(list(map(attend, *parts)), dim))
+    return joined_along(rows, 0)
+
+
+def _split(tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    return [tensor] if len(sizes) == 1 else ops.split(tensor, sizes, dim)
 
 
 def _by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import cast
 
-from hyper_parallel.nn.attention_mask import AttentionMask, Runs
+from hyper_parallel.nn.attention_mask import AttentionMask, Runs, documents_of, joined_along
 from hyper_parallel.nn.attention_plan import Meeting, Plan
 from hyper_parallel.platform import SavingNode, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import resized
@@ -15,6 +16,8 @@ Terms = Sequence[Tensor]
 
 
 def plan_for(mask: AttentionMask, length: int, queries: Runs, query: Tensor, value: Tensor) -> Plan:
+    if mask.document_lengths is not None:
+        documents_of(mask, length, query.shape[0])
     return Plan(mask, length, queries, ops.attention_kernel(query, value), memory.device_of(query))
 
 
@@ -47,8 +50,12 @@ class Sums:
     def __init__(self, combine: Callable[[Terms, Terms], Terms] = added) -> None:
         self._combine = combine
         self._pieces: dict[range, Terms] = {}  # they do not overlap
+        self._samples: dict[int, Sums] = {}  # in their place, if each row of the batch gets terms of its own
 
-    def add(self, run: range, terms: Terms) -> None:
+    def add(self, run: range, terms: Terms, sample: int | None = None) -> None:
+        if sample is not None:
+            self._samples.setdefault(sample, Sums(self._combine)).add(run, terms)
+            return
         if run in self._pieces:
             self._pieces[run] = self._combine(self._pieces[run], terms)
             return
@@ -65,6 +72,10 @@ class Sums:
 
     def take(self, likes: Sequence[Tensor], dtypes: Sequence[str]) -> list[Tensor]:
         """Each tensor whole, shaped as its like, with zeros where it got no term. This empties the sums."""
+        if self._samples:
+            firsts = [_part(like, range(like.shape[2]), 0) for like in likes]
+            rows = [self._samples.pop(sample, Sums()).take(firsts, dtypes) for sample in range(likes[0].shape[0])]
+            return [joined_along(parts, 0) for parts in zip(*rows)]
         pieces, self._pieces, wholes = sorted(self._pieces.items(), key=lambda item: item[0].start), {}, []
         for index, (like, dtype) in enumerate(zip(likes, dtypes)):
             parts, end = [], 0
@@ -73,7 +84,7 @@ class Sums:
                     parts.append(memory.zeros(resized(like.shape, 2, run.start - end), dtype, memory.device_of(like)))
                 parts += [ops.cast(tensors[index], dtype)] if run else []
                 end = run.stop
-            wholes.append(parts[0] if len(parts) == 1 else ops.cat(parts, 2))
+            wholes.append(joined_along(parts, 2))
         return wholes
 
 
@@ -85,8 +96,9 @@ class BlockNode(SavingNode[Tensor]):
 
     def _attend(self, meetings: Iterable[Meeting], query: Tensor, key: Tensor, value: Tensor, outputs: Sums) -> None:
         for meeting in meetings:
-            inputs = _part(query, meeting.rows), _part(key, meeting.columns), _part(value, meeting.columns)
-            outputs.add(meeting.rows, ops.attention_block(*inputs, self._scale, *self._plan.rules(meeting)))
+            rows, columns, sample = meeting.rows, meeting.columns, meeting.sample
+            inputs = _part(query, rows, sample), _part(key, columns, sample), _part(value, columns, sample)
+            outputs.add(rows, ops.attention_block(*inputs, self._scale, *self._plan.rules(meeting)), sample)
 
     def _finish(self, inputs: Sequence[Tensor], outputs: Sums) -> Sequence[Tensor]:
         query = inputs[0]  # every query has met a key, its own
@@ -100,12 +112,12 @@ class BlockNode(SavingNode[Tensor]):
         """`key_grads` gets the gradients of keys and of values."""
         query, *_, output, logsumexp = self.saved
         for meeting in meetings:
-            rows, columns = meeting.rows, meeting.columns
-            inputs = _part(grad, rows), _part(query, rows), _part(key, columns), _part(value, columns)
-            results = _part(output, rows), _part(logsumexp, rows)
+            rows, columns, part = meeting.rows, meeting.columns, partial(_part, sample=meeting.sample)
+            inputs = part(grad, rows), part(query, rows), part(key, columns), part(value, columns)
+            results = part(output, rows), part(logsumexp, rows)
             grads = ops.attention_block_backward(*inputs, *results, self._scale, *self._plan.rules(meeting))
-            query_grads.add(rows, grads[:1])
-            key_grads.add(columns, grads[1:])
+            query_grads.add(rows, grads[:1], meeting.sample)
+            key_grads.add(columns, grads[1:], meeting.sample)
             del grads  # before the next block's exist
 
 
@@ -130,6 +142,8 @@ def _wide(tensor: Tensor) -> Tensor:
     return ops.cast(tensor, wide_dtype(tensor))
 
 
-def _part(tensor: Tensor, run: range) -> Tensor:
+def _part(tensor: Tensor, run: range, sample: int | None = None) -> Tensor:
     tensor = memory.alias(tensor)
+    if sample is not None and tensor.shape[0] > 1:
+        tensor = ops.narrow(tensor, 0, sample, 1)
     return tensor if len(run) == tensor.shape[2] else ops.narrow(tensor, 2, run.start, len(run))

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hyper_parallel.nn.attention_mask import AttentionMask, Runs, has_tensors, has_window, visible, visible_by_tensors
+from hyper_parallel.nn.attention_mask import (
+    AttentionMask,
+    Runs,
+    documents_of,
+    has_tensors,
+    has_window,
+    visible,
+    visible_by_tensors,
+)
 from hyper_parallel.platform import Tensor
 from hyper_parallel.platform.api.ops_attention import OPEN, AttentionKernel, Band
 from hyper_parallel.platform.common.collectives import ranges_of
@@ -20,6 +28,7 @@ class Meeting(NamedTuple):
     rows: range  # where those lie in their tensors
     columns: range
     band: Band | None  # None for several runs at once, which need a mask for the rules of position too
+    sample: int | None = None  # its row of the batch, if the rows hold different documents
 
 
 class Plan:
@@ -35,16 +44,20 @@ class Plan:
     @property
     def beats_a_dense_mask(self) -> bool:
         """Whether blocks are better than one call that gets all the rules as a tensor."""
+        if self._mask.document_lengths is not None:
+            return True
         is_large = sum(map(len, self._queries)) * self._length > self._tile**2
         return self._kernel != "composed" and (is_large or (self._kernel == "banded" and not self._is_tiled))
 
     def meetings(self, keys: Runs) -> list[Meeting]:
-        meetings = [
-            Meeting([own], [theirs], _moved(own, row_shift), _moved(theirs, column_shift), self._band(own, theirs))
-            for key_run, column_shift in self._parts(keys)
-            for query_run, row_shift in self._parts(self._queries)
-            for own, theirs in self._blocks(query_run, key_run)
-        ]
+        if self._mask.document_lengths is not None:
+            return [
+                meeting
+                for sample, documents in enumerate(documents_of(self._mask, self._length))
+                for document in documents
+                for meeting in self._within(document, keys, sample)
+            ]
+        meetings = self._within(range(self._length), keys, None)
         rows, columns = (range(sum(map(len, runs))) for runs in (self._queries, keys))
         if self._kernel == "composed" and len(meetings) > 1 and len(rows) * len(columns) <= (self._tile // 4) ** 2:
             return [Meeting(self._queries, keys, rows, columns, None)]  # more ops would cost more than hidden scores
@@ -56,11 +69,20 @@ class Plan:
             return visible(self._mask, self._length, meeting.queries, meeting.keys, self._device), OPEN
         return visible_by_tensors(self._mask, self._length, meeting.queries, meeting.keys), meeting.band
 
-    def _parts(self, runs: Runs) -> Iterator[tuple[range, int]]:
-        """Runs or tiles, each with what leads from its positions to its places in the tensor."""
+    def _within(self, document: range, keys: Runs, sample: int | None) -> list[Meeting]:
+        return [
+            Meeting([own], [theirs], _moved(own, down), _moved(theirs, across), self._band(own, theirs), sample)
+            for key_run, across in self._parts(keys, document)
+            for query_run, down in self._parts(self._queries, document)
+            for own, theirs in self._blocks(query_run, key_run)
+        ]
+
+    def _parts(self, runs: Runs, document: range) -> Iterator[tuple[range, int]]:
+        """Runs or tiles in a document, each with what leads from its positions to its places in the tensor."""
+        step = self._tile if self._is_tiled else self._length
         for run, slot in zip(runs, ranges_of(list(map(len, runs)))):
-            step = self._tile if self._is_tiled else self._length
-            yield from ((run[start : start + step], slot.start - run.start) for start in range(0, len(run), step))
+            part = range(max(run.start, document.start), min(run.stop, document.stop))
+            yield from ((part[start : start + step], slot.start - run.start) for start in range(0, len(part), step))
 
     def _blocks(self, queries: range, keys: range) -> list[tuple[range, range]]:
         own, theirs = self._trimmed(queries, keys)

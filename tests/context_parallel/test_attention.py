@@ -66,6 +66,22 @@ def test_every_mask_gives_the_result_of_one_process(platform, device, mode):
     assert_attends_alike(AttentionCore(), core, mesh, True, length=max(2, mesh.size()))
 
 
+@pytest.mark.ranks(1, 3, links=("default", "simulated-cuda"))
+@pytest.mark.parametrize("mode", MODES)
+def test_document_lengths_give_what_document_ids_do(platform, device, mode):
+    mesh, lengths = line(device), [[3, 5, 1], [9]]
+    ids = platform.memory.from_numpy(np.array([[0, 0, 0, 1, 1, 1, 1, 1, 2, 3, 3], [0] * 9 + [1] * 2]), device)
+    for balanced, rules in (False, {}), (True, {"window": 3}), (True, {"causal": False}):
+        core = hp.parallelize_module(AttentionCore(), mesh, hp.ContextParallel(mode, balanced_inputs=balanced))
+        dense, packed = AttentionMask(**rules, document_ids=ids), AttentionMask(**rules, document_lengths=lengths)
+        with mock.patch.object(attention_plan, "TILE", 3):
+            assert_attends_alike(AttentionCore(), core, mesh, balanced, whole=[dense], own=[packed])
+    np.testing.assert_array_equal(*(to_numpy(mask.dense(11, device)) for mask in (dense, packed)))
+    for wrong in [[3]], [[3, 9], []], [[0], [1]]:
+        with pytest.raises(ValueError, match="document_lengths needs a list for each of the 2 rows"):
+            assert_attends_alike(AttentionCore(), core, mesh, True, own=[AttentionMask(document_lengths=wrong)])
+
+
 def own_core(window=None, causal=True, scale=None, dim=2, after=lambda output: output):
     def forward(self, query, key, value, mask=None):
         platform = hp.get_platform()

@@ -30,7 +30,7 @@ def test_blocks_hold_each_visible_pair_once_and_suit_their_kernel(kind):
             asking, asked = held.positions(own), np.concatenate(keys)
             distance = asked - asking[:, None]
             counts = np.zeros(distance.shape, int)
-            for (queries,), (theirs,), rows, columns, band in plan.meetings(keys):
+            for (queries,), (theirs,), rows, columns, band, _ in plan.meetings(keys):
                 assert list(asking[rows]) == list(queries) and list(asked[columns]) == list(theirs)
                 seen = inside(band, len(rows), len(columns))
                 counts[np.ix_(rows, columns)] += seen
