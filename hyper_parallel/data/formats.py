@@ -23,6 +23,7 @@ _AS_PROSE = "To learn it as it is written, set data.format to text."
 _NO_DATA = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/": "a Git LFS pointer, not the data. Run `git lfs pull`",
     rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
+    rb"outs:\r?\n- (md5|hash|etag): ": "a DVC pointer, not the data. Run `dvc pull`",
     rb"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as CSV or text",
     rb"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
     rb"(?s).{257}ustar(  )?\0": "a tar archive. Unpack it",
@@ -76,10 +77,16 @@ def _format_of(path: Path, settings: DataConfig, key: str) -> str:
     if len(_CONTROL.findall(head)) > 2 + len(head) // 100:
         raise UsageError(f"{key} '{path}' is full of control characters, so it is not text. {_AS_PROSE}")
     for pattern, problem in _MARKUP.items():
-        if re.match(pattern, head) and not (named == "page" and problem == "XML"):
+        may_be_meant = (named == "markup" and problem != "YAML") or (named == "page" and problem == "XML")
+        if re.match(pattern, head) and not may_be_meant:
             raise UsageError(f"{key} '{path}' is {problem}. Save its content as JSONL or text. {_AS_PROSE}")
-    if named == "markup":
-        raise UsageError(f"{key} '{path}' is markup or settings. Save its content as JSONL or text. {_AS_PROSE}")
+    if named == "markup":  # its name hides nothing, and a corpus of code has such files
+        warnings.warn(
+            f"{key}: {path.suffix} files are learned as they are written, with their markup. If you mean that, set "
+            "data.format to text.",
+            stacklevel=2,
+        )
+        return "text"
     if named != "page" and _is_mostly_json(head):
         return "json"
     return "csv" if named == "csv" or (named != "page" and is_table(head, Shapes(settings))) else "text"

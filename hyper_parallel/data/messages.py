@@ -31,6 +31,10 @@ def checked_messages(given: Any, what: str, own_roles: dict[str, str]) -> list[J
     return [_message(message, f"{what}, message {number}", own_roles) for number, message in enumerate(given, 1)]
 
 
+def unknown_roles(messages: list[Json], own_roles: dict[str, str]) -> list[str]:
+    return [role for message in messages if (role := message["role"]) not in (*_KNOWN, *own_roles.values())]
+
+
 def checked_tools(tools: Any, what: str) -> list[Json] | None:
     if tools is None:
         return None
@@ -75,12 +79,7 @@ def _message(given: Json, what: str, own_roles: dict[str, str]) -> Json:
     name = written.strip().lower()
     # ShareGPT's word for a tool's result. As a `role`, it is one that GLM's templates know.
     usual = "tool" if name == "observation" and given.get("role") is None else _ROLES.get(name)
-    if (role := own_roles.get(name, usual)) is None:
-        raise UsageError(
-            f"{what} has the unknown role {written!r}. Use system, user, assistant or tool, or say what it stands "
-            f"for, as in data.roles: {{{name}: user}}."
-        )
-    message["role"] = role
+    message["role"] = role = own_roles.get(name, usual) or written
     if role == "function_call":
         calls = _calls(message.pop("content", None), what)
         calls = [call if "function" in call else {"type": "function", "function": call} for call in calls]

@@ -14,7 +14,7 @@ SUFFIXES = {
     **dict.fromkeys(["arrow", "feather"], "arrow"),
 }
 _UNREAD = {
-    **dict.fromkeys(["html", "htm", "xml", "yaml", "yml", "toml", "dvc"], "markup"),
+    **dict.fromkeys(["html", "htm", "xml", "yaml", "yml", "toml"], "markup"),
     **dict.fromkeys(["zip", "tar", "tgz", "7z", "rar", "xlsx", "xls", "ods", "docx", "pdf", "pkl", "orc"], "binary"),
 }
 # A part's number, or the letters that `split` gives it, and a compression, in any order.

@@ -10,7 +10,7 @@ from typing import Any
 
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.data.documents import Chat, Piece, Tokenized, pieces
-from hyper_parallel.data.messages import checked_messages, checked_tools, shown, with_declared_arguments
+from hyper_parallel.data.messages import checked_messages, checked_tools, shown, unknown_roles, with_declared_arguments
 from hyper_parallel.data.token_rows import TOKEN_KEYS, tokenized
 from hyper_parallel.errors import UsageError
 from hyper_parallel.transport.wire import Json
@@ -18,6 +18,7 @@ from hyper_parallel.transport.wire import Json
 _SYSTEM, _INPUT = ("system", "system_prompt"), ("input", "context")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _OTHERS = ("history", "tools", "chat_template_kwargs", "chosen", "rejected", "label", "kto_tag")
+_MOST_DOUBTS = 10  # a role play may have a role for each name
 
 
 class Shapes:
@@ -127,10 +128,18 @@ class Shapes:
             messages = self._prompted(row[names[0]], row[names[1]], what)
         else:
             messages = checked_messages(_parsed(row[names[0]], what[0]), what[0], self._roles)
+        unknown = [
+            f"has the unknown role {role!r}, which is not learned. Use system, user, assistant or tool, or say what it "
+            f"stands for, as in data.roles: {{{role}: user}}."
+            for role in unknown_roles(messages, self._roles)
+        ]
         if not any(message["role"] == "assistant" for message in messages):
             raise UsageError(
                 f"{what[-1]} has no message with the role 'assistant', so there is nothing to learn from it."
+                + "".join(f" It {doubt}" for doubt in unknown[-1:])
             )
+        for doubt in unknown if len(self._doubted) < _MOST_DOUBTS else ():
+            self._doubt(place, doubt)
         for name in [*_INPUT, "history"] if shape == "prompt_completion" else []:
             if name not in names and not _is_empty(row.get(name)):
                 self._doubt(place, f"has {name!r}, which is not read. If the answer needs it, put it in the prompt.")

@@ -271,7 +271,7 @@ BAD_ROWS = [
     ({"prompt": str(PLAIN), "completion": "A"}, "not as Python prints it"),
     ({"messages": PLAIN[:1]}, "nothing to learn"),
     ({"prompt": PLAIN, "completion": PLAIN[:1]}, "nothing to learn"),
-    ({"messages": [said("assistent", "A")]}, "message 1 has the unknown role 'assistent'"),
+    ({"messages": [said("assistent", "A")]}, "It has the unknown role 'assistent'"),
     ({"messages": [{"content": "A"}]}, "has no role"),
     ({"messages": [said("assistant", None)]}, "has no content"),
     ({"messages": [said("assistant", "A", weight=0.5)]}, "must be 0 or 1"),
@@ -379,7 +379,8 @@ def test_a_table_as_people_save_it(read, content):
         ("a.txt", "\n<!DOCTYPE html>\n<title>404</title>", "a web page"),
         ("a.txt", "<rows>\n<row>a</row>\n<row>b</row>\n</rows>", "is XML"),
         ("a.txt", "- prompt: Q\n  completion: A\n", "is YAML"),
-        ("a.yaml", "a: b", "markup or settings"),
+        ("a.yaml", "- prompt: Q\n  completion: A\n", "is YAML"),
+        ("a.jsonl.dvc", "outs:\n- md5: ab", "a DVC pointer"),
         ("a.txt", "{\\rtf1 Hello}", "is RTF"),
         ("a.txt", "%PDF-1.4\n", "a PDF"),
         ("a.xlsx", "PK\x03\x04", "an Office document"),
@@ -493,3 +494,13 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
         assert len(held) == len(rows) and max(held) + tracemalloc.get_traced_memory()[1] < 4_500_000
     finally:
         tracemalloc.stop()
+
+
+def test_own_roles_and_files_of_markup_are_read_with_a_warning(tmp_path):
+    (chats := tmp_path / "a.jsonl").write_bytes(jsonl([{"messages": [said("Narrator", "Once"), PLAIN[1]]}] * 2))
+    (page := tmp_path / "a.html").write_text("<html><p>Hi</p></html>")
+    with pytest.warns(UserWarning, match="line 1 has the unknown role 'Narrator'") as warned:
+        assert [chat.messages[0]["role"] for chat in read_documents(chats, DataConfig(), "")] == ["Narrator"] * 2
+    assert len(warned) == 1
+    with pytest.warns(UserWarning, match="html files are learned as they are written"):
+        assert [piece.text for piece in read_documents(page, DataConfig(), "")] == [page.read_text()]
