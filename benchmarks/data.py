@@ -6,11 +6,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Table, grown_mib, mark_baseline, ranks, status_mib
-from hyper_parallel.data.loader import sample_at
 from hyper_parallel.trainer import Config
 from hyper_parallel.trainer.checks import corpus_of
 from tests.trainer.vocabularies import PROSE, write_tokenizer
@@ -51,8 +51,8 @@ def measure(config):
         samples = corpus_of(config).training
         times.append(time.perf_counter())
     peak = grown_mib()
-    for position in range(DRAWS):
-        samples[sample_at(position, len(samples), 0)]
+    for index in samples.chosen(np.arange(DRAWS), 0).tolist():
+        samples[index]
     draw = (time.perf_counter() - times[2]) / DRAWS
     return times[1] - times[0], 1e3 * (times[2] - times[1]), 1e6 * draw, peak, status_mib("RssAnon") - own
 

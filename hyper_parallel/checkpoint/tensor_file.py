@@ -34,7 +34,7 @@ _GAP_BYTES = 1 << 15  # reading this much for nothing costs less than another ca
 _RUN_BYTES = 1 << 20  # handled at a time, so that a second pass over it hits the cache
 _FLUSH_BYTES = 8 << 20
 # The same checksum, several times as fast. It is installed only on the processors that it has wheels for.
-_crc32 = importlib.import_module("zlib_ng.zlib_ng" if importlib.util.find_spec("zlib_ng") else "zlib").crc32
+crc32 = importlib.import_module("zlib_ng.zlib_ng" if importlib.util.find_spec("zlib_ng") else "zlib").crc32
 
 
 class Outgoing(NamedTuple):
@@ -77,7 +77,7 @@ def write_file(
                 for start in range(0, data.size, _RUN_BYTES):
                     run = data[start : start + _RUN_BYTES]
                     if checksums:
-                        blocks += [_crc32(run[at : at + BLOCK_BYTES].data) for at in range(0, run.size, BLOCK_BYTES)]
+                        blocks += [crc32(run[at : at + BLOCK_BYTES].data) for at in range(0, run.size, BLOCK_BYTES)]
                     disk.write_at(descriptor, run, position)
                     position += run.size
                     if position - flushed >= _FLUSH_BYTES:
@@ -88,7 +88,7 @@ def write_file(
                 sums[f"crc32:{tensor.key}"] = "".join(f"{block:08x}" for block in blocks)
         header = _header(tensors, {**metadata, **sums})
         disk.write_at(descriptor, header, 0)
-    return position, _crc32(header)
+    return position, crc32(header)
 
 
 def _header(tensors: Sequence[Outgoing], metadata: Mapping[str, str]) -> bytes:
@@ -116,7 +116,7 @@ class TensorFile:
             if len(prefix) < 8 or length > min(MAX_HEADER_BYTES, self.size - 8):
                 raise DamagedCheckpointError(f"{path} is truncated, or is not a safetensors file.")
             text = file.read(length)
-        self.header_crc = _crc32(prefix + text)
+        self.header_crc = crc32(prefix + text)
         try:
             entries = json.loads(text)
             self.metadata: dict[str, str] = dict(entries.pop("__metadata__", None) or {})
@@ -156,7 +156,7 @@ class TensorFile:
                 for block in range(max(first * size // BLOCK_BYTES, unchecked), end):
                     data, offset = buffer[: stored.nbytes - block * BLOCK_BYTES], stored.offset + block * BLOCK_BYTES
                     self._read_at(file.fileno(), data, offset)
-                    if f"{_crc32(data.data):08x}" != sums[8 * block : 8 * block + 8]:
+                    if f"{crc32(data.data):08x}" != sums[8 * block : 8 * block + 8]:
                         raise DamagedCheckpointError(
                             f"{self.path} is corrupt: bytes {offset} to {offset + data.size}, in '{key}', do not "
                             "match their checksum."

@@ -59,6 +59,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError("plan knows the llama and moe models only. For a Llama, Mistral or Qwen, set name: llama.")
     for sentence in idle_keys(config):
         warnings.warn(sentence, stacklevel=1)
+    if config.train.epochs:
+        warnings.warn(f"plan reads no data, so its totals are for {config.train.max_steps} steps.", stacklevel=1)
     config = with_model_shape(config)
     cluster, count = _cluster(args, config), spec.parameter_count(config.model)
     result: Json = {"parameters": count, "world_size": size, "transport": cluster.transport}

@@ -47,16 +47,14 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 
 
 def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
-    from hyper_parallel.checkpoint import list_checkpoints
     from hyper_parallel.trainer import Trainer, load_config
-    from hyper_parallel.trainer.checkpointer import PATTERN
-    from hyper_parallel.trainer.checks import checked, corpus_of, fetch_weights
+    from hyper_parallel.trainer.checkpointer import newest_progress
+    from hyper_parallel.trainer.checks import checked, fetch_inputs
 
     size = args.nproc or started
     config = checked(load_config(args.config, overrides), size)
-    corpus_of(config)
-    if not list_checkpoints(config.train.checkpoint.folder, PATTERN):
-        fetch_weights(config.model)
+    if started == 1:  # another launcher's ranks must meet first, or a slow host would miss the others
+        fetch_inputs(config, newest_progress(config))
     if size == started:
         os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
         trainer = Trainer(config)

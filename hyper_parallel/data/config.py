@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from typing_extensions import Self
 
 from hyper_parallel.models.config import Section
 
 
 class WeightedSource(Section):
-    path: str | list[str]
+    path: str | list[str] = Field(min_length=1)
     weight: float = Field(gt=0, allow_inf_nan=False)
 
 
@@ -43,6 +43,23 @@ class DataConfig(Section):
     too_long: Literal["cut", "drop"] = Field(
         "cut", description="What happens to a chat that is longer than a sample, unless chats are concatenated."
     )
+
+    @field_validator("train_path", mode="before")
+    @classmethod
+    def _check_mix(cls, value: object) -> object:
+        """One sentence, in place of one for each type that it fails to be."""
+        entries = value if isinstance(value, list) else [value]
+        if not any(isinstance(entry, dict) for entry in entries):
+            return value
+        for entry in entries:
+            try:
+                WeightedSource.model_validate(entry)
+            except ValidationError:
+                raise ValueError(
+                    f"Each source of a mix needs a path and a weight over 0, as in {{path: a.jsonl, weight: 2}}, not "
+                    f"{entry!r:.100}."
+                ) from None
+        return entries
 
     @model_validator(mode="after")
     def _check_paths(self) -> Self:

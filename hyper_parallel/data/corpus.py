@@ -1,122 +1,117 @@
-"""A run's text as numbered samples."""
+"""All of a run's data, as numbered samples."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+import hashlib
+import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from hyper_parallel.data.cache import Tokens, cached, in_memory
-from hyper_parallel.data.config import DataConfig
-from hyper_parallel.data.documents import pieces
-from hyper_parallel.data.encoding import Encoder
-from hyper_parallel.data.files import find_files
-from hyper_parallel.data.formats import read_documents
+from hyper_parallel.data.config import DataConfig, WeightedSource
+from hyper_parallel.data.samples import Mixed, Samples, Together
+from hyper_parallel.data.sources import Part, Source
 from hyper_parallel.data.text import read_text
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_of
+from hyper_parallel.data.version1 import ReleasedSource
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import ModelConfig
-from hyper_parallel.transport.arrays import Array
-
-IGNORED = -100  # the label of a position that has no loss
-_WORTH_CACHING = 1 << 20  # bytes
-_READING = {"format", "row_shape", "text_field", "messages_field", "prompt_field", "completion_field", "roles"}
-
-
-class Samples:
-    """One run of tokens, cut into samples. Each token but the first is a label once, unless it is stored as `~id`."""
-
-    def __init__(self, tokens: Array, length: int) -> None:
-        self._tokens, self._length = tokens, length
-
-    def __len__(self) -> int:
-        return -(-(len(self._tokens) - 1) // self._length)
-
-    def __getitem__(self, index: int) -> tuple[Array, Array]:
-        """Token ids and their labels, int64 and `max_seq_len` long. Beyond the last token, all is padding."""
-        run = self._run(index).astype(np.int64)
-        ids, labels = np.zeros(self._length, np.int64), np.full(self._length, IGNORED, np.int64)
-        count = len(run[1:])
-        ids[:count], labels[:count] = np.maximum(run, ~run)[:-1], np.where(run < 0, IGNORED, run)[1:]
-        return ids, labels
-
-    def labelled(self, index: int) -> int:
-        """How many of a sample's labels count."""
-        return int(np.count_nonzero(self._run(index)[1:] >= 0))
-
-    def _run(self, index: int) -> Array:
-        return self._tokens[index * self._length : (index + 1) * self._length + 1]
+from hyper_parallel.paths import local_path
 
 
 class Corpus(NamedTuple):
     training: Samples
     held_out: Samples | None
-    fingerprint: str  # of the training tokens
+    training_parts: list[Part]  # one for each source
+    held_out_parts: list[Part]
+    fingerprint: str  # of all that decides the training samples, but their length
     tokenizer: Tokenizer
     chat_template: str | None  # if the config names one
+    version: Literal[1, 2]  # of the way that files become samples
+
+    @property
+    def turn_ends(self) -> list[int] | None:
+        """The tokens that end an answer, if there are chats."""
+        found = [part.source.entry.facts["turn_ends"] for part in self.training_parts]
+        return list(dict.fromkeys(token for ends in found for token in ends or ())) or None
 
 
-def load_corpus(data: DataConfig, model: ModelConfig) -> Corpus:
-    tokenizer = tokenizer_of(model)
-    template = None
+def load_corpus(
+    data: DataConfig, model: ModelConfig, *, may_pack: bool = True, began_with: DataConfig | None = None
+) -> Corpus:
+    """`began_with` is the settings of a run of version 1, whose files are then read as that version read them."""
+    tokenizer, template = tokenizer_of(model, as_written=began_with is not None), None
     if data.chat_template_path is not None:
-        template = read_text(Path(os.path.expanduser(data.chat_template_path)), "data.chat_template_path", 1 << 20)
-    encoder = Encoder(tokenizer, template or tokenizer.chat_template)
-    files = {key: find_files(paths, key, data) for key, paths in _named(data).items()}
-    if len(files) == 2 and (both := set.intersection(*(set(map(Path.resolve, paths)) for paths in files.values()))):
-        raise UsageError(f"'{min(both)}' is in data.train_path too, so data.eval_path does not hold it out.")
-    found = {key: _tokens_of(paths, key, data, encoder) for key, paths in files.items()}
-    tokens = found.get("data.train_path") or in_memory(encoder(pieces([_built_in_text()])), encoder.dtype)
-    if (largest := max(each.largest for each in (tokens, *found.values()))) >= model.vocab_size:
-        raise UsageError(
-            f"model.vocab_size is {model.vocab_size}, but the text has token {largest}. The tokenizer "
-            f"({tokenizer.origin or 'UTF-8 bytes'}) has {tokenizer.size} ids."
-        )
-    training, held_out = tokens.values, found["data.eval_path"].values if "data.eval_path" in found else None
-    if data.eval_ratio:
-        cut = len(training) - max(1, round(data.eval_ratio * len(training)))
-        if cut < 2:
-            raise UsageError(f"data.eval_ratio {data.eval_ratio} leaves none of {len(training)} tokens to train on.")
-        training, held_out = training[:cut], training[cut - 1 :]
-    if held_out is not None and held_out[1:].max() < 0:
-        raise UsageError("The held-out tokens are all prompts, which have no loss. Hold out more.")
+        key = "data.chat_template_path"
+        template = read_text(local_path(data.chat_template_path, key), key, 1 << 20)
+    if began_with:
+        data = data.model_copy(update={"packing": "concatenate"})
+    mix = weighted_sources(data)
+    kind = ReleasedSource if began_with else Source
+    sources = training_sources(data, kind)
+    others = []
+    if data.eval_path is not None:
+        kind = kind if began_with and began_with.eval_path == data.eval_path else Source
+        others = [kind(data.eval_path, "data.eval_path", data)]
+        if both := _files(sources) & _files(others):
+            raise UsageError(f"'{min(both)}' is in data.train_path too, so data.eval_path does not hold it out.")
+    for source in (*sources, *others):
+        source.tokenize(source.encoder_class(tokenizer, template or tokenizer.chat_template, model.vocab_size))
+        if (largest := source.entry.facts["largest"]) >= model.vocab_size:
+            raise UsageError(
+                f"model.vocab_size is {model.vocab_size}, but the text has token {largest}. The tokenizer "
+                f"({tokenizer.origin or 'UTF-8 bytes'}) has {tokenizer.size} ids."
+            )
+    training, rest = map(list, zip(*(source.parts(data.eval_ratio, may_pack=may_pack) for source in sources)))
+    held_out = rest if data.eval_ratio else [source.parts(0, may_pack=may_pack)[0] for source in others]
+    samples = [_learnable([part], f"{part.source.key} {part.source.paths!r}") for part in training]
     return Corpus(
-        Samples(training, data.max_seq_len),
-        None if held_out is None else Samples(held_out, data.max_seq_len),
-        f"{tokens.fingerprint}:{len(training)}",
+        Mixed(samples, [each.weight for each in mix]) if len(mix) > 1 else samples[0],
+        _learnable(held_out, "What is held out") if held_out else None,
+        training,
+        held_out,
+        _fingerprint(training, mix, began_with is not None),
         tokenizer,
         template,
+        1 if began_with else 2,
     )
 
 
-def _named(data: DataConfig) -> dict[str, str | list[str]]:
-    paths = {"data.train_path": data.train_path, "data.eval_path": data.eval_path}
-    return {key: value for key, value in paths.items() if value is not None}
+def weighted_sources(data: DataConfig) -> list[WeightedSource]:
+    paths = data.train_path
+    return [each for each in paths if isinstance(each, WeightedSource)] if isinstance(paths, list) else []
 
 
-def _tokens_of(files: list[Path], key: str, data: DataConfig, encoder: Encoder) -> Tokens:
-    def runs() -> Iterator[Array]:
-        return encoder(document for path in files for document in read_documents(path, data, key))
-
-    stats = [path.stat() for path in files]
-    if data.cache_dir is None and sum(stat.st_size for stat in stats) < _WORTH_CACHING:
-        tokens = in_memory(runs(), encoder.dtype)
-    else:
-        versions = [
-            (str(path.resolve()), path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for path, stat in zip(files, stats)
-        ]
-        identity = [versions, data.model_dump(include=_READING), encoder.identity]
-        tokens = cached(data.cache_dir, identity, runs, encoder.dtype)
-    if len(tokens.values) < 2:
-        raise UsageError(f"{key} {_named(data)[key]!r} is empty. Give a file with text in it.")
-    return tokens
+def training_sources(data: DataConfig, kind: type[Source] = Source) -> list[Source]:
+    key, paths = "data.train_path", data.train_path
+    if mix := weighted_sources(data):
+        return [kind(each.path, key, data) for each in mix]
+    return [kind(list(map(str, paths)) if isinstance(paths, list) else paths, key, data)]
 
 
-def _built_in_text() -> str:
-    from pydoc_data.topics import topics
+def _files(sources: list[Source]) -> set[Path]:
+    return {path.resolve() for source in sources for path in source.files}
 
-    return "\n".join(topics[name] for name in sorted(topics))
+
+def _learnable(parts: list[Part], what: str) -> Samples:
+    found = [part.samples for part in parts if part.samples]
+    if not any(samples.total().labelled for samples in found):
+        length = parts[0].source.settings.max_seq_len
+        if any(part.losses["dropped"] for part in parts):
+            raise UsageError(
+                f"{what} has no chat whose answer fits in {length} tokens. Raise data.max_seq_len: the longest chat "
+                f"needs {max(part.losses['longest'] for part in parts)}."
+            )
+        raise UsageError(f"{what} is all prompts, which have no loss. Give or hold out more, with answers to learn.")
+    return Together(found) if len(found) > 1 else found[0]
+
+
+def _fingerprint(parts: list[Part], mix: list[WeightedSource], is_released: bool) -> str:
+    tokens = [(stream.fingerprint, part) for part in parts for stream in part.source.streams.values()]
+    if is_released:
+        ((digest, part),) = tokens
+        assert part.samples
+        return f"{digest}:{part.samples.total().fed + 1}"
+    settings = parts[0].source.settings
+    decisive = [[digest for digest, _ in tokens], [each.weight for each in mix], settings.eval_ratio]
+    decisive.append([part.samples and part.samples.is_packed for part in parts])
+    return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.corpus import Samples
-from hyper_parallel.nn import dropout_keys
+from hyper_parallel.data.samples import Samples, laid_out
+from hyper_parallel.nn import AttentionMask, dropout_keys
 from hyper_parallel.platform import Tensor, memory
 from hyper_parallel.transport.arrays import Array
-
-_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -22,18 +20,22 @@ class MicroBatch:
 
     input_ids: Tensor
     labels: Tensor
-    extras: dict[str, Tensor] = field(default_factory=dict)  # the model's keyword arguments
+    extras: dict[str, Any] = field(default_factory=dict)  # the model's keyword arguments
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The counts are those of all ranks together."""
+
     micro_batches: list[MicroBatch]  # this rank's
-    tokens: int  # labels that count, on all ranks together
+    tokens: int  # labels that count
+    fed: int = 0  # tokens that are not padding
+    pairs: int = 0  # of a query and a key that it sees
 
 
 @dataclass(frozen=True)
 class Batches:
-    """It has no position of its own: any step's batch can be had at any time."""
+    """It has no position of its own: any step's batch can be had at any time. A rank reads only its own samples."""
 
     samples: Samples
     size: int  # samples in a step, over all ranks
@@ -42,41 +44,50 @@ class Batches:
     positions: Array | None  # of the tokens that this rank is given, if ranks cut the sequence
     has_dropout: bool
     device: str
+    has_experts: bool = False
+    limit: int | None = None  # samples in the whole run. Padding fills its last batch, so that all ranks run alike
 
     def at(self, step: int, position: int | None = None) -> Batch:
         """Steps count from 1. `position` is the number of samples before it, if earlier batches had another size."""
         start = (step - 1) * self.size if position is None else position
-        return self._batch([sample_at(start + i, len(self.samples), self.seed) for i in range(self.size)], step)
+        stop = start + self.size if self.limit is None else min(start + self.size, self.limit)
+        return self._batch(self.samples.chosen(np.arange(start, stop), self.seed), step)
 
     def once(self) -> Iterator[Batch]:
-        """Each sample once, without dropout. Padding fills the last batch, so that all ranks run alike."""
-        return (self._batch(range(start, start + self.size), None) for start in range(0, len(self.samples), self.size))
+        """Each sample once, without dropout."""
+        for start in range(0, count := len(self.samples), self.size):
+            yield self._batch(np.arange(start, min(start + self.size, count)), None)
 
-    def _batch(self, chosen: Sequence[int], step: int | None) -> Batch:
-        micro_batches = [self._micro_batch(step, places, [chosen[i] for i in places]) for places in self.places]
-        return Batch(micro_batches, sum(map(self.samples.labelled, chosen)))
-
-    def _micro_batch(self, step: int | None, places: Array, chosen: list[int]) -> MicroBatch:
-        ids, labels = map(np.stack, zip(*(self.samples[index] for index in chosen)))
-        arrays = {"input_ids": ids, "labels": labels}
-        if self.has_dropout and step is not None:
-            arrays["dropout_keys"] = dropout_keys(step, places, ids.shape[1])
-        if self.positions is not None:  # the model cannot count them itself
-            arrays["position_ids"] = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+    def micro_batch(self, rows: Sequence[Sequence[Array]], is_packed: bool, keys: Array | None = None) -> MicroBatch:
+        """From each row's runs of tokens. `keys` are those for dropout."""
+        length = self.samples.length
+        ids, labels = map(np.stack, zip(*(laid_out(runs, length) for runs in rows)))
+        lengths = [[len(run) - 1 for run in runs] for runs in rows]
+        arrays = {"input_ids": ids, "labels": labels} | ({} if keys is None else {"dropout_keys": keys})
+        if is_packed:
+            arrays["position_ids"] = np.stack([_positions(row, length) for row in lengths])
+        elif self.positions is not None:  # the model cannot count them itself
+            arrays["position_ids"] = np.broadcast_to(np.arange(length), ids.shape)
+        if self.has_experts:
+            arrays["padding"] = np.arange(length) >= np.array(list(map(sum, lengths)))[:, None]
+        if self.positions is not None:
             arrays = {name: array.take(self.positions, 1) for name, array in arrays.items()}
-        tensors = {name: memory.from_numpy(array, self.device) for name, array in arrays.items()}
-        return MicroBatch(tensors.pop("input_ids"), tensors.pop("labels"), tensors)
+        padding = arrays.pop("padding", None)
+        extras: dict[str, Any] = {name: memory.from_numpy(array, self.device) for name, array in arrays.items()}
+        if is_packed or self.has_experts:
+            unrouted = padding if padding is not None and padding.any() else None
+            extras["mask"] = AttentionMask(document_lengths=lengths if is_packed else None, unrouted=unrouted)
+        return MicroBatch(extras.pop("input_ids"), extras.pop("labels"), extras)
+
+    def _batch(self, chosen: Array, step: int | None) -> Batch:
+        samples, micro_batches = self.samples, []
+        for places in self.places:
+            rows = [samples.runs(int(chosen[place])) if place < len(chosen) else [] for place in places]
+            keys = dropout_keys(step, places, samples.length) if self.has_dropout and step is not None else None
+            micro_batches.append(self.micro_batch(rows, samples.is_packed, keys))
+        return Batch(micro_batches, *samples.total(chosen))
 
 
-def sample_at(position: int, count: int, seed: int) -> int:
-    """Each pass over the samples is a new shuffle: a Feistel network, applied until it lands among them."""
-    epoch, index = divmod(position, count)
-    bits = max(2, ((count - 1).bit_length() + 1) // 2)
-    mask = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & mask
-        for number in range(_ROUNDS):
-            digest = hashlib.blake2s(b"%d %d %d %d" % (seed, epoch, number, right), digest_size=8).digest()
-            left, right = right, (left + int.from_bytes(digest, "little")) & mask
-        if (index := left << bits | right) < count:
-            return index
+def _positions(lengths: Sequence[int], length: int) -> Array:
+    """From 0 in each document. Padding stays at 0, since some models stretch their rotation by the largest."""
+    return np.concatenate([*map(np.arange, lengths), np.zeros(length - sum(lengths), np.int64)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from hyper_parallel.core.wrap import forward_name
@@ -68,10 +68,14 @@ class ModelSpec(ABC):
         """The ranks hold the tokens that `shard_sequence(..., balanced=True)` gives."""
         raise self._lacks("cp", "context_parallel_plan")
 
-    def keywords(self, model: Module, extras: Mapping[str, Tensor]) -> dict[str, object]:
-        """The keyword arguments of a forward: by default, those of `position_ids` and `dropout_keys` that it takes."""
+    def keywords(self, model: Module, extras: Mapping[str, Any]) -> dict[str, object]:
+        """The keyword arguments of a forward: by default, those of the `extras` that it takes."""
         taken = _arguments(getattr(type(model), forward_name(model))) if extras else ()
         return {name: value for name, value in extras.items() if name in taken or "**" in taken}
+
+    def ways_to_pack(self, model: Module) -> Iterator[None]:
+        """Yields after setting up each way, best first, until one is found to keep packed documents apart."""
+        yield
 
     def logits(self, output: Any) -> Tensor:
         """[batch, seq, vocab], from what the last part returns."""

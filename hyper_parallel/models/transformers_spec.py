@@ -11,6 +11,7 @@ from hyper_parallel.models.config import ModelConfig, MoEConfig
 from hyper_parallel.models.huggingface.export import config_of, transformers_config
 from hyper_parallel.models.huggingface.source import Source, hf_library
 from hyper_parallel.models.spec import ModelSpec, Part
+from hyper_parallel.models.transformers_packing import BY_DOCUMENTS, PLAIN, packed_keywords, register
 from hyper_parallel.platform import Module, Tensor, modules
 from hyper_parallel.transport.wire import Json
 
@@ -29,8 +30,19 @@ class TransformersSpec(ModelSpec):
             else:
                 yield from self.blocks(child)
 
-    def keywords(self, model: Module, extras: Mapping[str, Tensor]) -> dict[str, object]:
-        return {"use_cache": False}
+    def keywords(self, model: Module, extras: Mapping[str, Any]) -> dict[str, object]:
+        packed = packed_keywords(model, extras["position_ids"], extras["mask"]) if "mask" in extras else {}
+        return {"use_cache": False, **packed}
+
+    def ways_to_pack(self, model: Any) -> Iterator[None]:
+        if getattr(model, "_is_stateful", False):  # a recurrence would carry one document into the next
+            return
+        if model.config._attn_implementation == PLAIN and model._supports_attention_backend:
+            register()
+            model.config._attn_implementation = BY_DOCUMENTS
+            yield
+            model.config._attn_implementation = PLAIN
+        yield
 
     def logits(self, output: Any) -> Tensor:
         return cast(Tensor, output.logits)

@@ -26,7 +26,7 @@ from hyper_parallel.checkpoint import (
     save_checkpoint,
 )
 from hyper_parallel.core.objects import ObjectCollectives
-from hyper_parallel.data.corpus import Samples
+from hyper_parallel.data.samples import Samples
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
 from hyper_parallel.platform import Module
@@ -37,13 +37,20 @@ from hyper_parallel.transport.wire import Json
 # Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
 PATTERN = "step-" + "[0-9]" * 8
 BEST = "best"
-_CHANGE_THE_CURVE = ("model.", "data.max_seq_len", "train.optimizer.", "train.mixed_precision.", "train.seed")
+_CHANGE_THE_CURVE = (
+    "model.",
+    "data.max_seq_len",
+    "data.too_long",
+    "train.optimizer.",
+    "train.mixed_precision.",
+    "train.seed",
+)
 
 
 class Progress(BaseModel):
     """The `extra` of a trainer's checkpoint."""
 
-    trainer_version: Literal[1] = 1
+    trainer_version: Literal[1, 2] = 2
     step: int
     samples: int  # read so far: the place in the data, whatever the batch size
     config: Config
@@ -81,9 +88,20 @@ def check_resumable(config: Config) -> None:
     best = list_checkpoints(folder, BEST) if config.train.checkpoint.keep_best else None
     if best == [] and os.path.lexists(path := folder / BEST) and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"'{path}' is not a checkpoint, and train.checkpoint.keep_best saves there. Move it.")
-    for path in reversed([*(best or ()), *list_checkpoints(folder, PATTERN)]):
+    if progress := _first_readable([*reversed(list_checkpoints(folder, PATTERN)), *(best or ())]):
+        check_same_model(progress.config, config)
+
+
+def newest_progress(config: Config) -> Progress | None:
+    """What a run of this config would go on from, by the manifests alone."""
+    return _first_readable(list_checkpoints(config.train.checkpoint.folder, PATTERN)[::-1])
+
+
+def _first_readable(paths: Sequence[Path]) -> Progress | None:
+    for path in paths:
         with contextlib.suppress(DamagedCheckpointError):
-            return check_same_model(Progress.of(Checkpoint(path)).config, config)
+            return Progress.of(Checkpoint(path))
+    return None
 
 
 def check_same_model(saved: Config, config: Config) -> None:
@@ -121,7 +139,7 @@ def fingerprint_of(held_out: Samples) -> str:
     """It tells whether two held-out losses compare. A spread of the samples stands for all."""
     digest, count = hashlib.sha256(str(len(held_out)).encode()), len(held_out)
     for index in np.linspace(0, count - 1, min(count, 256)).astype(int).tolist():
-        for array in held_out[index][:2]:
+        for array in held_out[index]:
             digest.update(np.asarray(array, np.int64).tobytes())
     return digest.hexdigest()
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 from pathlib import Path
 
-from hyper_parallel.data.corpus import Corpus, load_corpus
+from hyper_parallel.data.corpus import Corpus, load_corpus, weighted_sources
 from hyper_parallel.data.tokenizer import tokenizer_of
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.models.config import ModelConfig
@@ -14,7 +15,7 @@ from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
-from hyper_parallel.trainer.checkpointer import check_resumable
+from hyper_parallel.trainer.checkpointer import Progress, check_resumable
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
 from hyper_parallel.trainer.metrics import check_files_are_ours
 
@@ -88,13 +89,6 @@ def with_model_shape(config: Config, spec: ModelSpec | None = None) -> Config:
     if not shape and (model.tokenizer_path or model.weights_path) and "vocab_size" not in model.model_fields_set:
         shape = {"vocab_size": tokenizer_of(model).size}
     return config.with_values({"model": shape}) if shape else config
-
-
-def fetch_weights(model: ModelConfig) -> None:
-    """Download them if need be, and check the files' headers."""
-    if model.weights_path is not None:
-        with as_usage_error("model.weights_path: "):
-            Source(model.weights_path).weights()
 
 
 def fit_to_ranks(config: Config, world_size: int, spec: ModelSpec | None = None) -> Config:
@@ -173,5 +167,23 @@ def _micro_batch_size(train: TrainConfig, data_ranks: int) -> int:
     return micro or next(size for size in range(most, 0, -1) if share % size == 0)
 
 
-def corpus_of(config: Config) -> Corpus:
-    return load_corpus(config.data, config.model)
+def corpus_of(config: Config, progress: Progress | None = None, *, may_pack: bool = True) -> Corpus:
+    """`progress` is that of the checkpoint that the run goes on from."""
+    data = config.data
+    may_be_as_before = data.packing in ("auto", "concatenate") and not weighted_sources(data)
+    if progress and progress.data_version == 1 and may_be_as_before:
+        # With other tokens, or files that the run cannot have begun with, there are no old samples to keep to.
+        with contextlib.suppress(UsageError):
+            corpus = load_corpus(data, config.model, began_with=progress.config.data)
+            if corpus.fingerprint == progress.data_fingerprint:
+                return corpus
+    return load_corpus(data, config.model, may_pack=may_pack)
+
+
+def fetch_inputs(config: Config, progress: Progress | None) -> Corpus:
+    """Afterwards, all that the run reads is checked and at hand."""
+    corpus = corpus_of(config, progress)
+    if progress is None and config.model.weights_path is not None:
+        with as_usage_error("model.weights_path: "):
+            Source(config.model.weights_path).weights()
+    return corpus

@@ -17,6 +17,7 @@ from hyper_parallel.transport.wire import Json
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+MOST_STEPS = 99_999_999  # a checkpoint's name has eight digits
 SIZES = ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")
 
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # neighbouring ranks share the last, which talks most
@@ -157,7 +158,13 @@ class TrainConfig(Section):
         "auto", description="`auto` is `HYPER_PARALLEL_PLATFORM`, else the one installed, torch first."
     )
     device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="`auto` prefers an accelerator.")
-    max_steps: int = Field(100, ge=1, le=99_999_999, description="Optimizer steps.")
+    max_steps: int = Field(100, ge=1, le=MOST_STEPS, description="Optimizer steps.")
+    epochs: float | None = Field(
+        None,
+        gt=0,
+        le=1e6,
+        description="Or passes over the data. If `max_steps` is given too, the run ends at the first.",
+    )
     global_batch_size: int = Field(8, ge=1, le=1 << 24, description="Samples in a step, over all ranks.")
     micro_batch_size: int | None = Field(
         1,

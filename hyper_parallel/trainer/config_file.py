@@ -130,7 +130,7 @@ def _scalar(text: str, key: str) -> object:
 
 
 def _is_path(key: str) -> bool:
-    return key.endswith(("_path", "_path[]", "_dir", "_field"))
+    return key.endswith(("_path", "_path[]", "_path[].path", "_path[].path[]", "_dir", "_field"))
 
 
 def _describe(problem: ErrorDetails) -> str:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 import signal
+import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hyper_parallel import custom_ops
 from hyper_parallel.checkpoint import Checkpoint, latest_checkpoint, load_checkpoint
 from hyper_parallel.core.optimizer import optimizer_access, step_optimizer
-from hyper_parallel.data.loader import Batch
+from hyper_parallel.data.loader import Batch, Batches, MicroBatch
+from hyper_parallel.data.samples import Samples
+from hyper_parallel.data.summary import concerns, summary
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
@@ -33,16 +38,19 @@ from hyper_parallel.trainer.checkpointer import (
     check_same_model,
     fingerprint_of,
 )
-from hyper_parallel.trainer.checks import checked, corpus_of, with_backend
+from hyper_parallel.trainer.checks import checked, corpus_of, fetch_inputs, with_backend
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.epochs import length_of
 from hyper_parallel.trainer.flops import StepCost
 from hyper_parallel.trainer.forward_backward import ForwardBackward, PipelinedForwardBackward
 from hyper_parallel.trainer.idle_keys import idle_keys
+from hyper_parallel.trainer.isolation import packing_fault
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
+from hyper_parallel.trainer.patience import patiently
 from hyper_parallel.trainer.weight_kinds import decay_groups
 from hyper_parallel.verification import FirstStepAudit
 
@@ -80,23 +88,17 @@ class Trainer:
         config = choose_hardware(with_backend(config, model_spec))
         self.config = config = checked(config, get_world_size(), model_spec, uses_output_dir=resume)
         spec = model_spec or get_model_spec(config.model.name)
-        self._warn_of_settings(optimizer is not None)
         custom_ops.enable_if_available()
-        self._corpus = corpus = corpus_of(config)
-        lacks_tokenizer = config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256
-        if lacks_tokenizer and get_rank() == 0:
-            warnings.warn("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.", stacklevel=2)
         train, settings = config.train, config.train.optimizer
+        checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
+        progress = Progress.of(checkpoint) if checkpoint else None
+        self._corpus = patiently(partial(fetch_inputs, config, progress))
         self.meshes = meshes = ParallelDims(train)
-        place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
-        self.batches = batches_of(corpus.training, config, *place)
-        self._held_out = None if corpus.held_out is None else batches_of(corpus.held_out, config, *place)
         self._cuts = meshes.sequence_cuts(config.data.max_seq_len)
         self._objective = Objective(config, spec, meshes, loss)
         passes = PipelinedForwardBackward if meshes.stages else ForwardBackward
         self.forward_backward = passes(config, spec, meshes, self._objective)
         self.parts = self.forward_backward.parts
-        checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
         seed_generators(spec, train.seed + meshes.world.get_local_rank("pp"))
         fill_weights(self.parts, config, blank=checkpoint is not None)
         # Ranks with different tokens must not drop the same elements.
@@ -124,13 +126,13 @@ class Trainer:
         self.steps_done = self._samples_done = self._skips_in_a_row = 0
         self._foreign_configs = spec.export_configs(self.parts[0])
         self._cost = StepCost.of(config, spec, self.parts, meshes.everyone)
-        self._eval_fingerprint = (
-            fingerprint_of(corpus.held_out) if train.checkpoint.keep_best and corpus.held_out is not None else None
-        )
         self._knows_output_dir = resume  # whether what is there counts as this run's
         self.terminated = False  # whether SIGTERM ended the last `run` early
         if checkpoint:
             self._restore(checkpoint)
+        notes = self._prepare_batches(spec, progress) + self._changes_since(progress)
+        for sentence in notes + self._notes_on_settings(optimizer is not None) if get_rank() == 0 else ():
+            warnings.warn(sentence, stacklevel=2)
         meshes.forget_traffic()  # that of building differs between the frameworks
         self._audit = FirstStepAudit(self.parts, self.optimizer, pp_mesh=meshes.stages) if train.audit else None
 
@@ -144,16 +146,17 @@ class Trainer:
             checkpointer.find_best(self._eval_fingerprint)
         self._knows_output_dir = True
         say(headline(self.config, counts["parameters"]))
+        say("\n".join(summary(self._corpus)))
         with (
             Termination() as termination,
             MetricsProcessor(self.config, self.steps_done, self.steps_done < last, self._cost.peak) as record,
         ):
             while self.steps_done < last and not self.terminated:
                 self._advance(last, record, checkpointer, termination)
-            summary = {"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()}
+            outcome = {"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()}
             if best := checkpointer.best:
-                summary["best"] = {"step": best.step, "eval_loss": best.eval_loss}
-            record.finish(summary)
+                outcome["best"] = {"step": best.step, "eval_loss": best.eval_loss}
+            record.finish(outcome)
         say(self._closing_words(bool(record.rows)))
         if best:
             say(f"The best is step {best.step}, with eval_loss {best.eval_loss:.4f}: {train.checkpoint.folder / BEST}")
@@ -163,6 +166,8 @@ class Trainer:
     def step(self) -> Row:
         """Take the next optimizer step. The loss is the mean over the labelled tokens of all ranks."""
         train, step, stages = self.config.train, self.steps_done + 1, self.meshes.stages
+        if self._samples_done >= (last_sample := self.batches.limit or sys.maxsize):
+            raise UsageError(f"The run has been through its train.epochs {train.epochs:g}. Raise that to go on.")
         batch = self.batches.at(step, self._samples_done)
         scale = self.scaler.get_scale() if self.scaler else 1.0
         loss, grads = self.gradients(batch, scale)
@@ -179,10 +184,9 @@ class Trainer:
             step_optimizer(self.optimizer, self.parameters, grads)
             if self._audit and norm:  # without any gradient, nothing has to move
                 self._audit.check()
-        self.steps_done, self._samples_done = step, self._samples_done + train.global_batch_size
+        self.steps_done, self._samples_done = step, min(self._samples_done + train.global_batch_size, last_sample)
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens}
-        fed = train.global_batch_size * self.config.data.max_seq_len
-        row["flops"] = self._cost.flops(fed, fed * (self.config.data.max_seq_len + 1) // 2)
+        row["flops"] = self._cost.flops(batch.fed, batch.pairs)
         if self.scaler:
             row["loss_scale"] = scale
         if self.scaler or skipped:
@@ -201,14 +205,49 @@ class Trainer:
         if self._held_out is None:
             raise UsageError("Nothing is held out. Set data.eval_path or data.eval_ratio.")
         loss, tokens = 0.0, 0
+        with self._evaluating():
+            for batch in self._held_out.once():
+                loss, tokens = loss + self._summed_loss(batch.micro_batches), tokens + batch.tokens
+        return {"eval_loss": loss / tokens, "eval_tokens": tokens}
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, known_cuts(self._cuts):
             for part in self.parts:
                 modules.set_training(part, False)
                 stack.callback(modules.set_training, part, True)
-            for batch in self._held_out.once():
-                loss += self.meshes.total(self.forward_backward.evaluate(batch.micro_batches))
-                tokens += batch.tokens
-        return {"eval_loss": loss / tokens, "eval_tokens": tokens}
+            yield
+
+    def _summed_loss(self, micro_batches: list[MicroBatch]) -> float:
+        return self.meshes.total(self.forward_backward.evaluate(micro_batches))
+
+    def _prepare_batches(self, spec: ModelSpec, progress: Progress | None) -> list[str]:
+        """It needs the model's weights, and fixes `max_steps`. Returns what to warn of."""
+        config, meshes, notes = self.config, self.meshes, []
+        place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
+
+        def batches(samples: Samples) -> Batches:
+            return batches_of(samples, config, *place, has_experts=self._objective.has_experts)
+
+        if any(samples and samples.is_packed for samples in (self._corpus.training, self._corpus.held_out)):
+            with self._evaluating():
+                fault = packing_fault(config, spec, self.parts, batches(self._corpus.training), self._summed_loss)
+            if fault:
+                notes.append(f"The {spec.name} model cannot keep packed documents apart: {fault}.")
+                if config.data.packing == "whole":
+                    raise UsageError(f"{notes[0]} Set data.packing to none.")
+                notes[0] += " Each gets a sample of its own, as with data.packing: none."
+                self._corpus = patiently(partial(corpus_of, config, progress, may_pack=False))
+        corpus = self._corpus
+        length = length_of(config.train, len(corpus.training), self.steps_done, self._samples_done)
+        self.config = config.with_values({"train.max_steps": length.steps}) if config.train.epochs else config
+        self.batches = replace(batches(corpus.training), limit=length.samples)
+        self._held_out = batches(corpus.held_out) if corpus.held_out else None
+        keeps_best = config.train.checkpoint.keep_best
+        self._eval_fingerprint = fingerprint_of(corpus.held_out) if keeps_best and corpus.held_out else None
+        if config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256:
+            notes.append("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.")
+        return [*notes, *filter(None, [length.note]), *concerns(corpus)]
 
     def _advance(
         self, last: int, record: MetricsProcessor, checkpointer: CheckpointManager, termination: Termination
@@ -236,15 +275,14 @@ class Trainer:
         elif not (is_writing or is_best):
             checkpointer.settle()
 
-    def _warn_of_settings(self, has_own_optimizer: bool) -> None:
+    def _notes_on_settings(self, has_own_optimizer: bool) -> list[str]:
         sentences, given = idle_keys(self.config, has_own_optimizer=has_own_optimizer), self.config.train.checkpoint
         if is_taken_literally(given.output_dir):
             sentences.append(
                 f"train.checkpoint.output_dir '{given.output_dir}' is the local folder '{given.folder}', because one "
                 "of that very name exists. If you meant another place, move it away."
             )
-        for sentence in sentences if get_rank() == 0 else ():
-            warnings.warn(sentence, stacklevel=3)
+        return sentences
 
     def _set_rates(self, step: int) -> float:
         """Returns that of the first group, or NaN if the optimizer has a schedule of its own."""
@@ -268,6 +306,8 @@ class Trainer:
     def _progress(self) -> Progress:
         return Progress(
             data_fingerprint=self._corpus.fingerprint,
+            data_version=self._corpus.version,
+            turn_ends=self._corpus.turn_ends,
             tokenizer=self._corpus.tokenizer.origin,
             chat_template=self._corpus.chat_template,
             **self._foreign_configs,
@@ -285,16 +325,20 @@ class Trainer:
         if self.scaler and progress.loss_scaler:
             self.scaler.load_state_dict(progress.loss_scaler)
         say(f"Resuming after step {progress.step}, from {checkpoint.path}")
+
+    def _changes_since(self, progress: Progress | None) -> list[str]:
+        if progress is None:
+            return []
         changes = changed_settings(progress.config, self.config)
         if progress.data_fingerprint != self._corpus.fingerprint:
             changes.append("the training data")
-        if changes and get_rank() == 0:
-            warnings.warn(f"This run has changed since its checkpoint: {'; '.join(changes)}.", stacklevel=3)
+        return [f"This run has changed since its checkpoint: {'; '.join(changes)}."] if changes else []
 
     def _closing_words(self, has_trained: bool) -> str:
         train, step = self.config.train, self.steps_done
         if not has_trained:
-            limit = "train.max_steps" if step >= train.max_steps else "--stop-after"
+            length = "train.epochs" if self.batches.limit else "train.max_steps"
+            limit = length if step >= train.max_steps else "--stop-after"
             return (
                 f"Nothing to do: the run is already at step {step}. Raise {limit} to go on, or choose another "
                 "train.checkpoint.output_dir to start anew."

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hyper_parallel.core.replicas import fingerprint
-from hyper_parallel.data.corpus import IGNORED
 from hyper_parallel.data.loader import Batch
+from hyper_parallel.data.samples import IGNORED
 from hyper_parallel.dtensor import Shard
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.errors import UsageError, listed
@@ -73,6 +73,10 @@ class Objective:
             wait = self._tp_checks.all_gather([own], [(self._tp.size(),)], "comparing auxiliary losses")
             check_later(self._check_alike, wait())
         return None if loss is None else loss * self._weight
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._experts)
 
     def count_experts(self, whole: Module) -> None:
         self._experts = {name: router.num_experts for name, router in routers_of(whole)}

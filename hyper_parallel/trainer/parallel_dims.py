@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.data.corpus import Samples
 from hyper_parallel.data.loader import Batches
+from hyper_parallel.data.samples import Samples
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Tensor, get_platform, memory, ops
@@ -106,10 +106,14 @@ def _for_sharding(world: DeviceMesh) -> DeviceMesh:
     return world["dp_replicate", _WITH_CP]
 
 
-def batches_of(samples: Samples, config: Config, data_rank: int, data_ranks: int, cp_rank: int = 0) -> Batches:
+def batches_of(
+    samples: Samples, config: Config, data_rank: int, data_ranks: int, cp_rank: int = 0, *, has_experts: bool = False
+) -> Batches:
     train, sizes = config.train, config.train.accelerator
     share = train.global_batch_size // data_ranks
     places = np.arange(data_rank * share, (data_rank + 1) * share).reshape(-1, train.micro_batch_size or share)
     tokens = Arrangement.of(config.data.max_seq_len, sizes.cp, True).positions(cp_rank)
     positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.hidden_dropout > 0
-    return Batches(samples, train.global_batch_size, train.seed, places, positions, has_dropout, train.device)
+    return Batches(
+        samples, train.global_batch_size, train.seed, places, positions, has_dropout, train.device, has_experts
+    )

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import tempfile
+from pathlib import Path
 
+from hyper_parallel.data.config import DataConfig
+from hyper_parallel.data.corpus import training_sources
+from hyper_parallel.data.documents import Piece
 from hyper_parallel.data.loader import Batch
+from hyper_parallel.data.sources import built_in_text
 from hyper_parallel.errors import RankFailedError, UsageError
 from hyper_parallel.fsdp import init_empty_weights
 from hyper_parallel.models.config import LoraConfig, ModelConfig
@@ -56,7 +62,7 @@ class Verification:
         config = shrunk(config, ranks, self.notes, self._folder.name)
         # At the full learning rate from the start, so that the weights move.
         optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
-        train = {"device": "cpu", "max_steps": steps, "audit": False, "optimizer": optimizer}
+        train = {"device": "cpu", "max_steps": steps, "epochs": None, "audit": False, "optimizer": optimizer}
         train |= {
             "logging": {"eval_steps": 0, "tensorboard": False, "wandb": False},
             "checkpoint": {"keep_best": False},
@@ -126,8 +132,8 @@ class RunFailedError(RuntimeError):
 class _RecordedTrainer(Trainer):
     recorder: Recorder
 
-    def _warn_of_settings(self, has_own_optimizer: bool) -> None:
-        """The report's notes do so, and of the user's config: these runs have changed it."""
+    def _notes_on_settings(self, has_own_optimizer: bool) -> list[str]:
+        return []  # the report has those on the user's config, which these runs have changed
 
     def gradients(self, batch: Batch, scale: float = 1.0) -> tuple[float, list[Tensor | None]]:
         with self.recorder.watching_outputs() if self.steps_done == 0 else contextlib.nullcontext():
@@ -199,6 +205,8 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
             changes["model.sliding_window"] = min(model.sliding_window, length // 3)
     if changes and config.data.train_path is not None:  # its samples may not fit the new vocabulary or length
         changes["data"] = {"train_path": None, "eval_path": None, "chat_template_path": None}
+        if _is_packed(config.data):
+            changes["data"] = _short_documents(folder, length).model_dump()
         notes.append("The built-in text stands in for the data.")
     data_ranks, rows = sizes.dp_shard * sizes.dp_replicate, train.micro_batch_size or 1
     microbatches, most = train.global_batch_size // (data_ranks * rows), 2 * sizes.pp
@@ -208,6 +216,22 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
         if batch < train.global_batch_size:
             notes.append(f"The batch is cut from {train.global_batch_size:,} to {batch} samples.")
     return config.with_values(changes)
+
+
+def _is_packed(data: DataConfig) -> bool:
+    """Under `auto`, by each source's first document."""
+    with contextlib.suppress(UsageError):
+        firsts = (next(source.documents(), None) for source in training_sources(data))
+        return data.packing == "whole" or (data.packing == "auto" and not all(isinstance(d, Piece) for d in firsts))
+    return False
+
+
+def _short_documents(folder: str, length: int) -> DataConfig:
+    """Pieces of the built-in text, of all sizes up to most of a sample."""
+    text, path = built_in_text(), Path(folder, "documents.jsonl")
+    rows = ({"text": text[start : start + 1 + start % (2 * length // 3 or 1)]} for start in range(0, 50_000, 101))
+    path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    return DataConfig(train_path=str(path), packing="whole", max_seq_len=length)
 
 
 def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> Json:

@@ -8,7 +8,7 @@ import pytest
 
 from hyper_parallel import DeviceMesh, balance_experts, full_grad, get_rank, router_loss
 from hyper_parallel.cli import main
-from hyper_parallel.data.loader import sample_at
+from hyper_parallel.data.shuffle import sample_at
 from hyper_parallel.errors import UsageError
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
@@ -35,6 +35,16 @@ SMALL = {
     "train.optimizer.lr": 0.01,
     "train.optimizer.lr_warmup_ratio": 0.2,
 }
+
+
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.content }}{{ '>' if m.role == 'user' else '.' }}{% endfor %}"
+    "{{ '<' if add_generation_prompt }}"
+)
+
+
+def chat(question, answer):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
 
 
 def small_config(folder, changes=None):
@@ -83,6 +93,7 @@ def train_plainly(config):
         config.with_values({"train.micro_batch_size": None, "train.accelerator": {"tp": 1, "cp": 1}}),
         0,
         1,
+        has_experts=config.model.name == "moe",
     )
     rows = []
     for step in range(1, config.train.max_steps + 1):

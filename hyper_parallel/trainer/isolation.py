@@ -1,0 +1,61 @@
+"""Finds out whether a model keeps packed documents apart, by trying it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hyper_parallel.data.loader import Batches, MicroBatch
+from hyper_parallel.errors import CommunicationError
+from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
+from hyper_parallel.models.spec import ModelSpec
+from hyper_parallel.platform import Module
+from hyper_parallel.trainer.config import Config
+from hyper_parallel.transport.arrays import Array
+
+_LABELS = 4  # few, since a leak shows most at a document's start
+
+
+def packing_fault(
+    config: Config,
+    spec: ModelSpec,
+    parts: Sequence[Module],
+    batches: Batches,
+    loss_of: Callable[[list[MicroBatch]], float],
+) -> str | None:
+    """None once the model is set up to keep them apart. All ranks call it; `loss_of` gives the sum over all."""
+    if type(spec) in (LlamaSpec, MoESpec):
+        return None
+    length, is_piped = batches.samples.length, config.train.accelerator.pp > 1
+    draw, own = np.random.default_rng(0), min(_LABELS, length // 2)
+    # A short document at the very end, after each of two others that have no loss.
+    document, *others = (draw.integers(config.model.vocab_size, size=size + 1) for size in (own, *[length - own] * 2))
+
+    def loss(runs: list[Array], is_packed: bool) -> float:
+        count, rows = batches.places.shape if is_piped else (1, 1)  # a pipeline's shapes are fixed
+        return loss_of([batches.micro_batch([runs] * rows, is_packed)] * count)
+
+    precision = config.train.mixed_precision
+    rounding = 200 if precision.enabled and precision.param_dtype != "float32" else 1
+    if not spec.keywords(parts[0], batches.micro_batch([[document]], True).extras):
+        return "its forward takes neither `mask` nor `position_ids`"
+    alone, fault = loss([document], False), "it carries a state from token to token"
+    for _ in zip(*map(spec.ways_to_pack, parts)):
+        try:
+            first, second = (loss([~other, document], True) for other in others)
+        except CommunicationError:
+            raise
+        except Exception as error:
+            if is_piped:  # the other stages know nothing of it
+                raise
+            fault = f"it fails on them with {type(error).__name__}: {str(error).rstrip('.')}"
+            continue
+        if not math.isclose(first, second, rel_tol=5e-6 * rounding):
+            fault = "a document's loss depends on the one before it"
+        elif not math.isclose(first, alone, rel_tol=1e-4 * rounding):
+            fault = "a document's loss depends on its place in the sample"
+        else:
+            return None
+    return fault
