@@ -89,7 +89,7 @@ class Dialect:
     def _learn_answer(self) -> None:
         last, earlier = self._after([_ANSWER]) or "", self._after([_ANSWER, _FOLLOW_UP]) or ""
         shared = self.shared(last, earlier) if earlier else last
-        self.closing[False] = last
+        self.closing[False] = shared or last
         if shared.strip():
             # What only the last turn has belongs to the chat. If it is a prompt, its start looks like a user's turn.
             self._add(self._ender(shared, 0 if last[len(shared) :].strip() else -1))

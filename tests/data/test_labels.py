@@ -128,6 +128,29 @@ SHAPES = {
         [user("a/quick"), answer("one"), user("b"), answer("two"), user("/quick"), answer("three")],
         ["one;", "two;", "three;"],
     ),
+    "results inside the assistant's turn": (
+        turns(
+            "{% if m.role == 'tool' %}<result>{{ m.content }}</result>{% else %}"
+            "{{ '<' + m.role + '>' if loop.first or loop.previtem.role != 'tool' }}{{ m.content }}"
+            + CALLS
+            + "{{ '<end>' if loop.last or not m.tool_calls }}{% endif %}",
+            PROMPT.replace("prompt", "prompt and messages[-1].role != 'tool'"),
+        ),
+        CALLING,
+        ['f{"k": 1}<result>', "one<end>", "two<end>"],
+    ),
+    "results inside the assistant's message": (
+        turns(
+            "<{{ m.role }}>" + CALLS + "{{ '<result>' if m.tool_calls }}{{ m.tool_responses }}{{ m.content }}"
+        ).replace("{{ m.content }}", "{{ m.content }}{{ '<end>' if m.content }}"),
+        [user("ask"), call({"k": 1}, "one", "f", tool_responses=[{"response": "r"}])],
+        ['f{"k": 1}<result>', "one<end>"],
+    ),
+    "only the chat has an end": (
+        turns("{{ m.role }}:{{ m.content }}{{ '\n' }}", "{{ 'assistant:' if add_generation_prompt else eos_token }}"),
+        TWO,
+        ["one\n", "two\n<EOS>"],
+    ),
     "content parts": (
         turns("<{{ m.role }}>{% for part in m.content %}{{ part.text }}{% endfor %}<end>"),
         TWO,
@@ -281,6 +304,8 @@ def test_a_real_template(path):
         assert text[: spans[-1][1]].endswith(tuple(template.stop_texts()))
         prompt = template.render(chat._replace(messages=messages[:-1]), prompts=True)
         assert not text.startswith(prompt) or spans[-1][0] == len(prompt)
+        if re.search(r"_v\d", path.stem):  # a revision of one that is compared
+            continue
         try:
             theirs, _ = their_rendering(source, messages, tools)
         except Exception:  # it needs another form of content or arguments
@@ -290,7 +315,8 @@ def test_a_real_template(path):
     assert rendered >= 2
 
 
-TAGGED = [path for path in SHIPPED if "_training" in path.stem and not re.search(r"_v\d", path.stem)]
+# One of each family: compiling them is what takes the time.
+TAGGED = list({re.match(r"[a-z]+", path.stem)[0]: path for path in SHIPPED if "_training" in path.stem}.values())
 
 
 @pytest.mark.parametrize("path", TAGGED, ids=lambda path: path.stem)

@@ -82,8 +82,9 @@ class Source:
         folder = self.folder
         if folder is None and (settings := self.file(TOKENIZER_CONFIG)):
             folder, hub = settings.parent, hf_library("huggingface_hub", "A hub name")
-            with contextlib.suppress(Exception):  # offline, those in the cache are all there are
-                hub.snapshot_download(self.name, revision=self.revision, allow_patterns=f"{TEMPLATES}/*.jinja")
+            with contextlib.suppress(Exception):  # it has none, or offline those in the cache are all there are
+                for entry in hub.list_repo_tree(self.name, TEMPLATES, revision=self.revision):
+                    self.file(entry.path)
         return {f"{TEMPLATES}/{p.name}": p for p in sorted((folder / TEMPLATES).glob("*.jinja"))} if folder else {}
 
     def json(self, name: str) -> Json | None:
@@ -131,7 +132,8 @@ class Source:
 
 def tokenizer_files(source: Source) -> dict[str, bytes]:
     """Empty if it has no tokenizer."""
-    if not (paths := {name: path for name in VOCABULARIES if (path := source.file(name))}):
+    names = VOCABULARIES[:3] if source.file(TOKENIZER) else VOCABULARIES  # each is a request to the hub
+    if not (paths := {name: path for name in names if (path := source.file(name))}):
         return {}
     paths |= {name: path for name in ("merges.txt", *_BESIDE) if (path := source.file(name))}
     return {name: path.read_bytes() for name, path in (paths | source.named_templates()).items()}
