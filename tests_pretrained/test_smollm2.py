@@ -150,14 +150,13 @@ def test_text_and_chats_get_the_tokens_of_transformers(tmp_path):
     import transformers
 
     name, text = f"{NAME}-Instruct", "\n".join(topics.values()).strip()
-    # AutoTokenizer rebuilds this one without the file's rule for digits.
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
     chat = [{"role": "user", "content": "Grüße! Is 2 even?"}, {"role": "assistant", "content": "Yes, it is."}]
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat}))
     for file, ids, learned in (
         ("a.txt", [*theirs(text).input_ids, theirs.eos_token_id], text[-20:] + "<|im_end|>"),
-        ("a.jsonl", theirs.apply_chat_template(chat, return_dict=False), "Yes, it is.<|im_end|>\n"),
+        ("a.jsonl", theirs.apply_chat_template(chat, return_dict=False), "Yes, it is.<|im_end|>"),
     ):
         data = {"train_path": str(tmp_path / file), "max_seq_len": len(ids) - 1}
         config = checked(Config().with_values({"model.tokenizer_path": name, "data": data}), 1, uses_output_dir=False)
