@@ -32,8 +32,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 
     if not 0 <= args.samples <= _MOST_SAMPLES:
         raise UsageError(f"--samples must be from 0 to {_MOST_SAMPLES}, not {args.samples}.")
-    config = with_model_shape(load_config(args.config, extra))
-    corpus = corpus_of(config, newest_progress(config))
+    progress = newest_progress(config := load_config(args.config, extra))
+    corpus = corpus_of(with_model_shape(config, progress=progress), progress)
     print_samples(corpus, args.samples, config.train.seed, args.full)
     print_lengths(corpus)
     print("", *summary(corpus), sep="\n", flush=True)

@@ -15,14 +15,15 @@ from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
-from hyper_parallel.trainer.checkpointer import Progress, check_resumable
+from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
 from hyper_parallel.trainer.metrics import check_files_are_ours
 
 
 def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, uses_output_dir: bool = True) -> Config:
     """The config with the model's shape and the layout resolved. By default, `model.name` chooses the spec."""
-    config = fit_to_ranks(with_model_shape(with_backend(config, spec), spec), world_size, spec)
+    progress = newest_progress(config) if uses_output_dir else None
+    config = fit_to_ranks(with_model_shape(with_backend(config, spec), spec, progress), world_size, spec)
     _check_features(config, spec or get_model_spec(config.model.name))
     if uses_output_dir:
         _check_output_dir(config.train.checkpoint.folder)
@@ -82,12 +83,12 @@ def _check_output_dir(folder: Path) -> None:
         )
 
 
-def with_model_shape(config: Config, spec: ModelSpec | None = None) -> Config:
+def with_model_shape(config: Config, spec: ModelSpec | None = None, progress: Progress | None = None) -> Config:
     """The weights decide the shape. Without any, the tokenizer decides `vocab_size`, unless that is given."""
     model = config.model
     shape = (spec or get_model_spec(model.name)).completed(model, config.data.max_seq_len)
     if not shape and (model.tokenizer_path or model.weights_path) and "vocab_size" not in model.model_fields_set:
-        shape = {"vocab_size": tokenizer_of(model).size}
+        shape = {"vocab_size": tokenizer_of(model, as_written=progress is not None and progress.data_version == 1).size}
     return config.with_values({"model": shape}) if shape else config
 
 

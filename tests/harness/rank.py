@@ -1,6 +1,7 @@
 """What runs on a rank around a test body."""
 
 import importlib
+import os
 
 import hyper_parallel as hp
 from hyper_parallel import custom_ops
@@ -26,6 +27,14 @@ def _use_one_thread():
 
     mindspore.runtime.launch_blocking()
     mindspore.device_context.cpu.op_tuning.threads_num(1)
+    # Its matmul ignores that, and counts the cores at the first op. Waiting for a second thread on a busy machine makes
+    # a small one twenty times as slow.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [sorted(cores)[int(os.environ.get("RANK", 0)) % len(cores)]])
+    square = mindspore.Tensor([[1.0]])
+    mindspore.ops.dense(square, square).asnumpy()
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
 
 
 def join(link, device):

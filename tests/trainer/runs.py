@@ -74,11 +74,18 @@ def every_gradient(config, **own):
     """Each row also has the whole gradients of this rank's stages, by name."""
     trainer, rows = Trainer(config, **own), []
     names = {id(parameter): name for name, parameter in trainer.named_parameters}
-    for step in range(1, config.train.max_steps + 1):
-        _, grads = trainer.gradients(trainer.batches.at(step))
+    gradients = trainer.gradients
+
+    def noting(*arguments):
+        loss, grads = gradients(*arguments)
         wholes = {names[id(p)]: full_grad(p, grad) for p, grad in zip(trainer.parameters, grads)}
-        arrays = {name: get_platform().memory.to_numpy(whole) for name, whole in wholes.items()}
-        rows.append({**trainer.step(), "grads": arrays})
+        rows.append({"grads": {name: get_platform().memory.to_numpy(whole).copy() for name, whole in wholes.items()}})
+        return loss, grads
+
+    trainer.gradients = noting
+    for index in range(config.train.max_steps):
+        row = trainer.step()
+        rows[index] |= row
     return rows
 
 

@@ -152,14 +152,14 @@ def test_epochs_count_samples_through_a_resume_with_another_batch_size(chats):
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("packing", ["whole", "concatenate"])
 def test_padding_reaches_no_expert(chats, packing):
-    trainer = Trainer(chats.with_values({**MOE, "data.packing": packing, "model.num_hidden_layers": 1}), resume=False)
-    while trainer.steps_done < trainer.config.train.max_steps:
-        batch = trainer.batches.at(trainer.steps_done + 1)
-        with mock.patch.object(Experts, "_mix", autospec=True, side_effect=Experts._mix) as mix:
-            assert sum(trainer.step()["expert_load"][0]) == 2 * batch.fed
-        stand_ins = batch.fed <= 2 * 23  # for a micro-batch of padding alone
-        assert sum(call.args[1].shape[0] for call in mix.call_args_list) == batch.fed + stand_ins
-    assert batch.fed % 23
+    config = chats.with_values(MOE).with_values({"data.packing": packing, "model.num_hidden_layers": 1})
+    trainer = Trainer(config, resume=False)
+    batches = list(trainer.batches.once())
+    with mock.patch.object(Experts, "_mix", autospec=True, side_effect=Experts._mix) as mix:
+        loads = [trainer.step()["expert_load"][0] for _ in batches]
+    fed, sent = sum(batch.fed for batch in batches), [call.args[1].shape[0] for call in mix.call_args_list]
+    assert fed % 23 and np.sum(loads) == 2 * fed
+    assert sum(count for count in sent if count > 1) == fed  # one row stands in for a micro-batch of padding alone
 
 
 class Own(nn.Layer):

@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.trainer import Trainer, load_config
+from hyper_parallel.trainer import Config, Trainer, load_config
+from hyper_parallel.trainer.checkpointer import newest_progress
+from hyper_parallel.trainer.checks import with_model_shape
 from tests.trainer.runs import command
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -65,3 +67,10 @@ def test_other_data_or_packing_is_read_as_a_new_run_reads_it(folder, change):
         assert "began under an earlier release" in command("data", "run.yaml")
         with pytest.warns(UserWarning, match="This run has changed.*the training data"):
             assert Trainer(load_config("run.yaml", [change, "--data.max_seq_len=64"])).batches.samples.is_packed
+
+
+@pytest.mark.parametrize(("version", "size"), [(1, 18), (2, 19)])
+def test_a_vocabulary_that_came_from_the_tokenizer_stays_as_it_was(folder, size):
+    with inside(folder):
+        config = Config().with_values({"model.tokenizer_path": "tokenizer", "train.checkpoint.output_dir": "run"})
+        assert with_model_shape(config, progress=newest_progress(config)).model.vocab_size == size
