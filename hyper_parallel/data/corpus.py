@@ -30,9 +30,11 @@ class Corpus(NamedTuple):
 
     @property
     def turn_ends(self) -> list[int] | None:
-        """The tokens that end an answer, if there are chats."""
+        """The tokens that end an answer. None if there are no chats."""
         found = [part.source.entry.facts["turn_ends"] for part in self.training_parts]
-        return list(dict.fromkeys(token for ends in found for token in ends or ())) or None
+        if all(ends is None for ends in found):
+            return None
+        return list(dict.fromkeys(token for ends in found for token in ends or ()))
 
 
 def load_corpus(

@@ -2,7 +2,6 @@
 model: {hidden_size: 128, intermediate_size: 352, num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2}
 data: {max_seq_len: 64}
 train:
-  max_steps: 100
   global_batch_size: 24
   micro_batch_size: null
   optimizer: {lr: 3e-3}

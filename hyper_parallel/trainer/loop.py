@@ -187,6 +187,8 @@ class Trainer:
         self.steps_done, self._samples_done = step, min(self._samples_done + train.global_batch_size, last_sample)
         row = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens}
         row["flops"] = self._cost.flops(batch.fed, batch.pairs)
+        if train.epochs:
+            row["epoch"] = self._samples_done / len(self.batches.samples)
         if self.scaler:
             row["loss_scale"] = scale
         if self.scaler or skipped:

@@ -186,3 +186,14 @@ def test_keys_that_another_switches_off_are_named(load):
 def test_a_config_with_every_key_written_out_is_not_warned_of(load):
     for config in Config(), load_config("demo"), load("train: {mixed_precision: {param_dtype: float32}}"):
         assert not idle_keys(config) and not idle_keys(load(config.model_dump_json()))
+
+
+@pytest.mark.parametrize(
+    "mix", ["[{path: a}]", "[{path: a, weight: 0}]", "[a, {path: b, weight: 1}]", "{path: [], weight: 1}"]
+)
+def test_a_bad_mix_gets_one_sentence(tmp_path, mix):
+    (file := tmp_path / "run.yaml").write_text(f"data: {{train_path: {mix}}}")
+    with pytest.raises(
+        UsageError, match=r"^data\.train_path: Each source of a mix needs a path and a weight[^\n]*, not [^ ].{0,40}$"
+    ):
+        load_config(file)

@@ -22,7 +22,7 @@ from hyper_parallel.trainer.parallelize import new_model
 from tests import simulator
 from tests.harness.links import device_of
 from tests.huggingface.support import SIZES
-from tests.trainer.runs import TEMPLATE, assert_same_gradients, chat, every_gradient, small_config
+from tests.trainer.runs import TEMPLATE, assert_same_gradients, chat, command, every_gradient, small_config
 
 MOE = {"model": {"name": "moe", "num_experts": 4, "router_aux_loss_coef": 0}}  # that loss goes by samples
 SGD_LIKE = {"eps": 1e-3, "lr_warmup_ratio": 0, "lr_decay_style": "constant", "max_grad_norm": None, "weight_decay": 0}
@@ -133,8 +133,13 @@ def test_a_rank_reads_only_its_own_samples_and_an_epoch_has_each_once(chats):
         batch = trainer.batches.at(1)
     assert read.call_count == 2 and len(batch.micro_batches) == 1
     rows = trainer.run()
-    assert trainer.config.train.max_steps == len(rows) == 3
+    assert [row["epoch"] for row in rows] == [4 / 9, 8 / 9, 1] and trainer.config.train.max_steps == 3
     assert sum(row["tokens"] for row in rows) == corpus_of(chats).training.total().labelled
+    with pytest.raises(UsageError, match=r"has been through its train\.epochs 1"):
+        trainer.step()
+    if hp.get_rank() == 0:
+        with pytest.warns(UserWarning, match="will not stop"):  # a full stop ends these turns
+            command("export", chats.train.checkpoint.folder, chats.train.checkpoint.folder.with_name("out"))
 
 
 @pytest.mark.ranks(1)
