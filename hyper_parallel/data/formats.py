@@ -53,8 +53,9 @@ def read_documents(path: Path, settings: DataConfig, key: str) -> Iterator[Piece
     read = {"json": json_rows, "csv": csv_rows, "parquet": parquet_rows, "arrow": arrow_rows}[found]
     for place, row in read(path, key, shapes):
         yield from shapes.documents(row, place)
-        while shapes.doubts:
-            warnings.warn(shapes.doubts.pop(), stacklevel=2)
+    shapes.finish(f"{key} '{path}'")
+    for doubt in shapes.doubts:
+        warnings.warn(doubt, stacklevel=2)
 
 
 def _format_of(path: Path, settings: DataConfig, key: str) -> str:

@@ -27,13 +27,16 @@ class Shapes:
     def __init__(self, settings: DataConfig) -> None:
         self._settings, self.text = settings, settings.text_field
         self._roles = {name.strip().lower(): role for name, role in settings.roles.items()}
+        completions = (
+            ("completion", "response") if settings.completion_field == "completion" else (settings.completion_field,)
+        )
         # For each shape, in order of precedence, the keys that it needs. Each goes by any of some names.
         needs: dict[str, list[tuple[str, ...]]] = {
             "messages": [(settings.messages_field,)],
             "text": [(settings.text_field,)],
             "input_ids": [("input_ids",)],
             "sharegpt": [("conversations", "conversation")],
-            "prompt_completion": [(settings.prompt_field,), (settings.completion_field, "response")],
+            "prompt_completion": [(settings.prompt_field,), completions],
             "alpaca": [("instruction",), ("output", "response")],
         }
         self._is_asked_for = {"text": self.text != "text", "messages": settings.messages_field != "messages"}
@@ -44,6 +47,7 @@ class Shapes:
         names = [name for keys in self._needs.values() for names in keys for name in names]
         self._names = {*names, *_SYSTEM, *_INPUT, *_MEDIA, *_OTHERS, *TOKEN_KEYS}
         self._folded = {_folded(name): name for name in sorted(self._names)}
+        self._unused = {shape for shape, is_asked in self._is_asked_for.items() if is_asked and shape in self._needs}
         self._doubted: set[str] = set()
         self.doubts: list[str] = []
 
@@ -79,6 +83,7 @@ class Shapes:
                 raise UsageError(self._wrapped(given, place) or self.unknown(list(given), place))
             shapes.sort(key=lambda shape: shape != "text")
         shape, *others = shapes
+        self._unused.discard(shape)
         is_in_doubt = others and (shape in ("text", "input_ids") or "input_ids" in others)
         if is_in_doubt and not self._is_asked_for.get(shape):
             other = "input_ids" if shape == "messages" else others[0]
@@ -90,6 +95,12 @@ class Shapes:
             yield from tokenized({name: _parsed(row.get(name), f"{place}: {name!r}") for name in TOKEN_KEYS}, place)
         else:
             yield self._chat(shape, names, row, place)
+
+    def finish(self, file: str) -> None:
+        """After the last row. A renamed key that served no row may be misspelt, and another was learned instead."""
+        for shape in sorted(self._unused):
+            keys = " and ".join(repr(names[0]) for names in self._needs[shape])
+            self._doubt(file, f"had no row read from {keys}, which the config names. Check that, or data.row_shape.")
 
     def _renamed(self, row: Json) -> Json:
         """The keys that are read. One that is spelled exactly wins over one in another case."""
@@ -143,6 +154,11 @@ class Shapes:
         for name in [*_INPUT, "history"] if shape == "prompt_completion" else []:
             if name not in names and not _is_empty(row.get(name)):
                 self._doubt(place, f"has {name!r}, which is not read. If the answer needs it, put it in the prompt.")
+        for name in (
+            (self._settings.completion_field, "response", "output") if messages[-1]["role"] != "assistant" else ()
+        ):
+            if name not in names and not _is_empty(row.get(name)):
+                self._doubt(place, f"has {name!r} after its last question, where it is not read. Make it a message.")
         is_mute = messages[-1] == {"role": "assistant", "content": ""}
         if is_mute and shape != "messages":
             self._doubt(place, "has an empty answer, which teaches the model to say nothing. Remove such rows.")

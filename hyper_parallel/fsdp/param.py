@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import TypeAlias
 
@@ -179,6 +181,19 @@ class FSDPParams:
             self._describe()
             self._keys = keys
         return keys == self._shared_keys
+
+    @contextlib.contextmanager
+    def uncast(self) -> Iterator[None]:
+        """For forwards in the shards' own precision, whatever the policy says."""
+        options = self.options
+        dtypes = options.param_dtype, options.input_dtype
+        options.param_dtype = options.input_dtype = None
+        self._describe()
+        try:
+            yield
+        finally:
+            options.param_dtype, options.input_dtype = dtypes
+            self._describe()
 
     def stamp(self) -> list[int]:
         """Changes when the framework sees a shard change."""

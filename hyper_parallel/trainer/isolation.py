@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,25 +10,33 @@ import numpy as np
 
 from hyper_parallel.data.loader import Batches, MicroBatch
 from hyper_parallel.errors import CommunicationError
+from hyper_parallel.fsdp.param import fsdp_param_of
+from hyper_parallel.fsdp.param_group import group_of
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.spec import ModelSpec
-from hyper_parallel.platform import Module
+from hyper_parallel.platform import Module, modules
+from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.transport.arrays import Array
 
+_LossOf = Callable[[list[MicroBatch]], float]
 _LABELS = 4  # few, since a leak shows most at a document's start
 
 
 def packing_fault(
-    config: Config,
-    spec: ModelSpec,
-    parts: Sequence[Module],
-    batches: Batches,
-    loss_of: Callable[[list[MicroBatch]], float],
+    config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Batches, loss_of: _LossOf
 ) -> str | None:
     """None once the model is set up to keep them apart. All ranks call it; `loss_of` gives the sum over all."""
     if type(spec) in (LlamaSpec, MoESpec):
         return None
+    held = (fsdp_param_of(p) for part in parts for _, p in named_parameters(modules, part))
+    with contextlib.ExitStack() as stack:
+        for unit in dict.fromkeys(group_of(each) for each in held if each):
+            stack.enter_context(unit.params.uncast())  # in 16 bits, rounding would pass for a fault and hide one
+        return _fault(config, spec, parts, batches, loss_of)
+
+
+def _fault(config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Batches, loss_of: _LossOf) -> str | None:
     length, is_piped = batches.samples.length, config.train.accelerator.pp > 1
     draw, own = np.random.default_rng(0), min(_LABELS, length // 2)
     # A short document at the very end, after each of two others that have no loss.
@@ -37,8 +46,6 @@ def packing_fault(
         count, rows = batches.places.shape if is_piped else (1, 1)  # a pipeline's shapes are fixed
         return loss_of([batches.micro_batch([runs] * rows, is_packed)] * count)
 
-    precision = config.train.mixed_precision
-    rounding = 200 if precision.enabled and precision.param_dtype != "float32" else 1
     if not spec.keywords(parts[0], batches.micro_batch([[document]], True).extras):
         return "its forward takes neither `mask` nor `position_ids`"
     alone, fault = loss([document], False), "it carries a state from token to token"
@@ -52,9 +59,9 @@ def packing_fault(
                 raise
             fault = f"it fails on them with {type(error).__name__}: {str(error).rstrip('.')}"
             continue
-        if not math.isclose(first, second, rel_tol=5e-6 * rounding):
+        if not math.isclose(first, second, rel_tol=5e-6):
             fault = "a document's loss depends on the one before it"
-        elif not math.isclose(first, alone, rel_tol=1e-4 * rounding):
+        elif not math.isclose(first, alone, rel_tol=1e-4):
             fault = "a document's loss depends on its place in the sample"
         else:
             return None

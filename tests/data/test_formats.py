@@ -504,3 +504,21 @@ def test_own_roles_and_files_of_markup_are_read_with_a_warning(tmp_path):
     assert len(warned) == 1
     with pytest.warns(UserWarning, match="html files are learned as they are written"):
         assert [piece.text for piece in read_documents(page, DataConfig(), "")] == [page.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "doubt"),
+    [
+        ({"text": "a", "chat": PLAIN}, {"messages_field": "chats"}, "no row read from 'chats'"),
+        ({"messages": PLAIN, "body": "a"}, {"text_field": "body"}, "no row read from 'body'"),
+        ({"instruction": "Q", "response": "A"}, {"completion_field": "anwser"}, "from 'prompt' and 'anwser'"),
+        ({"messages": [*PLAIN, PLAIN[0]], "completion": "A"}, {}, "'completion' after its last question"),
+    ],
+)
+def test_a_key_that_was_meant_but_is_not_read_gets_a_warning(tmp_path, row, settings, doubt):
+    (path := tmp_path / "a.jsonl").write_bytes(jsonl([row]))
+    with pytest.warns(UserWarning, match=doubt):
+        list(read_documents(path, DataConfig(**settings), ""))
+    path.write_bytes(jsonl([{"prompt": "Q", "response": "other"}]))
+    with pytest.raises(UsageError, match="has neither"):
+        list(read_documents(path, DataConfig(completion_field="anwser"), ""))

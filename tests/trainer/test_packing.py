@@ -225,15 +225,19 @@ FAMILIES = {
 }
 
 
-def tiny_model(family):
+def tiny_model(family, options):
     import torch
     import transformers
 
     torch.manual_seed(0)
     sizes = {**SIZES, "vocab_size": 256, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0}
-    return transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes, **FAMILIES[family][2])
-    )
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **options))
+
+
+def saved(config, model, folder):
+    model.save_pretrained(folder := folder / f"model-{hp.get_rank()}")
+    config = Config.model_validate(config.model_dump(exclude_unset=True, exclude={"model"}))
+    return config.with_values({"model": {"name": "hf", "weights_path": str(folder)}})
 
 
 @pytest.mark.ranks(2, backends=("torch",))
@@ -241,15 +245,26 @@ def tiny_model(family):
 def test_transformers_models_train_on_each_chat_as_alone(chats, tmp_path, family):
     import torch
 
-    packs, needs_no_mask, _ = FAMILIES[family]
-    (model := tiny_model(family)).save_pretrained(folder := tmp_path / f"model-{hp.get_rank()}")
-    config = Config.model_validate(chats.model_dump(exclude_unset=True, exclude={"model"}))
-    config = config.with_values({"model": {"name": "hf", "weights_path": str(folder)}})
+    packs, needs_no_mask, options = FAMILIES[family]
+    config = saved(chats, model := tiny_model(family, options), tmp_path)
     attend = torch.nn.functional.scaled_dot_product_attention
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=attend) as kernel:
         rows = every_gradient(config)
     assert_same_gradients([rows], each_chat_alone(config, packs, model, lambda output: output.logits))
     if needs_no_mask:
         masks = [(call.args[0].shape[2], call.kwargs["attn_mask"]) for call in kernel.call_args_list]
-        assert masks and all(mask is None or "sliding_window" in FAMILIES[family][2] for _, mask in masks)
+        assert masks and all(mask is None or "sliding_window" in options for _, mask in masks)
         assert np.median([length for length, _ in masks]) < 12
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+@pytest.mark.parametrize(("family", "packs"), [("llama", True), ("llama4_text", False)])
+def test_16_bits_neither_hide_a_small_fault_nor_feign_one(chats, tmp_path, family, packs):
+    """Llama 4 scales its queries by their place in the sample, and not by their positions."""
+    options = {"floor_scale": 4, "no_rope_layers": [1, 0], "head_dim": 8, "num_local_experts": 2}
+    options = {**options, "intermediate_size_mlp": 8} if family == "llama4_text" else {}
+    config = saved(chats, tiny_model(family, options), tmp_path).with_values({"train.mixed_precision.enabled": True})
+    trainer, dtypes = Trainer(config, resume=False), set()
+    trainer.parts[0].lm_head.register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)))
+    trainer.step()
+    assert trainer.batches.samples.is_packed == packs and dtypes == {"torch.bfloat16"}
