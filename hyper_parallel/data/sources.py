@@ -22,7 +22,7 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.paths import local_path
 from hyper_parallel.transport.wire import Json
 
-_WORTH_CACHING = 1 << 20  # bytes
+_LARGE = 1 << 20  # bytes that are worth caching, and reporting progress on
 # The other keys decide the tokens of a file.
 _NOT_FOR_READING = {"train_path", "eval_path", "eval_ratio", "cache_dir", "max_seq_len", "packing", "too_long"}
 
@@ -44,10 +44,11 @@ class Source:
         self.paths, self.key, self.settings = paths, key, settings
         self.files, self.passed_over = ([], []) if paths is None else self._find(paths)
         self._stats = [path.stat() for path in self.files]
+        self._is_large = sum(stat.st_size for stat in self._stats) >= _LARGE
         self._cache = Cache(None)
         if settings.cache_dir is not None:
             self._cache = Cache(local_path(settings.cache_dir, "data.cache_dir"))
-        elif sum(stat.st_size for stat in self._stats) >= _WORTH_CACHING:
+        elif self._is_large:
             self._cache = Cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hyper_parallel").expanduser())
         self.entry = Entry({}, {})
 
@@ -74,7 +75,7 @@ class Source:
         def fill(append: Append) -> Json:
             with warnings.catch_warnings(record=True) as doubts:  # or a run that finds the entry would not hear them
                 warnings.simplefilter("always", UserWarning)
-                facts = write_streams(self.documents(), encoder, packing, self.key, append)
+                facts = write_streams(self.documents(), encoder, packing, self.key if self._is_large else None, append)
             said = [str(doubt.message) for doubt in doubts if doubt.category is UserWarning]
             return {**facts, "notes": list(dict.fromkeys(said)) + facts["notes"]}
 

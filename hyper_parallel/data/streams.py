@@ -32,14 +32,16 @@ class Stream(NamedTuple):
         return Stream(entry.arrays[name], entry.arrays[f"{name} documents"], **entry.facts[name])
 
 
-def write_streams(documents: Iterable[Document], encoder: Encoder, packing: str, what: str, append: Append) -> Json:
-    """Fills a cache entry. `what` names the source in reports of progress."""
+def write_streams(
+    documents: Iterable[Document], encoder: Encoder, packing: str, what: str | None, append: Append
+) -> Json:
+    """Fills a cache entry. `what` names the source in reports of progress, if there are to be any."""
     writers = {name: _Writer(name, append) for name in (JOINED, APART)}
     largest, due = 0, time.monotonic() + _FIRST_REPORT
     for batch in encoder(documents):
         writers[JOINED if packing == "concatenate" or (packing == "auto" and batch.is_text) else APART].add(batch)
         largest = max(largest, int(batch.tokens.max(initial=0)), ~int(batch.tokens.min(initial=0)))
-        if time.monotonic() > due:
+        if what and time.monotonic() > due:
             done, tokens = (sum(getattr(each, count) for each in writers.values()) for count in ("documents", "tokens"))
             print(f"Tokenizing {what}: {done:,} documents and {tokens:,} tokens so far", file=sys.stderr, flush=True)
             due = time.monotonic() + _NEXT_REPORTS

@@ -5,11 +5,11 @@ import fcntl
 import io
 import os
 import threading
-from unittest import mock
 
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.data import sources, streams
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Trainer
 from hyper_parallel.trainer.checks import corpus_of
@@ -34,7 +34,8 @@ def test_a_host_that_is_still_tokenizing_shows_progress_and_is_waited_for(config
         fcntl.flock(lock := next(cache.glob("*.lock")).open(), fcntl.LOCK_EX)  # as another rank of its host would
         threading.Timer(TIMEOUT + 2, lock.close).start()
     os.environ["HYPER_PARALLEL_TIMEOUT"] = str(TIMEOUT)
-    with mock.patch("hyper_parallel.data.streams._FIRST_REPORT", 0), contextlib.redirect_stderr(io.StringIO()) as said:
+    streams._FIRST_REPORT = sources._LARGE = 0  # these ranks are not used again
+    with contextlib.redirect_stderr(io.StringIO()) as said:
         command("train", file)
     assert ("Tokenizing data.train_path: 1 documents" in said.getvalue()) == (rank == "0")
     assert (tmp_path / "run" / "step-00000001").exists()
