@@ -65,6 +65,9 @@ class Answers:
     def _start(self, index: int, previous: int, stop: int) -> int:
         """`previous` is the answer before, and `stop` its end."""
         first = min(self._shown[index], default=len(self.text))
+        if previous < 0 and self._shown[index]:  # a template may move a later system message to the top
+            moved = (end for later in range(index + 1, len(self._messages)) for end in self._shown[later])
+            stop = max([stop, *(end for end in moved if end < first)])
         cues = [(end, cue) for cue in range(previous + 1, index) for end in self._shown[cue] if stop <= end <= first]
         if cues:
             for kept in (self._context(index, previous), list(range(index))):

@@ -61,6 +61,13 @@ class DataConfig(Section):
                 ) from None
         return entries
 
+    @field_validator("eval_path", mode="before")
+    @classmethod
+    def _check_is_no_mix(cls, value: object) -> object:
+        if any(isinstance(entry, dict) for entry in (value if isinstance(value, list) else [value])):
+            raise ValueError("Each held-out label counts once, so it takes no weights. List plain paths.")
+        return value
+
     @model_validator(mode="after")
     def _check_paths(self) -> Self:
         if [] in (self.train_path, self.eval_path):

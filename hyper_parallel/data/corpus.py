@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -45,11 +46,18 @@ def load_corpus(
     if data.chat_template_path is not None:
         key = "data.chat_template_path"
         template = read_text(local_path(data.chat_template_path, key), key, 1 << 20)
+        template = template if began_with else _unwrapped(template, f"{key} '{data.chat_template_path}'")
     if began_with:
         data = data.model_copy(update={"packing": "concatenate"})
     mix = weighted_sources(data)
     kind = ReleasedSource if began_with else Source
     sources = training_sources(data, kind)
+    readers = Counter(path for source in sources for path in _files([source]))
+    if data.eval_ratio and (twice := [path for path, count in readers.items() if count > 1]):
+        raise UsageError(
+            f"'{min(twice)}' is in two sources of the mix, so one would train on what data.eval_ratio holds out of the "
+            "other. Name it once, or use data.eval_path."
+        )
     others = []
     if data.eval_path is not None:
         kind = kind if began_with and began_with.eval_path == data.eval_path else Source
@@ -88,6 +96,18 @@ def training_sources(data: DataConfig, kind: type[Source] = Source) -> list[Sour
     if mix := weighted_sources(data):
         return [kind(each.path, key, data) for each in mix]
     return [kind(list(map(str, paths)) if isinstance(paths, list) else paths, key, data)]
+
+
+def _unwrapped(template: str, what: str) -> str:
+    """transformers also keeps templates in chat_template.json and tokenizer_config.json."""
+    try:
+        content = json.loads(template)
+    except (ValueError, RecursionError):
+        return template
+    inner = content.get("chat_template") if isinstance(content, dict) else content
+    if not isinstance(inner, str):
+        raise UsageError(f"{what} is JSON with no single 'chat_template' in it. Name a Jinja file.")
+    return inner
 
 
 def _files(sources: list[Source]) -> set[Path]:

@@ -159,6 +159,8 @@ class Shapes:
         ):
             if name not in names and not _is_empty(row.get(name)):
                 self._doubt(place, f"has {name!r} after its last question, where it is not read. Make it a message.")
+        if shape != "messages" and not any(message.get("content") for message in messages[:-1]):
+            self._doubt(place, f"has an empty {names[0]!r}, so its answer is learned with no question. Fill it in.")
         is_mute = messages[-1] == {"role": "assistant", "content": ""}
         if is_mute and shape != "messages":
             self._doubt(place, "has an empty answer, which teaches the model to say nothing. Remove such rows.")

@@ -123,7 +123,7 @@ class Mixed(Together):
     def __init__(self, parts: Sequence[Samples], weights: Sequence[float]) -> None:
         super().__init__(parts)
         relative = np.array(weights) / max(weights)
-        wanted = len(self) * relative / relative.sum()
+        self.wanted = wanted = len(self) * relative / relative.sum()
         self.quotas = np.ones(len(parts), np.int64) + np.maximum(0, wanted - 1).astype(np.int64)
         while excess := int(self.quotas.sum()) - len(self):
             gaps = self.quotas - wanted

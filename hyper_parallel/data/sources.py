@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 from collections import Counter
@@ -50,17 +51,17 @@ class Source:
             self._cache = Cache(local_path(settings.cache_dir, "data.cache_dir"))
         elif self._is_large:
             self._cache = Cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hyper_parallel").expanduser())
-        self.entry = Entry({}, {})
+        self.entry, self.holds_out_last_file = Entry({}, {}), False
 
     @property
     def streams(self) -> dict[str, Stream]:
         return {name: stream for name in (JOINED, APART) if (stream := Stream.of(self.entry, name))}
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self) -> list[Iterator[Document]]:
+        """Those of all files but the last, and those of the last."""
         if self.paths is None:
-            yield from pieces([built_in_text()])
-        for path in self.files:
-            yield from self._read(path)
+            return [pieces([built_in_text()])]
+        return [itertools.chain.from_iterable(map(self._read, files)) for files in (self.files[:-1], self.files[-1:])]
 
     def tokenize(self, encoder: Encoder) -> None:
         settings = self.settings
@@ -92,9 +93,17 @@ class Source:
                 training[name], held_out[name] = split
         if ratio and not held_out:
             raise UsageError(
-                f"data.eval_ratio {ratio} leaves none of {sum(map(len, training.values()))} tokens to train on. Add "
-                "documents, or name others in data.eval_path."
+                f"data.eval_ratio {ratio} leaves none of {sum(map(len, training.values()))} tokens to train on in "
+                f"{self.paths!r}. Add documents, or name others in data.eval_path."
             )
+        lasts = [
+            (stream, training[name].stop)
+            for name, stream in self.streams.items()
+            if stream.last_start < len(stream.tokens)
+        ]
+        self.holds_out_last_file = (
+            bool(lasts) and all(stop <= stream.last_start + 1 for stream, stop in lasts) and bool(ratio)
+        )
         return self._part(training, may_pack), self._part(held_out, may_pack)
 
     def _part(self, ranges: dict[str, range], may_pack: bool) -> Part:

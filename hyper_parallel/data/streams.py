@@ -23,6 +23,7 @@ class Stream(NamedTuple):
     tokens: Array
     documents: Array  # for each, where it ends and how many of its tokens after the first are learned
     fingerprint: str
+    last_start: int  # where the last group of documents begins
     has_prompts: bool  # whether any token is not learned
 
     @staticmethod
@@ -33,19 +34,26 @@ class Stream(NamedTuple):
 
 
 def write_streams(
-    documents: Iterable[Document], encoder: Encoder, packing: str, what: str | None, append: Append
+    groups: Iterable[Iterable[Document]], encoder: Encoder, packing: str, what: str | None, append: Append
 ) -> Json:
     """Fills a cache entry. `what` names the source in reports of progress, if there are to be any."""
     writers = {name: _Writer(name, append) for name in (JOINED, APART)}
     largest, due = 0, time.monotonic() + _FIRST_REPORT
-    for batch in encoder(documents):
-        writers[JOINED if packing == "concatenate" or (packing == "auto" and batch.is_text) else APART].add(batch)
-        largest = max(largest, int(batch.tokens.max(initial=0)), ~int(batch.tokens.min(initial=0)))
-        if what and time.monotonic() > due:
-            done, tokens = (sum(getattr(each, count) for each in writers.values()) for count in ("documents", "tokens"))
-            print(f"Tokenizing {what}: {done:,} documents and {tokens:,} tokens so far", file=sys.stderr, flush=True)
-            due = time.monotonic() + _NEXT_REPORTS
-    return {"largest": largest, **{name: writer.facts() for name, writer in writers.items()}, **encoder.findings()}
+    for documents in groups:
+        last_starts = {name: writer.tokens for name, writer in writers.items()}
+        for batch in encoder(documents):
+            writers[JOINED if packing == "concatenate" or (packing == "auto" and batch.is_text) else APART].add(batch)
+            largest = max(largest, int(batch.tokens.max(initial=0)), ~int(batch.tokens.min(initial=0)))
+            if what and time.monotonic() > due:
+                _report(what, writers.values())
+                due = time.monotonic() + _NEXT_REPORTS
+    streams = {name: {**writer.facts(), "last_start": last_starts[name]} for name, writer in writers.items()}
+    return {"largest": largest, **streams, **encoder.findings()}
+
+
+def _report(what: str, writers: Iterable[_Writer]) -> None:
+    documents, tokens = map(sum, zip(*((writer.documents, writer.tokens) for writer in writers)))
+    print(f"Tokenizing {what}: {documents:,} documents and {tokens:,} tokens so far", file=sys.stderr, flush=True)
 
 
 class _Writer:

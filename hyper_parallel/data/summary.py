@@ -46,6 +46,18 @@ def concerns(corpus: Corpus) -> list[str]:
             )
         if losses["nothing"]:
             found.append(f"Documents with no token to learn in {where}: {losses['nothing']:,}. They are left out.")
+        if is_rest and source.holds_out_last_file:
+            found.append(
+                f"data.eval_ratio holds out all of '{source.files[-1]}', as the end of the data. To train on it, name "
+                "it earlier, or make it a source of its own in a mix."
+            )
+    mix = corpus.training
+    for part, quota, wanted in zip(corpus.training_parts, mix.quotas, mix.wanted) if isinstance(mix, Mixed) else ():
+        if abs(quota - wanted) > len(mix) / 10 or quota > 2 * wanted:
+            found.append(
+                f"{part.source.paths!r} gets {quota / len(mix):.1%} of the samples and not its weight's "
+                f"{wanted / len(mix):.1%}, since an epoch has only {len(mix):,}. Add data, or lower data.max_seq_len."
+            )
     return list(dict.fromkeys(found))
 
 

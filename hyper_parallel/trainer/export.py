@@ -18,6 +18,7 @@ from hyper_parallel.checkpoint import (
     load_checkpoint,
 )
 from hyper_parallel.checkpoint.manifest import has_own_manifest, model_key
+from hyper_parallel.data.chat import ChatTemplate
 from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import init_empty_weights, materialize
@@ -70,6 +71,8 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
     """It needs no ranks and no framework."""
     progress = Progress.of(checkpoint)
     tokenizer, model = _tokenizer(progress, tokenizer_name), progress.config.model
+    if progress.trainer_version == 1:
+        progress = progress.model_copy(update={"turn_ends": _likely_turn_ends(progress, tokenizer)})
     family = model_type(model.weights_path) if model.weights_path else None
     config = progress.hf_config or {
         **to_hf_config(cast(LlamaConfig, _known_spec(model).configure(model)), family),
@@ -100,6 +103,13 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
     export_checkpoint(checkpoint, output, progress.peft_config or config, files, dtype)
     if dtype not in (None, "float32") and model.weights_path and not progress.peft_config:
         _warn_of_rounding(checkpoint, model, str(dtype))
+
+
+def _likely_turn_ends(progress: Progress, tokenizer: Tokenizer) -> list[int] | None:
+    """Version 1 did not record whether it had chats. A model that was tuned on text is none the worse for these."""
+    with contextlib.suppress(UsageError):
+        return ChatTemplate(progress.chat_template, tokenizer).turn_ends() or None
+    return None
 
 
 def _warn_of_rounding(checkpoint: Checkpoint, model: ModelConfig, dtype: str) -> None:

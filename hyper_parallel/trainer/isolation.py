@@ -1,25 +1,32 @@
-"""Finds out whether a model keeps packed documents apart, by trying it."""
+"""Finds out whether a model keeps packed documents apart, by trying it.
+
+It is tried in float32 and on random weights of a healthy size. Rounding would pass for a fault, and fresh weights hide
+one: their layers may add next to nothing until they are trained.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hyper_parallel.data.loader import Batches, MicroBatch
+from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.fsdp.param import fsdp_param_of
 from hyper_parallel.fsdp.param_group import group_of
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.spec import ModelSpec
-from hyper_parallel.platform import Module, modules
+from hyper_parallel.platform import Module, Tensor, memory, modules
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer.config import Config
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 _LossOf = Callable[[list[MicroBatch]], float]
+_MOST_DRAWS = 1_000_003  # a prime, so that no two rows of a larger weight repeat them alike
 _LABELS = 4  # few, since a leak shows most at a document's start
 
 
@@ -29,11 +36,23 @@ def packing_fault(
     """None once the model is set up to keep them apart. All ranks call it; `loss_of` gives the sum over all."""
     if type(spec) in (LlamaSpec, MoESpec):
         return None
-    held = (fsdp_param_of(p) for part in parts for _, p in named_parameters(modules, part))
     with contextlib.ExitStack() as stack:
-        for unit in dict.fromkeys(group_of(each) for each in held if each):
-            stack.enter_context(unit.params.uncast())  # in 16 bits, rounding would pass for a fault and hide one
+        weights = [pair for part in parts for pair in named_parameters(modules, part)]
+        for unit in dict.fromkeys(group_of(held) for _, weight in weights if (held := fsdp_param_of(weight))):
+            stack.enter_context(unit.params.uncast())
+        for name, weight in weights:
+            if memory.dtype_name(weight) in FLOAT_DTYPES and math.prod(weight.shape):
+                stack.callback(memory.write, weight, memory.copy(weight, "cpu"))
+                memory.write(weight, memory.from_numpy(_random_like(name, weight), "cpu"))
         return _fault(config, spec, parts, batches, loss_of)
+
+
+def _random_like(name: str, weight: Tensor) -> Array:
+    """Ranks that hold the same part of a weight draw the same values."""
+    layout = layout_of(weight) or Layout(tuple(weight.shape))
+    draw = np.random.default_rng([zlib.crc32(name.encode()), *(run.start for run in layout.box)])
+    values = np.resize(draw.standard_normal(min(math.prod(weight.shape), _MOST_DRAWS), np.float32), weight.shape)
+    return np.asarray(values * layout.shape[-1] ** -0.5 if len(layout.shape) > 1 else 1 + values / 5, np.float32)
 
 
 def _fault(config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Batches, loss_of: _LossOf) -> str | None:
@@ -59,9 +78,9 @@ def _fault(config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Ba
                 raise
             fault = f"it fails on them with {type(error).__name__}: {str(error).rstrip('.')}"
             continue
-        if not math.isclose(first, second, rel_tol=5e-6):
+        if not math.isclose(first, second, rel_tol=2e-5):
             fault = "a document's loss depends on the one before it"
-        elif not math.isclose(first, alone, rel_tol=1e-4):
+        elif not math.isclose(first, alone, rel_tol=2e-5):
             fault = "a document's loss depends on its place in the sample"
         else:
             return None

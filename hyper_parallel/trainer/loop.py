@@ -224,7 +224,7 @@ class Trainer:
         return self.meshes.total(self.forward_backward.evaluate(micro_batches))
 
     def _prepare_batches(self, spec: ModelSpec, progress: Progress | None) -> list[str]:
-        """It needs the model's weights, and fixes `max_steps`. Returns what to warn of."""
+        """It tries the model, and fixes `max_steps`. Returns what to warn of."""
         config, meshes, notes = self.config, self.meshes, []
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
 

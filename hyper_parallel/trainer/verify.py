@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -221,7 +222,7 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
 def _is_packed(data: DataConfig) -> bool:
     """Under `auto`, by each source's first document."""
     with contextlib.suppress(UsageError):
-        firsts = (next(source.documents(), None) for source in training_sources(data))
+        firsts = (next(itertools.chain(*source.documents()), None) for source in training_sources(data))
         return data.packing == "whole" or (data.packing == "auto" and not all(isinstance(d, Piece) for d in firsts))
     return False
 

@@ -183,12 +183,27 @@ def test_sources_are_mixed_by_weight(load):
     assert held_out == [["A" * 10 + "\n"], ["<q><B9."]]
 
 
+def test_a_file_that_is_held_out_whole_and_a_weight_that_cannot_be_met_are_named(load):
+    files = {"a.jsonl": jsonl(chat("q", "a")) * 9, "b.jsonl": jsonl(chat("q", "b")), "c.txt": "c"}
+    assert "holds out all of 'b.jsonl'" in concerns(load(files, train_path=["a.jsonl", "b.jsonl"], eval_ratio=0.1))[0]
+    assert not concerns(load(files, train_path=["b.jsonl", "a.jsonl"], eval_ratio=0.1))
+    mix = [{"path": "a.jsonl", "weight": 99}, {"path": "c.txt", "weight": 1}]
+    assert "gets 50.0% of the samples and not its weight's 99.0%" in concerns(load(files, train_path=mix))[0]
+
+
+def test_a_template_may_be_kept_in_json(load):
+    files = {"a.jsonl": CHATS, "t.json": json.dumps({"chat_template": TEMPLATE})}
+    assert load(files, chat_template_path="t.json").fingerprint == load(files).fingerprint
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ({"eval_path": "./a.txt"}, "does not hold it out"),
         ({"eval_ratio": 0.99}, "leaves none of 4 tokens"),
         ({"train_path": "chat.jsonl", "eval_ratio": 0.1}, "leaves none of 6 tokens"),
+        ({"train_path": [{"path": "a.txt", "weight": 1}] * 2, "eval_ratio": 0.5}, "in two sources of the mix"),
+        ({"chat_template_path": "chat.jsonl"}, "JSON with no single 'chat_template'"),
         ({"train_path": "mute.jsonl"}, "is all prompts"),
         ({"cache_dir": "a.txt/cache"}, "Choose another data.cache_dir"),
         ({"cache_dir": "s3://bucket"}, "data.cache_dir"),

@@ -512,6 +512,7 @@ def test_own_roles_and_files_of_markup_are_read_with_a_warning(tmp_path):
         ({"text": "a", "chat": PLAIN}, {"messages_field": "chats"}, "no row read from 'chats'"),
         ({"messages": PLAIN, "body": "a"}, {"text_field": "body"}, "no row read from 'body'"),
         ({"instruction": "Q", "response": "A"}, {"completion_field": "anwser"}, "from 'prompt' and 'anwser'"),
+        ({"prompt": "", "completion": "A"}, {}, "has an empty 'prompt'"),
         ({"messages": [*PLAIN, PLAIN[0]], "completion": "A"}, {}, "'completion' after its last question"),
     ],
 )

@@ -105,6 +105,12 @@ SHAPES = {
         [{"role": "system", "content": "rules"}, *CALLING],
         ['f{"k": 1}<end>', "one<end>", "two<end>"],
     ),
+    "a later system message moves above a greeting": (
+        "{% for m in messages if m.role == 'system' %}{{ m.content }};{% endfor %}"
+        + turns("{{ {'user': '<user>' + m.content + '<assistant>', 'assistant': m.content + '<end>'}[m.role] }}", ""),
+        [{"role": "system", "content": "a"}, answer("hi"), {"role": "system", "content": "rules"}, *TWO[:2]],
+        ["hi<end>", "one<end>"],
+    ),
     "numbered turns": (
         turns(
             "<{{ m.role }}> {{ loop.index }}:{{ m.content }}<end>",

@@ -220,7 +220,7 @@ FAMILIES = {
     "opt": (True, True, {"ffn_dim": 16, "word_embed_proj_dim": 32, "dropout": 0.0}),
     "gptj": (True, False, {"rotary_dim": 4}),
     "bloom": (False, False, {}),
-    "lfm2": (False, False, {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": (False, False, {"layer_types": ["conv", "full_attention"], "initializer_range": 0.005}),
     "mamba": (False, False, {"state_size": 4}),
 }
 
@@ -231,7 +231,7 @@ def tiny_model(family, options):
 
     torch.manual_seed(0)
     sizes = {**SIZES, "vocab_size": 256, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0}
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **options))
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | options))
 
 
 def saved(config, model, folder):

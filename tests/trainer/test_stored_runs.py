@@ -74,3 +74,11 @@ def test_a_vocabulary_that_came_from_the_tokenizer_stays_as_it_was(folder, size)
     with inside(folder):
         config = Config().with_values({"model.tokenizer_path": "tokenizer", "train.checkpoint.output_dir": "run"})
         assert with_model_shape(config, progress=newest_progress(config)).model.vocab_size == size
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_its_export_stops_at_the_end_of_a_turn(folder):
+    settings = folder / "tokenizer" / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace('"eos_token": "</s>"', '"eos_token": "<s>"'))
+    command("export", folder / "run", folder / "out", "--tokenizer", folder / "tokenizer")
+    assert json.loads((folder / "out" / "generation_config.json").read_text())["eos_token_id"] == [0, 1]
