@@ -51,7 +51,8 @@ def _random_like(name: str, weight: Tensor) -> Array:
     """Ranks that hold the same part of a weight draw the same values."""
     layout = layout_of(weight) or Layout(tuple(weight.shape))
     draw = np.random.default_rng([zlib.crc32(name.encode()), *(run.start for run in layout.box)])
-    values = np.resize(draw.standard_normal(min(math.prod(weight.shape), _MOST_DRAWS), np.float32), weight.shape)
+    size: int = math.prod(weight.shape)
+    values = np.resize(draw.standard_normal(min(size, _MOST_DRAWS), np.float32), weight.shape)
     return np.asarray(values * layout.shape[-1] ** -0.5 if len(layout.shape) > 1 else 1 + values / 5, np.float32)
 
 
