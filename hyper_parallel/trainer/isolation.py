@@ -41,7 +41,7 @@ def packing_fault(
         for unit in dict.fromkeys(group_of(held) for _, weight in weights if (held := fsdp_param_of(weight))):
             stack.enter_context(unit.params.uncast())
         for name, weight in weights:
-            if memory.dtype_name(weight) in FLOAT_DTYPES and math.prod(weight.shape):
+            if memory.dtype_name(weight) in FLOAT_DTYPES and all(weight.shape):
                 stack.callback(memory.write, weight, memory.copy(weight, "cpu"))
                 memory.write(weight, memory.from_numpy(_random_like(name, weight), "cpu"))
         return _fault(config, spec, parts, batches, loss_of)
