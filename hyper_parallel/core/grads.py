@@ -207,9 +207,9 @@ def whole_norms(local: Sequence[Tensor], layouts: Sequence[Layout], order: float
     return results
 
 
-def any_rank(flag: Tensor, layouts: Sequence[Layout]) -> Tensor:
-    """The largest `flag` among the ranks that these tensors are split over."""
-    for group in dict.fromkeys(group for layout in layouts for group in layout.cutting_groups):
+def any_rank(flag: Tensor, groups: Iterable[Group]) -> Tensor:
+    """The largest `flag` among the ranks that these groups span."""
+    for group in dict.fromkeys(groups):
         (flag,) = group.all_reduce([_on(flag, group.device_type)], "checking gradients for overflow", "max")()
     return flag
 

@@ -1,27 +1,28 @@
-"""Keeps a plain shard from passing for the whole in the framework's own tools.
+"""Guards a module with split parameters: its state dict, conversions, initializers and copies.
 
-What to gather, cut and refuse is decided here. A backend's `guards` role only finds the moments at which to ask.
+What to gather, cut and refuse is decided here and in `shards`. A backend's `guards` role only finds the moments.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-from hyper_parallel.core.grads import any_rank, backward_stores_gradients, whole_norms
+from hyper_parallel.core.grads import backward_stores_gradients
 from hyper_parallel.core.params import load_value, owner_of, write_part
+from hyper_parallel.core.shards.answers import install_guards
+from hyper_parallel.core.shards.marks import act_whole, mark_parameter
 from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
-from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
-from hyper_parallel.dtensor.parts import from_first_rank, gather_whole, padded_part
-from hyper_parallel.platform import Module, Shape, Tensor, autograd, guards, memory, modules
+from hyper_parallel.dtensor.layout import layout_of, set_layout
+from hyper_parallel.dtensor.parts import catch_up
+from hyper_parallel.platform import Module, Tensor, autograd, guards, memory, modules
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 
-# The names under which modules initialise their weights, Hugging Face's included.
+# The methods that read a weight's shape to initialise it, Hugging Face's included.
 _INITIALIZERS = (
     "apply",
     "reset_parameters",
@@ -29,46 +30,10 @@ _INITIALIZERS = (
     "init_weights",
     "_init_weights",
     "initialize_weights",
+    "resize_token_embeddings",
 )
 
 _UNSETTLED = "_hyper_parallel_unsettled"  # on a module: the parameters that its next forward must start watching
-
-
-class Layouts:
-    """Answers a backend's questions about split parameters."""
-
-    def of(self, parameter: Tensor) -> Layout | None:
-        return layout_of(parameter)
-
-    def shape(self, layout: Layout) -> Shape:
-        return layout.shape
-
-    def place(self, layout: Layout) -> str:
-        return str(layout.box)
-
-    def gather(self, stored: Tensor, layout: Layout) -> Tensor:
-        return gather_whole(stored, layout, "gathering a parameter to initialise it")
-
-    def cut(self, whole: Tensor, layout: Layout, like: Tensor) -> Tensor:
-        return padded_part(whole, layout, like)
-
-    def load(self, parameter: Tensor, whole: Tensor, layout: Layout) -> None:
-        write_part(parameter, layout.cut(from_first_rank(whole, layout, "initialising a parameter")))
-
-    def norms(self, local: Sequence[Tensor], layouts: Sequence[Layout], order: float) -> list[Tensor]:
-        return whole_norms(local, layouts, order)
-
-    def any(self, flag: Tensor, layouts: Sequence[Layout]) -> Tensor:
-        return any_rank(flag, layouts)
-
-    def before_step(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
-        for owner in filter(None, dict.fromkeys(map(owner_of, parameters()))):
-            owner.before_step()
-
-
-@functools.cache
-def install_guards() -> None:
-    guards.install(Layouts())
 
 
 class _StateDictHooks:
@@ -90,11 +55,13 @@ class _StateDictHooks:
         finally:
             table.update(parameters)
 
-    def state(self, name: str) -> DTensor:
+    def state(self, name: str, as_whole: bool = False) -> DTensor | Tensor:
         parameter = self.parameters()[name]
         layout = layout_of(parameter)
         assert layout is not None
-        return DTensor(layout.trim(parameter), layout)
+        catch_up(parameter)
+        state = DTensor(layout.trim(parameter), layout)
+        return state.full_tensor() if as_whole else state
 
     def load(self, name: str, value: object) -> None:
         load_value(self.parameters()[name], value)
@@ -104,7 +71,7 @@ class _StateDictHooks:
         owner, device = owner_of(parameter), memory.device_of(data)
         if is_empty and device != "meta":
             write_part(parameter, None, device)
-            guards.act_whole(parameter, True)
+            act_whole(parameter, True)
             if owner:
                 owner.acts_full = True
         else:
@@ -125,6 +92,8 @@ def guard_module(module: Module) -> None:
     install_guards()
     state, hooks = vars(module), _StateDictHooks(module)
     state[_UNSETTLED] = set(_unowned(module))
+    for parameter in hooks.parameters().values():
+        mark_parameter(parameter)
     # Not sooner than the first forward: fully_shard would take a hook for the user's, and gather its gradient.
     if state[_UNSETTLED] and backward_stores_gradients() and _settling not in wrappers_of(module):
         wrap_forward(module, _settling)
@@ -151,13 +120,13 @@ def as_full_tensors(module: Module) -> Iterator[None]:
     """Inside, a split parameter has its whole shape, and what is written to it lands on the right ranks."""
     install_guards()
     split = [p for _, p in named_parameters(modules, module) if layout_of(p) is not None]
-    switched = [parameter for parameter in split if not guards.act_whole(parameter, True)]
+    switched = [parameter for parameter in split if not act_whole(parameter, True)]
     try:
         yield
     finally:
         for parameter in switched:
             owner = owner_of(parameter)
-            guards.act_whole(parameter, owner is not None and owner.acts_full)
+            act_whole(parameter, owner is not None and owner.acts_full)
 
 
 def _is_cut(parameter: Tensor) -> bool:
@@ -194,7 +163,7 @@ def _settle(module: Module, unsettled: set[str]) -> None:
     parameters = _unowned(module)
     unsettled.intersection_update(parameters)
     for name in sorted(unsettled):
-        guards.act_whole(parameters[name], False)
+        act_whole(parameters[name], False)
         if autograd.requires_grad(parameters[name]):  # a frozen one takes no hook, so it waits
             guards.watch_gradient(parameters[name], partial(_mark_later, weakref.ref(parameters[name])))
             unsettled.remove(name)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
-from hyper_parallel.dtensor.parts import from_first_rank, padded
+from hyper_parallel.dtensor.parts import catch_up, from_first_rank, padded
 from hyper_parallel.platform import Module, Shape, Tensor, get_platform, memory, modules
 
 _OWNER = "_hyper_parallel_owner"
@@ -17,6 +18,8 @@ class ParamOwner(Protocol):
     """Looks after some shards, and must hear of what others do to them. `fully_shard` makes one for each unit."""
 
     acts_full: bool  # whether its shards go on acting as full tensors until the next forward
+    shown: Sequence[Tensor]  # the whole weights that its modules now compute with
+    lookups: int  # how often a module was asked for one of them
 
     @property
     def device(self) -> str:
@@ -24,11 +27,17 @@ class ParamOwner(Protocol):
 
     def written(self) -> None: ...
 
+    def edited(self, shard: Tensor, is_foreign: bool) -> None:
+        """The user has changed this rank's part. If `is_foreign`, to values that were not computed from shards."""
+
     def replaced(self, shard: Tensor, was_deferred: bool) -> None:
         """A shard has new memory."""
 
-    def before_step(self) -> None:
+    def before_step(self, check_sync: bool) -> None:
         """Raises if an optimizer must not step its shards now."""
+
+
+OWNERS: weakref.WeakSet[ParamOwner] = weakref.WeakSet()
 
 
 class HeldWeights(Protocol):
@@ -64,6 +73,7 @@ def owner_of(parameter: Tensor) -> ParamOwner | None:
 
 def set_owner(parameter: Tensor, owner: ParamOwner) -> None:
     vars(parameter)[_OWNER] = owner
+    OWNERS.add(owner)
 
 
 def shard_parameter(
@@ -79,7 +89,7 @@ def shard_parameter(
 
     `cut` adds the new cuts to a layout. The values are those of their rank at index `source`, or with None its own.
     """
-    before = Layout(tuple(parameter.shape))
+    before = Layout(memory.shape_of(parameter))
     own, layout = cut(before), cut(layout_of(parameter) or before)
     shape = stored_shape or own.local_shape
     if memory.device_of(parameter) == "meta":
@@ -106,6 +116,7 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
     A caller that fills the memory itself passes None beforehand.
     """
     platform, owner = get_platform(), owner_of(parameter)
+    catch_up(parameter)
     if is_deferred := memory.device_of(parameter) == "meta":
         device = owner.device if owner else device or platform.device.available()[0]
         data = memory.zeros(memory.shape_of(parameter), memory.dtype_name(parameter), device)
@@ -120,7 +131,7 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
 
 def load_value(parameter: Tensor, value: object) -> None:
     """Fill a parameter from a DTensor, or from a whole tensor that every rank has."""
-    layout = layout_of(parameter) or Layout(tuple(parameter.shape))
+    layout = layout_of(parameter) or Layout(memory.shape_of(parameter))
     if not (isinstance(value, DTensor) or memory.is_tensor(value)):
         raise ValueError(f"expected a tensor or a DTensor, not a {type(value).__name__}")
     if tuple(value.shape) != layout.shape:

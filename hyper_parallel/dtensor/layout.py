@@ -12,7 +12,7 @@ from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import Group, Shape, Tensor, memory, ops
 from hyper_parallel.platform.common.collectives import chunk_ranges
 
-_ATTRIBUTE = "_hyper_parallel_layout"
+LAYOUT = "_hyper_parallel_layout"
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ class Layout:
 
 def layout_of(parameter: Tensor) -> Layout | None:
     """None for a parameter that every rank holds whole."""
-    layout: Layout | None = vars(parameter).get(_ATTRIBUTE)
+    layout: Layout | None = vars(parameter).get(LAYOUT)
     return layout
 
 
 def set_layout(parameter: Tensor, layout: Layout) -> None:
-    vars(parameter)[_ATTRIBUTE] = layout
+    vars(parameter)[LAYOUT] = layout

@@ -12,6 +12,13 @@ from hyper_parallel.platform.common import collectives
 from hyper_parallel.platform.common.collectives import zeros_like
 
 _LARGE = 1 << 15
+PENDING = "_hyper_parallel_pending"  # on a shard: brings in what the user may have written to a gathered copy
+
+
+def catch_up(shard: Tensor) -> None:
+    """Before a shard's values are read or written."""
+    if pending := vars(shard).get(PENDING):
+        pending()
 
 
 def broadcast(
@@ -63,10 +70,11 @@ def gather_whole(stored: Tensor, layout: Layout, doing: str) -> Tensor:
     device = memory.device_of(stored)
     if device == "meta":
         raise ValueError(f"A tensor on 'meta' has no values while {doing}. Call hyper_parallel.materialize first.")
-    shape, local = tuple(stored.shape) or (1,), layout.local_shape or (1,)
+    catch_up(stored)
+    shape, local = memory.shape_of(stored) or (1,), layout.local_shape or (1,)
     if shape[1:] != local[1:] or shape[0] < local[0]:
         raise ValueError(
-            f"A tensor of shape {tuple(stored.shape)} is not this rank's part, of shape {layout.local_shape}, of a "
+            f"A tensor of shape {memory.shape_of(stored)} is not this rank's part, of shape {layout.local_shape}, of a "
             f"whole of shape {layout.shape}. Pass the parameter that it belongs to as `like`."
         )
     part = layout.trim(memory.contiguous(stored)) if layout.local_count else zeros_like(stored, local)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from hyper_parallel.core.guards import guard_initializers, guard_module
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.mesh import as_mesh
 from hyper_parallel.dtensor.parts import from_first_rank
+from hyper_parallel.dtensor.placements import Shard, as_placement
 from hyper_parallel.fsdp.lookup import GatheringTable, follow_shards
 from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
 from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
 from hyper_parallel.fsdp.param_group import FSDPParamGroup, group_of
-from hyper_parallel.fsdp.policies import FSDPOptions, MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.fsdp.policies import CPUOffloadPolicy, FSDPOptions, MixedPrecisionPolicy, OffloadPolicy, as_policy
 from hyper_parallel.platform import Group, Module, Tensor, get_platform, guards, memory, modules, platform_for
 from hyper_parallel.platform.common.transfers import uploaded
 from hyper_parallel.platform.common.walk import join_names, named_modules, named_parameters
@@ -32,6 +34,7 @@ def fully_shard(
     *,
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int | None = True,
+    shard_placement_fn: Callable[[Any], object] | None = None,
     mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: Iterable[Tensor] | None = None,
@@ -45,6 +48,7 @@ def fully_shard(
         module: An `nn.Module` or `nn.Cell`, or a list of them to make one unit of.
         mesh: 1-D to shard, or (replicate, shard). The default shards over all ranks, on the best device.
         reshard_after_forward: Whether to free the whole weights after forward, and gather them again in backward.
+        shard_placement_fn: For a parameter, the `Shard(dim)` to cut it along, or None for the first dimension.
         mp_policy: The dtypes to compute and reduce in.
         offload_policy: Where shards are kept.
         ignored_params: Parameters to leave alone: they are not sharded or moved, nor their gradients reduced.
@@ -54,12 +58,16 @@ def fully_shard(
         raise ValueError("fully_shard needs a module, or a list of at least one.")
     for root in roots:
         platform_for(root)
-    _check_options(reshard_after_forward, mp_policy, offload_policy)
+    if not (reshard_after_forward is None or isinstance(reshard_after_forward, int)):
+        raise TypeError(f"reshard_after_forward must be True or False, not {reshard_after_forward!r}.")
+    mp_policy = as_policy(mp_policy, "mp_policy", MixedPrecisionPolicy)
+    offload_policy = as_policy(offload_policy, "offload_policy", CPUOffloadPolicy, OffloadPolicy)
     ignored = {id(parameter) for parameter in _checked_ignored(ignored_params)}
     mesh = _checked_mesh(mesh)
     members, inner = _members(roots)
     _check_unsharded(roots, members)
     _check_parameters(members, mesh, ignored)
+    dims = _chosen_dims(members, mesh, ignored, shard_placement_fn) if shard_placement_fn else {}
 
     # Counted for each mesh: replicas compare labels too, and their shard groups may have served other models.
     number = next(_numbers.setdefault(mesh.get_group(-1), {}).setdefault(mesh.mesh.tobytes(), itertools.count(1)))
@@ -68,12 +76,11 @@ def fully_shard(
     )
     unit.options.reshards_after_forward = reshard_after_forward is None or bool(reshard_after_forward)
     for path, member in members:
-        _take_parameters(unit, path, member, mesh, ignored)
+        _take_parameters(unit, path, member, mesh, ignored, dims)
         _share_buffers(unit, path, member, mesh)
         guard_initializers(member)
     unit.params.settle()
     for _, member in members:
-        guards.refresh(member)
         follow_shards(member)
     below = [other for child in inner for other in unit_of(child).family]
     unit.family = list(dict.fromkeys([unit, *unit.tied_groups, *below]))
@@ -98,7 +105,9 @@ def _members(roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Mo
     return list(members.values()), inner
 
 
-def _take_parameters(unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: set[int]) -> None:
+def _take_parameters(
+    unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: set[int], dims: dict[int, int]
+) -> None:
     table, statistics = modules.parameter_table(module), modules.statistics(module)
     for name, value in list(table.items()):
         if value is None or id(value) in ignored or name in statistics:
@@ -106,7 +115,9 @@ def _take_parameters(unit: FSDPParamGroup, path: str, module: Module, mesh: Devi
         parameter = fsdp_param_of(value)
         if parameter is None:
             # Kernels want a norm's weights in the dtype of its statistics.
-            parameter = FSDPParam(value, join_names(path, name), unit.options, mesh, may_cast=not statistics)
+            parameter = FSDPParam(
+                value, join_names(path, name), unit.options, mesh, not statistics, dims.get(id(value), 0)
+            )
             unit.add(parameter)
         elif group_of(parameter) is not unit and group_of(parameter) not in unit.tied_groups:
             unit.tied_groups.append(group_of(parameter))
@@ -147,13 +158,27 @@ def _name_inner_units(root: Module) -> None:
             unit_of(module).options.label = f"'{path}'"
 
 
-def _check_options(reshard: object, mp: object, offload: object) -> None:
-    if not (reshard is None or isinstance(reshard, int)):
-        raise TypeError(f"reshard_after_forward must be True or False, not {reshard!r}.")
-    for value, option, kind in ((mp, "mp_policy", MixedPrecisionPolicy), (offload, "offload_policy", OffloadPolicy)):
-        if not isinstance(value, kind):
-            given = f"{type(value).__module__}.{type(value).__name__}"
-            raise TypeError(f"{option} must be a hyper_parallel.{kind.__name__}, not a {given}.")
+def _chosen_dims(
+    members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int], choose: Callable[[Any], object]
+) -> dict[int, int]:
+    dims = {}
+    for path, module in members:
+        for name, value in modules.parameter_table(module).items():
+            if value is None or id(value) in ignored or fsdp_param_of(value) or (chosen := choose(value)) is None:
+                continue
+            shape, placement = memory.shape_of(value) or (1,), as_placement(chosen)
+            if not (isinstance(placement, Shard) and -len(shape) <= placement.dim < len(shape)):
+                raise ValueError(
+                    f"shard_placement_fn gave {chosen!r} for '{join_names(path, name)}' of shape {shape}. Return "
+                    "Shard(dim) for one of its dimensions, or None."
+                )
+            dims[id(value)] = dim = placement.dim % len(shape)
+            if dim and (shape[dim] % mesh.shape[-1] or not all(shape)):
+                raise ValueError(
+                    f"shard_placement_fn cuts '{join_names(path, name)}' of shape {shape} along dimension {dim}, which "
+                    f"{mesh.shape[-1]} ranks do not divide. Only the first dimension may be uneven: return None for it."
+                )
+    return dims
 
 
 def _check_unsharded(roots: Sequence[Module], members: list[tuple[str, Module]]) -> None:
@@ -181,10 +206,7 @@ def _checked_ignored(ignored: Iterable[Tensor] | None) -> list[Tensor]:
 def _checked_mesh(mesh: object) -> DeviceMesh:
     if mesh is None:
         return init_device_mesh(get_platform().device.available()[0], (get_world_size(),))
-    if not isinstance(mesh, DeviceMesh):
-        if not (hasattr(mesh, "device_type") and hasattr(mesh, "mesh") and hasattr(mesh, "mesh_dim_names")):
-            raise TypeError(f"mesh must come from hyper_parallel.init_device_mesh, not be a {type(mesh).__name__}.")
-        mesh = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)  # torch's own
+    mesh = as_mesh(mesh)
     if mesh.ndim > 2:
         raise ValueError(
             f"fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), not {mesh!r}. Slice it by name."

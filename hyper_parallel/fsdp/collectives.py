@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Callable
 
@@ -93,6 +94,8 @@ class Reductions:
             self._keep(previous())
 
     def _keep(self, grads: ParamGrads) -> None:
+        if grads and (hook := next(iter(grads)).options.all_reduce_hook):
+            grads = _hooked(grads, hook)
         if grads and next(iter(grads)).options.offloads:
             self._download({parameter: grad for parameter, grad in grads.items() if grad is not None})
         elif self.results.keys().isdisjoint(grads):
@@ -114,6 +117,8 @@ class Reductions:
 
 def _scatter(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callable[[], ParamGrads]:
     options, (wholes, dtypes, unused) = unit.options, _filled(unit, grads, widen, whole=True)
+    if unit.params.stacks:
+        wholes = [parameter.stacked(whole) for parameter, whole in zip(grads, wholes)]
     shapes, result_dtypes = [parameter.shard_shape for parameter in grads], _widened(unit, grads, wholes, dtypes)
     if options.shard_group.size > 1:
         wholes.append(_usage(unit, wholes, unused, options.shard_group.size))
@@ -131,6 +136,16 @@ def _all_reduce(unit: FSDPParamGroup, grads: ParamGrads, widen: bool) -> Callabl
     pieces.append(_usage(unit, pieces, unused, 1))
     doing = f"summing the gradients of {_naming(unit, grads)} over its replicas"
     return _unless_unused(unit.options.replicate_group.all_reduce(pieces, doing), grads, unused)
+
+
+def _hooked(grads: ParamGrads, hook: Callable[[Tensor], object]) -> ParamGrads:
+    """The hook gets one flat tensor, and changes it in place. It may communicate, so unused weights count as zeros."""
+    device = next(iter(grads)).options.device
+    dtype = next((memory.dtype_name(grad) for grad in grads.values() if grad is not None), "float32")
+    pieces = [memory.zeros(p.shard_shape, dtype, device) if g is None else ops.cast(g, dtype) for p, g in grads.items()]
+    hook(flat := memory.copy(ops.cat([piece.reshape((-1,)) for piece in pieces], 0)))
+    runs = ops.split(flat, [math.prod(parameter.shard_shape) for parameter in grads], 0)
+    return {p: g if g is None else memory.copy(run.reshape(p.shard_shape)) for (p, g), run in zip(grads.items(), runs)}
 
 
 def _widened(unit: FSDPParamGroup, grads: ParamGrads, wholes: list[Tensor], dtypes: list[str]) -> list[str]:

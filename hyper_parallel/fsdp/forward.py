@@ -9,14 +9,13 @@ What must stay true:
 - All ranks enter the same units in the same order. Each entry is noted, so a divergence is named.
 - No op of ours is recorded between a shard and its Gather: recompute would count it [autograd.views-unrecorded].
 - A group of one takes the same path [leaf.size-one].
-- A write to a gathered weight would be lost, so it raises.
+- A forward's write to a gathered weight would be lost, so it raises.
 """
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 from hyper_parallel.fsdp.backward import current_backward, fence, forget_failed_work
@@ -24,10 +23,11 @@ from hyper_parallel.fsdp.nodes import Gather, SwappedWeight, Wait
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
 from hyper_parallel.fsdp.unsharded import BackwardHold, drop_prefetches
+from hyper_parallel.fsdp.writes import digest, refuse_changed, refuse_repeated_rows, written
 from hyper_parallel.platform import Group, Tensor, autograd, memory
 from hyper_parallel.platform.common.tree import tree_leaves
 
-_LARGEST_COMPARED = 1 << 20
+_COMPARED_EVERY = 256  # calls of a unit, from its first with gradients and its first without
 
 
 class Forward:
@@ -39,7 +39,7 @@ class Forward:
         self._prepared: dict[FSDPParamGroup, None] = {}
         self._links: dict[FSDPParamGroup, tuple[Wait, Tensor, list[FSDPParam]]] = {}
         self._swappable: dict[int, tuple[Call, int]] = {}
-        self._contents: dict[FSDPParamGroup, dict[int, bytes]] = {}
+        self._contents: dict[FSDPParamGroup, list[Tensor]] = {}
         self._order: list[FSDPParamGroup] = []
         self._follows_last_order = root is not None and self._backward is None
         self.on_backward: Callable[[], None] | None = None
@@ -69,10 +69,10 @@ class Forward:
                 unit.unsharded.for_backward = hold = self._hold(call, weights)
                 watched = hold is not None and hold.is_optional
         call.versions = memory.versions(call.weights)
-        if is_recording not in unit.compared:
-            unit.compared.add(is_recording)
-            self._contents[unit] = _frozen_contents(unit, call.weights)
-        unit.unsharded.to_unsharded(call.weights, watched=watched)
+        is_for_user = unit.scope is not None and self._root is None
+        if not is_for_user:
+            self._watch(unit, weights, is_recording)
+        unit.unsharded.to_unsharded(call.weights, watched=watched or is_for_user)
         return call
 
     def post_forward(self, call: Call, *, failed: bool = False) -> None:
@@ -86,10 +86,10 @@ class Forward:
         before = self._contents.pop(unit, None)
         if not failed:
             refuse_written(unit, call.versions, weights)
-            for index, now in _frozen_contents(unit, weights).items() if before else ():
-                if before and before.get(index, now) != now:
-                    unit.compared.clear()
-                    raise _written(unit, unit.parameters[index].name)
+            if before:
+                counts, unit.calls = unit.calls, [0, 0]  # so that it raises again
+                refuse_changed(unit.params, before, weights)
+                unit.calls = counts
 
     def swap(self, saved: Tensor) -> SwappedWeight | None:
         found = self._swappable.get(memory.storage_key(saved))
@@ -121,6 +121,13 @@ class Forward:
             if self._root and not self._root.scope:  # there, ranks may differ, and they must prefetch alike
                 self._root.last_order = self._order
 
+    def _watch(self, unit: FSDPParamGroup, weights: Sequence[Tensor], is_recording: bool) -> None:
+        if unit.params.overwritten:
+            refuse_repeated_rows(unit.params, weights)
+        if not unit.calls[is_recording] % _COMPARED_EVERY:
+            self._contents[unit] = list(map(digest, weights))
+        unit.calls[is_recording] += 1
+
     def _prepare(self, units: list[FSDPParamGroup]) -> None:
         is_first = not self._prepared
         self._prepared.update(dict.fromkeys(units))
@@ -150,6 +157,7 @@ class Forward:
             if self._root and not unit.scope:
                 unit.unsharded.for_user = None
                 unit.unsharded.note_entry()
+                held.close()
             return held.weights()
         unit.unsharded.note_entry()
         step = len(self._order)
@@ -203,27 +211,13 @@ class Forward:
         return self._links[unit][:2]
 
 
-def refuse_written(unit: FSDPParamGroup, versions: list[int], weights: Sequence[Tensor]) -> None:
+def refuse_written(
+    unit: FSDPParamGroup, versions: list[int], weights: Sequence[Tensor], but: Container[int] = ()
+) -> None:
     now = memory.versions(weights)
-    if now != versions:
-        name = next(parameter.name for parameter, old, new in zip(unit.parameters, versions, now) if old != new)
-        raise _written(unit, name)
-
-
-def _written(unit: FSDPParamGroup, name: str) -> RuntimeError:
-    return RuntimeError(
-        f"'{name}' of {unit.options.label} was changed in place while it was gathered, and such a change does not "
-        "reach the shards. Make it a buffer or pass it in ignored_params, or set it with load_state_dict."
-    )
-
-
-def _frozen_contents(unit: FSDPParamGroup, weights: Sequence[Tensor]) -> dict[int, bytes]:
-    """Modules keep running state in frozen parameters, and no version counter sees `ops.assign` or `.data`."""
-    return {
-        index: memory.to_numpy(memory.alias(weights[index])).tobytes()
-        for index in _frozen(unit, unit.params.trainable())
-        if 0 < math.prod(unit.parameters[index].shape) <= _LARGEST_COMPARED
-    }
+    for index, (old, new) in enumerate(zip(versions, now)) if now != versions else ():
+        if old != new and index not in but:
+            raise written(unit.parameters[index])
 
 
 def _frozen(unit: FSDPParamGroup, trainable: list[FSDPParam]) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from hyper_parallel.fsdp.backward import Backward, finish_uploads, forget_failed_work
 from hyper_parallel.fsdp.forward import Forward, refuse_written
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup
+from hyper_parallel.fsdp.writes import share_changes
 from hyper_parallel.platform import Tensor, autograd, memory, modules
 
 
@@ -37,20 +38,26 @@ def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
     units = [unit for unit in units if unit.parameters and not (unit.scope or unit.unsharded.is_open)]
     scope = _Scope(units)
     try:
-        weights = [unit.unsharded.hold_for_user().weights() for unit in units]
+        holds = [unit.unsharded.hold_for_user() for unit in units]
+        weights = [hold.weights() for hold in holds]
         versions = [(memory.versions(own), unit.params.stamp()) for unit, own in zip(units, weights)]
         finish_uploads(units)
         for unit in units:
             unit.scope, unit.unsharded.reads_shared_pages = scope, False
         yield
+        loans = [(unit.params, hold.loans(), list(hold.wait())) for unit, hold in zip(units, holds)]
+        are_unchanged = [stamp == unit.params.stamp() for unit, (_, stamp) in zip(units, versions)]
     finally:
         scope.unlink()
         for unit in units:
             unit.scope = None
-            unit.reshard()
-    for unit, own, (before, stamp) in zip(units, weights, versions):
-        if stamp == unit.params.stamp():  # in a group of one, an update of the shards shows in the weights too
-            refuse_written(unit, before, own)
+        with contextlib.ExitStack() as closing:
+            for unit in units:
+                closing.callback(unit.reshard)
+    share_changes(loans)
+    for unit, own, (before, _), (_, lent, _), is_unchanged in zip(units, weights, versions, loans, are_unchanged):
+        if is_unchanged:  # in a group of one, an update of the shards shows in the weights too
+            refuse_written(unit, before, own, lent)
 
 
 class HeldLeaves:

@@ -61,6 +61,20 @@ class FSDPModule:
             if AVERAGED_OVER in vars(module):  # experts that were left unsharded
                 vars(module)[AVERAGED_OVER] = float(factor)
 
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Accepted for programs written for FSDP2. Here every reduction is a sum, which is scaled apart."""
+
+    def set_all_reduce_hook(self, hook: Callable[[Any], object], *, stream: object = None) -> None:
+        """Call `hook` with this unit's reduced gradients, as one flat tensor that it may change in place.
+
+        It runs on the current stream, whatever `stream` is.
+        """
+        if not callable(hook):
+            raise TypeError(f"The hook must be a function of the reduced gradients, not a {type(hook).__name__}.")
+        unit_of(self).options.all_reduce_hook = hook
+
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         for unit in _units(self, recurse):
             unit.options.reshards_after_forward = bool(reshard_after_forward)
@@ -85,6 +99,9 @@ class FSDPModule:
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Accepted for programs written for FSDP2. Here every backward finishes its own work."""
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """Accepted for programs written for FSDP2. Here it changes nothing."""
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather this module's own weights now. They stay until its next forward, or `reshard`."""

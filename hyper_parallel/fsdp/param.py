@@ -1,18 +1,20 @@
-"""The parameters that `fully_shard` has cut along their first dimension: one, and those of a unit together."""
+"""The parameters that `fully_shard` has cut: one, and those of a unit together."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
 from hyper_parallel.core.params import set_owner, shard_parameter
+from hyper_parallel.core.shards.marks import act_whole
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
-from hyper_parallel.dtensor.parts import gather_whole, padded_part
+from hyper_parallel.dtensor.parts import catch_up, gather_whole, padded_part
 from hyper_parallel.fsdp.policies import FSDPOptions
 from hyper_parallel.platform import Tensor, autograd, guards, memory, modules, ops
+from hyper_parallel.platform.common.collectives import resized
 from hyper_parallel.platform.common.transfers import check_later, finish_checks
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
@@ -22,17 +24,21 @@ _ATTRIBUTE = "_hyper_parallel_sharded"
 class FSDPParam:
     """`shard` is the native leaf. `shape` is what the module computes with: all that tensor parallel left here."""
 
-    def __init__(self, original: Tensor, name: str, options: FSDPOptions, mesh: DeviceMesh, may_cast: bool) -> None:
-        self.name, self.options, self.may_cast = name, options, may_cast
-        self.shape, self.dtype = tuple(original.shape), memory.dtype_name(original)
-        rows = (self.shape or (1,))[0]
+    def __init__(
+        self, original: Tensor, name: str, options: FSDPOptions, mesh: DeviceMesh, may_cast: bool, dim: int = 0
+    ) -> None:
+        self.name, self.options, self.may_cast, self.dim = name, options, may_cast, dim
+        self.shape, self.dtype = memory.shape_of(original), memory.dtype_name(original)
         # Equal on all ranks and never empty: collectives need the one, and MindSpore's optimizers the other.
-        self.shard_shape = (max(1, -(-rows // mesh.shape[-1])), *self.shape[1:])
+        self.shard_shape = resized(self.shape or (1,), dim, max(1, -(-(self.shape or (1,))[dim] // mesh.shape[-1])))
+        # Collectives lay the shards end to end.
+        self.stacked_shape = resized(self.shard_shape, 0, self.shape[0] * mesh.shape[-1]) if dim else self.shape
+        self.own = _cut_by(mesh, dim, Layout(self.shape))  # of the shard within `shape`
         self._hooks = guards.take_gradient_hooks(original)
         doing = f"sharding '{name}' of shape {self.shape}"
-        self.layout = _cut_by(mesh, layout_of(original) or Layout(self.shape))
+        self.layout = _cut_by(mesh, dim, layout_of(original) or Layout(self.shape))
         self.shard = shard_parameter(
-            original, partial(_cut_by, mesh), doing, stored_shape=self.shard_shape, device=options.shard_device
+            original, partial(_cut_by, mesh, dim), doing, stored_shape=self.shard_shape, device=options.shard_device
         )
         vars(original)[_ATTRIBUTE] = vars(self.shard)[_ATTRIBUTE] = self
 
@@ -44,6 +50,16 @@ class FSDPParam:
 
     def __deepcopy__(self, memo: object) -> FSDPParam:
         return self
+
+    def stacked(self, whole: Tensor) -> Tensor:
+        if not self.dim:
+            return whole
+        return ops.cat(ops.split(whole, [self.shard_shape[self.dim]] * self.options.shard_group.size, self.dim), 0)
+
+    def unstacked(self, stacked: Tensor) -> Tensor:
+        if not self.dim:
+            return stacked
+        return ops.cat(ops.split(stacked, [self.shard_shape[0]] * self.options.shard_group.size, 0), self.dim)
 
     def watch(self) -> None:
         """Check the gradients that reach the shard. A frozen one takes no hook, so this waits until it is trained."""
@@ -104,8 +120,12 @@ class FSDPParams:
         self.shards: list[Tensor] = []
         self.compute_dtypes: list[str] = []
         self.converts = False  # whether weights differ from shards in dtype or device
+        self.stacks = False  # whether any is cut along another dimension than its first
         self.shared_wholes: list[Tensor] | None = None  # the full weights, if the shards lie in pages that ranks share
         self.acts_full = False
+        self.shown: Sequence[Tensor] = ()
+        self.lookups = self.edits = 0
+        self.overwritten: dict[int, bool] = {}  # by a shard's id: whether its rows are yet to be checked
         self.unsharded_accumulated_grads: ParamGrads = {}  # with sync off
         self.partial_reduce_outputs: ParamGrads = {}  # gradients of shards, with the all-reduce off
         self._writes = 0  # MindSpore's version counters miss ours
@@ -123,8 +143,15 @@ class FSDPParams:
     def written(self) -> None:
         self._writes += 1
 
-    def before_step(self) -> None:
-        if self.holds_gradients:
+    def edited(self, shard: Tensor, is_foreign: bool) -> None:
+        self.edits += 1
+        if is_foreign:
+            self.overwritten.setdefault(id(shard), True)
+
+    def before_step(self, check_sync: bool) -> None:
+        for shard in self.shards:
+            catch_up(shard)
+        if check_sync and self.holds_gradients:
             raise RuntimeError(
                 f"The optimizer stepped while {self.options.label} still holds gradients back. Call "
                 "set_requires_gradient_sync(True) before the last backward, or discard_deferred_gradients()."
@@ -133,15 +160,17 @@ class FSDPParams:
     def stop_acting_full(self) -> None:
         self.acts_full = False
         for shard in self.shards:
-            guards.act_whole(shard, False)
+            act_whole(shard, False)
 
     def trainable(self) -> list[FSDPParam]:
         requires_grad = autograd.requires_grad
-        return [parameter for parameter in self.parameters if requires_grad(parameter.shard)]
+        with guards.unguarded():
+            return [parameter for parameter in self.parameters if requires_grad(parameter.shard)]
 
     def add(self, parameter: FSDPParam) -> None:
         self.parameters.append(parameter)
         self.shards.append(parameter.shard)
+        self.stacks |= bool(parameter.dim)
         set_owner(parameter.shard, self)
 
     def settle(self) -> None:
@@ -156,7 +185,7 @@ class FSDPParams:
         shapes = [p.shape for p in self.parameters], [p.shard_shape for p in self.parameters]
         shared = (
             None
-            if self.converts
+            if self.converts or self.stacks
             else self.options.shard_group.share(*shapes, self.compute_dtypes, f"sharding {self.options.label}")
         )
         self.shared_wholes = shared and shared[0]
@@ -174,7 +203,8 @@ class FSDPParams:
 
     def inspect(self) -> bool:
         """Notice what the user has done to the shards. True if they all still lie in the pages that ranks share."""
-        keys = list(map(memory.storage_key, self.shards))
+        with guards.unguarded():
+            keys = list(map(memory.storage_key, self.shards))
         if keys != self._keys or not all(keys):
             for parameter in self.parameters:
                 self._check(parameter)
@@ -197,7 +227,8 @@ class FSDPParams:
 
     def stamp(self) -> list[int]:
         """Changes when the framework sees a shard change."""
-        return [*memory.versions(self.shards), self._writes]
+        with guards.unguarded():
+            return [*memory.versions(self.shards), self._writes]
 
     def _describe(self) -> None:
         for parameter in self.parameters:
@@ -228,6 +259,6 @@ def fsdp_param_of(parameter: Tensor) -> FSDPParam | None:
     return found
 
 
-def _cut_by(mesh: DeviceMesh, layout: Layout) -> Layout:
+def _cut_by(mesh: DeviceMesh, dim: int, layout: Layout) -> Layout:
     *replicate, shard = mesh.axes
-    return (layout.replicated(replicate[0]) if replicate else layout).split(shard, 0)
+    return (layout.replicated(replicate[0]) if replicate else layout).split(shard, dim)

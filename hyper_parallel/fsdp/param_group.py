@@ -33,7 +33,7 @@ class FSDPParamGroup:
         self.forward_prefetch: list[FSDPParamGroup] = []
         self.backward_prefetch: list[FSDPParamGroup] = []
         self.last_order: list[FSDPParamGroup] = []  # the units that the last forward from here gathered
-        self.compared: set[bool] = set()  # whether a call with gradients, and one without, had its weights compared
+        self.calls = [0, 0]  # without gradients, and with
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError(
@@ -52,8 +52,8 @@ class FSDPParamGroup:
     def reshard(self) -> None:
         unsharded = self.unsharded
         if unsharded.for_user and not self.scope:
-            unsharded.for_user.wait()
-            unsharded.for_user = None
+            held, unsharded.for_user = unsharded.for_user, None
+            held.close()
         unsharded.for_backward = None
 
 

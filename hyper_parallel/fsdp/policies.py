@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, TypeVar
 
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
+
+P = TypeVar("P", "MixedPrecisionPolicy", "OffloadPolicy")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,17 @@ class CPUOffloadPolicy(OffloadPolicy):
     pin_memory: bool = True
 
 
+def as_policy(value: object, option: str, *kinds: type[P]) -> P:
+    """Ours, or one made from torch's of the same name."""
+    for kind in kinds:
+        if isinstance(value, kind):
+            return value
+        if any(base.__name__ == kind.__name__ for base in type(value).__mro__) and is_dataclass(value):
+            return kind(**{own.name: getattr(value, own.name) for own in fields(kind) if hasattr(value, own.name)})
+    given = f"{type(value).__module__}.{type(value).__name__}"
+    raise TypeError(f"{option} must be a hyper_parallel.{kinds[-1].__name__}, not a {given}.")
+
+
 class FSDPOptions:
     """What `fully_shard` was told about one unit, and what the module's setters have changed since."""
 
@@ -58,6 +73,7 @@ class FSDPOptions:
         self.reshards_after_forward = self.reshards_after_backward = True
         self.syncs_gradients = self.all_reduces = True
         self.allows_shard_gradients = False
+        self.all_reduce_hook: Callable[[Any], object] | None = None
         self.divide_factor = float(mesh.size())
 
     @property

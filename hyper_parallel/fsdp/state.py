@@ -124,10 +124,13 @@ class _Frame:
 def look_up(parameter: FSDPParam) -> Tensor:
     """What `module.weight` gives while its unit is closed: the whole weight if we can gather it, else the shard."""
     unit = group_of(parameter)
+    unit.params.lookups += 1
     if not (_stack.frames or unit.unsharded.for_user or unit.unsharded.is_open or autograd.backward_id() is not None):
         autograd.untraced(_refuse_lone_call, parameter)
         return parameter.shard
     weight: Tensor = autograd.untraced(_whole_weight, parameter)
+    if (held := unit.unsharded.for_user) and not _stack.frames and autograd.backward_id() is None:
+        autograd.untraced(held.loans().lend, unit.parameters.index(parameter), weight)
     return weight
 
 

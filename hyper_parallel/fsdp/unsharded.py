@@ -25,7 +25,8 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from hyper_parallel.fsdp.param import FSDPParams
-from hyper_parallel.platform import Tensor, autograd, memory, ops
+from hyper_parallel.fsdp.writes import Loans
+from hyper_parallel.platform import Tensor, autograd, guards, memory, ops
 from hyper_parallel.platform.common.replay import current_pass
 
 Arrival: TypeAlias = Callable[[], list[Tensor]]
@@ -53,7 +54,9 @@ class UserHold:
     """Full weights that outlive a forward, and so may go stale."""
 
     def __init__(self, params: FSDPParams, arrival: Arrival) -> None:
-        self._params, self._stamp = params, params.stamp()
+        self._params = params
+        self._stamp = self._current()
+        self._loans: Loans | None = None
         self._arrival: Arrival | None = arrival
         self._weights: list[Tensor] = []
         self._snapshots: list[Tensor] = []
@@ -71,11 +74,33 @@ class UserHold:
     def weights(self) -> list[Tensor]:
         """Gathers again if the shards have changed."""
         weights, params = self.wait(), self._params
-        if self._differs_from_snapshots() if self._snapshots else self._stamp != params.stamp():
+        if self._differs_from_snapshots() if self._snapshots else self._stamp != self._current():
+            self.close()
             params.inspect()
             self._weights = weights = all_gather_shards(params)()
-        self._stamp, self._snapshots = params.stamp(), []
+        self._stamp, self._snapshots = self._current(), []
         return weights
+
+    def loans(self) -> Loans:
+        self._loans = self._loans or Loans(self._params, self.wait(), self._write)
+        return self._loans
+
+    def close(self) -> None:
+        """Before its weights are dropped."""
+        self.wait()
+        loans, self._loans = self._loans, None
+        if loans:
+            loans.close()
+
+    def _write(self, write: Callable[[], None]) -> None:
+        """A write that came from these weights does not make them stale."""
+        was_current = self._stamp == self._current()
+        write()
+        if was_current:
+            self._stamp = self._current()
+
+    def _current(self) -> list[int]:
+        return [*self._params.stamp(), self._params.edits]
 
     def _differs_from_snapshots(self) -> bool:
         params = self._params
@@ -98,7 +123,6 @@ class Unsharded:
         self.prefetched: Arrival | None = None
         self.for_backward: BackwardHold | None = None
         self.for_user: UserHold | None = None
-        self.shown: Sequence[Tensor] = ()  # to the modules
 
     @property
     def is_open(self) -> bool:
@@ -140,25 +164,27 @@ class Unsharded:
         """If `watched`, each use is a lookup, which comes to `read`."""
         for attributes, name, index in () if watched else self.sites:
             attributes[name] = weights[index]
-        self.state, self.shown = ShardedState.UNSHARDED, weights
+        self.state, self._params.shown = ShardedState.UNSHARDED, weights
 
     def read(self, index: int) -> Tensor:
         """A use that a recompute may repeat makes an optional hold keep the weights."""
         held = self.for_backward
         if held and not held.weights and (not autograd.is_recording() or autograd.is_swapping() or current_pass()):
-            held.weights = list(map(memory.alias, self.shown))
-        return self.shown[index]
+            held.weights = list(map(memory.alias, self._params.shown))
+        return self._params.shown[index]
 
     def to_sharded(self) -> None:
         for attributes, name, _ in self.sites:
             attributes.pop(name, None)
-        self.state, self.shown = ShardedState.SHARDED, ()
+        self.state, self._params.shown = ShardedState.SHARDED, ()
 
 
 def all_gather_shards(params: FSDPParams) -> Arrival:
-    options, shapes = params.options, [parameter.shape for parameter in params.parameters]
+    options, shapes = params.options, [parameter.stacked_shape for parameter in params.parameters]
     dtypes = params.compute_dtypes if params.converts else ()
-    return options.shard_group.all_gather(params.shards, shapes, options.gathering, dtypes)
+    with guards.unguarded():
+        arrival = options.shard_group.all_gather(params.shards, shapes, options.gathering, dtypes)
+    return (lambda: [p.unstacked(w) for p, w in zip(params.parameters, arrival())]) if params.stacks else arrival
 
 
 def drop_prefetches() -> None:

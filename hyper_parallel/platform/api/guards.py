@@ -4,9 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Any, Protocol, TypeAlias
 
 from hyper_parallel.platform.api.tensor import Module, Shape, T
+from hyper_parallel.transport.arrays import Array
+
+# Steps a twin of an optimizer: from the weights and each step's gradients, in the order of its groups, to new weights.
+Rehearsal: TypeAlias = Callable[[Sequence[Array], Sequence[Sequence[Array | None]]], Sequence[Array]]
+
+
+class Caller(Enum):
+    USER = auto()
+    AWARE = auto()  # knows that it has a shard, as our own code does
+    INITIALIZER = auto()  # a tool of the framework's that reads the shape and then fills or flattens the whole
+
+
+class Call(Protocol):
+    """An intercepted operation. A property is named as it is read, and with a trailing underscore as it is set."""
+
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    caller: Caller
+
+    def run(self, substitute: Callable[[Any], Any] | None = None) -> object:
+        """As the framework would, after mapping `substitute` over the tensors in the arguments."""
+
+    def is_in_module(self) -> bool:
+        """Whether a module's forward or backward has led to it."""
 
 
 class Layouts(Protocol[T]):
@@ -24,15 +50,43 @@ class Layouts(Protocol[T]):
 
     def cut(self, whole: T, layout: Any, like: T) -> T: ...
 
-    def load(self, parameter: T, whole: T, layout: Any) -> None: ...
+    def dispatch(self, call: Call) -> object:
+        """The result of an operation on intercepted tensors. Call it `unguarded`."""
 
-    def norms(self, local: Sequence[T], layouts: Sequence[Any], order: float) -> list[T]:
-        """The norms of whole tensors, from those of this rank's parts."""
+    def mark_gradient(self, grad: T, parameter: T, is_plain: bool = False) -> None:
+        """Intercept it if need be. If it `is_plain`, all but its norms and its overflow stay local."""
 
-    def any(self, flag: T, layouts: Sequence[Any]) -> T: ...
+    def mark_state(self, state: T, parameter: T) -> None:
+        """The same for an optimizer's state, which is always plain."""
 
-    def before_step(self, parameters: Callable[[], Sequence[T]]) -> None:
+    def mark_probe(self, grad: T) -> None:
+        """Its norms are constants: a shard's cover all ranks, so an optimizer may use them."""
+
+    def norms(self, tensors: Sequence[T], local: Callable[[], Any], order: float | None) -> list[T] | None:
+        """The norms of whole gradients, from those of this rank's parts. None if they are no gradients.
+
+        Without an order, it is a norm that parts do not add up to.
+        """
+
+    def total_norm(self, parameters: Sequence[T], grads: Sequence[T], order: float) -> T: ...
+
+    def any(self, flag: T, tensors: Sequence[T]) -> T:
+        """The largest flag among the ranks and stages that these parameters or gradients are spread over."""
+
+    def is_spread(self, parameter: T) -> bool:
+        """Whether `any` has other ranks to ask."""
+
+    def refuse_mixing(self, tensor: T, ranks: Collection[int], doing: str) -> None:
+        """Raises if some of these ranks hold other parts of it."""
+
+    def check_optimizer(self, name: str, key: object, groups: Sequence[Sequence[T]], rehearse: Rehearsal) -> None:
+        """Raises unless its update is elementwise. `key` stands for its class and options."""
+
+    def before_step(self, parameters: Callable[[], Sequence[T]], check_sync: bool = True) -> None:
         """Raises if an optimizer must not step now."""
+
+    def gathered(self) -> tuple[list[T], int]:
+        """The whole weights that modules now compute with, and how often any has been looked up so far."""
 
 
 class StateDictHooks(Protocol[T]):
@@ -43,7 +97,8 @@ class StateDictHooks(Protocol[T]):
     def hidden(self) -> AbstractContextManager[None]:
         """Inside, the module's table shows None for them."""
 
-    def state(self, name: str) -> object: ...
+    def state(self, name: str, as_whole: bool = False) -> object:
+        """A DTensor, or its whole."""
 
     def load(self, name: str, value: object) -> None:
         """Raises ValueError if the value does not fit."""
@@ -58,6 +113,12 @@ class Guards(Protocol[T]):
     def install(self, layouts: Layouts[T]) -> None:
         """Called once, before the others. From then on, optimizers that are not elementwise refuse shards."""
 
+    def intercept(self, tensor: T, is_on: bool) -> None:
+        """Switch whether the framework's operations on this tensor go to `Layouts.dispatch`."""
+
+    def unguarded(self) -> AbstractContextManager[object]:
+        """Inside, on this thread, nothing is intercepted."""
+
     def guard_module(self, module: Module, keeper: StateDictHooks[T]) -> None:
         """Send the module's `state_dict`, `load_state_dict` and conversions through `keeper`."""
 
@@ -68,7 +129,8 @@ class Guards(Protocol[T]):
         """Make such a compiler raise on this wrapper of a forward, and not look through it."""
 
     def refresh(self, module: Module) -> None:
-        """Update any list of a module's parameters that the framework made before they were sharded."""
+        """Update any list of a module's parameters that the framework made before they were sharded. The backend
+        calls it before it uses one."""
 
     def take_gradient_hooks(self, parameter: T) -> Collection[Callable[[T], T | None]]:
         """The hooks on a parameter that is about to be sharded. They will not run on its shard."""
@@ -77,10 +139,10 @@ class Guards(Protocol[T]):
         """Call `hook` with the sum of the gradients that a backward brings to a leaf. It may return another."""
 
     def mark_gradients(self, parameters: Sequence[T]) -> None:
-        """Make the framework's norms and overflow check of their stored gradients cover all ranks."""
+        """Make the framework's norms and overflow check of their gradients cover all ranks."""
 
     def begin_main_grad(self, parameter: T) -> Callable[[T], None]:
         """Call it before a backward stores a gradient. After it, the result adds a float32 one to `main_grad`."""
 
     def act_whole(self, parameter: T, is_on: bool) -> bool:
-        """Switch whether a split parameter shows its whole shape and takes whole values. Returns whether it did."""
+        """Switch whether an intercepted parameter shows its whole shape, even in arithmetic. Returns whether it did."""

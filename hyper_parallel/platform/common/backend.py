@@ -11,7 +11,7 @@ from hyper_parallel.platform.api import Module, Node, SavingNode, Shape, T
 from hyper_parallel.platform.api.guards import StateDictHooks
 from hyper_parallel.transport.arrays import DTYPES
 
-_NOT_ELEMENTWISE = ("adafactor", "muon", "lbfgs", "lamb", "lars", "shampoo", "soap", "novograd", "adamp", "galore")
+ACTS_WHOLE = "_hyper_parallel_acts_whole"
 
 
 def private_names(framework: str, version: str, advice: str) -> Callable[[str, str], Any]:
@@ -97,23 +97,25 @@ def changed_in_place(shape: Shape) -> RuntimeError:
     )
 
 
-def refuse_unless_elementwise(optimizer: object) -> None:
-    """An update of one element that depends on others would be wrong on a shard."""
-    for kind in type(optimizer).__mro__:
-        name = kind.__name__.lower().replace("lambda", "")
-        if any(known in name for known in _NOT_ELEMENTWISE) and "adampl" not in name:
-            raise TypeError(
-                f"{type(optimizer).__name__} looks at a weight as a whole, but would see only this rank's shard. Use "
-                "an elementwise optimizer such as AdamW or SGD for sharded parameters."
-            )
+def act_whole(parameter: object, is_on: bool) -> bool:
+    was_on = bool(vars(parameter).pop(ACTS_WHOLE, False))
+    vars(parameter).update({ACTS_WHOLE: True} if is_on else {})
+    return was_on
 
 
-def guard_state(module: Module, hooks: StateDictHooks[T], save_method: str, load_method: str) -> None:
+def guard_state(
+    module: Module,
+    hooks: StateDictHooks[T],
+    save_method: str,
+    load_method: str,
+    wants_wholes: Callable[[], bool] = bool,
+) -> None:
     """Send a module's state dict through `hooks`. Both frameworks build theirs with the same two methods."""
     native_save, native_load = getattr(module, save_method), getattr(module, load_method)
 
     def save(destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: hooks.state(name) for name in hooks.parameters()})
+        as_wholes = wants_wholes()
+        destination.update({prefix + name: hooks.state(name, as_wholes) for name in hooks.parameters()})
         with hooks.hidden():
             native_save(destination, prefix, keep_vars)
 

@@ -15,7 +15,6 @@ from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.backend import ModuleTables
 from hyper_parallel.platform.mindspore import private
-from hyper_parallel.platform.mindspore.guards import shard_class
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.placement import on_ascend
 from hyper_parallel.transport.arrays import Array
@@ -103,7 +102,6 @@ class MindSporeModules(ModuleTables):
         old = cast(Parameter, parameter)
         new = _parameter(data, old.name, old.requires_grad)
         vars(new)[_INITIALIZER] = _initializer_of(old)
-        new.__class__ = shard_class(type(new))
         _retire(old)
         return new
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FrameType
 from typing import Any
 
 import mindspore
@@ -59,12 +60,28 @@ run_backward = find("mindspore._c_expression", "run_backward")
 GradientEdge = find("mindspore.graph.api", "_GradientEdge")
 node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
 INNER_SCHEDULERS = "_schedulers"
+_GENERATED = ("mindspore.ops.auto_generate", "mindspore.ops.functional_overload")
+# What `tools.py` wraps: a module, and the path of a function in it.
+GRADIENTS = "mindspore.ops.composite.base", "_pynative_func_grad_backward"
+TOTAL_NORM = "mindspore.ops.function.clip_func", "_cal_total_norm"
+CLIP_BY_GLOBAL_NORM = "mindspore.ops.function.clip_func", "_ClipByGlobalNorm.construct"
+CLIP_BY_NORM = "mindspore.nn.layer.basic", "ClipByNorm.construct"
+ALL_FINITE = "mindspore.amp", "_all_finite"
+RECOMPUTE = "mindspore.common.recompute", "_RecomputeCell.construct"
+SAVE_DICT = SERIALIZATION, "_convert_dict_to_param_dict"
+COMPILE, CACHE_KEY = ("mindspore.graph.api", "_JitExecutor.compile"), "_cell_cache_key_extend"
+compiled_phases = find("mindspore.graph.api", "ms_compile_cache")
 _primitives = find("mindspore.ops", "primitive")
 
 
 def set_op_runner(runner: Any) -> None:
     """Replace `run_op`, through which the older primitives run."""
     _primitives._run_op = runner
+
+
+def runs_a_primitive(frame: FrameType) -> bool:
+    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+    return name == "run_op_async" or module.startswith(_GENERATED) or (name == "__call__" and ".ops." in module)
 
 
 def node_id(node: Any) -> int:

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-import weakref
-import zlib
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
-from hyper_parallel.platform.common.backend import guard_state, refuse_unless_elementwise
-from hyper_parallel.platform.torch import private, shard_grad, whole_parameter
-from hyper_parallel.platform.torch.shard_grad import ShardGrad
-
-_PARTS = "hyper_parallel_parts"  # in a parameter group, and so in the optimizer's state_dict
+from hyper_parallel.platform.common.backend import act_whole, guard_state
+from hyper_parallel.platform.torch import main_grad, private, shards
+from hyper_parallel.platform.torch.step_guard import StepGuard, whole_state_is_wanted
 
 
 class TorchGuards:
     def install(self, layouts: Layouts[Tensor]) -> None:
-        whole_parameter.WholeParameter.layouts = shard_grad.ShardGrad.layouts = layouts
-        private.foreach_types.extend((shard_grad.ShardGrad, shard_grad.MainGradParameter))
-        private.optimizer_foreach_types.append(shard_grad.MainGradParameter)
+        shards.Shard.layouts = layouts
+        private.foreach_types.extend((shards.Shard, main_grad.MainGradParameter))
+        private.optimizer_foreach_types.append(main_grad.MainGradParameter)
         StepGuard(layouts).register()
+        nn.modules.module.register_module_module_registration_hook(_refuse_replicating)
+
+    def intercept(self, tensor: Tensor, is_on: bool) -> None:
+        shards.intercept(tensor, is_on)
+
+    def unguarded(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = private.disable_subclasses()
+        return context
 
     def guard_module(self, module: Module, keeper: StateDictHooks[Tensor]) -> None:
-        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
+        guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE, whole_state_is_wanted)
         native = getattr(module, private.CONVERT)
 
         def convert(function: Callable[[Tensor], Tensor], *args: object, **kwargs: object) -> object:
@@ -77,74 +81,20 @@ class TorchGuards:
                 hooks[key] = hooks.pop(key)
 
     def mark_gradients(self, parameters: Sequence[Tensor]) -> None:
-        shard_grad.mark(parameters)
+        shards.mark_gradients(parameters)
 
     def begin_main_grad(self, parameter: Tensor) -> Callable[[Tensor], None]:
-        return shard_grad.begin_main_grad(parameter)
+        return main_grad.begin_main_grad(parameter)
 
     def act_whole(self, parameter: Tensor, is_on: bool) -> bool:
-        return whole_parameter.switch(parameter, is_on)
+        return act_whole(parameter, is_on)
 
 
-class StepGuard:
-    """Watches every optimizer step for sharded parameters."""
-
-    def __init__(self, layouts: Layouts[Tensor]) -> None:
-        self._layouts = layouts
-        self._checked: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]] = weakref.WeakKeyDictionary()
-        self._unmarked: weakref.WeakKeyDictionary[Optimizer, list[Tensor]] = weakref.WeakKeyDictionary()
-
-    def register(self) -> None:
-        register_optimizer_step_pre_hook(self._before)
-        register_optimizer_step_post_hook(self._after)
-
-    def _before(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._layouts.before_step(lambda: parameters)
-        split = [parameter for parameter in parameters if self._layouts.of(parameter) is not None]
-        if split and self._checked.get(optimizer) != (len(split), id(optimizer.state)):
-            refuse_unless_elementwise(optimizer)
-            for group in optimizer.param_groups:
-                self._claim(optimizer, group)
-            self._cut_state(optimizer, split)
-            self._checked[optimizer] = len(split), id(optimizer.state)
-        if type(optimizer).__module__.startswith("torch.optim."):
-            # These take no norms, and the subclass would cost them a few microseconds an op.
-            grads: list[Any] = [grad for parameter in split if type(grad := parameter.grad) is ShardGrad]
-            for grad in grads:
-                grad.__class__ = Tensor
-            self._unmarked.setdefault(optimizer, []).extend(grads)
-
-    def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        for grad in self._unmarked.pop(optimizer, ()):
-            grad.__class__ = ShardGrad
-
-    def _claim(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        """Shards have one shape on all ranks, so a state_dict that the first rank saved would load on any."""
-        split = [(p, layout) for p in group["params"] if (layout := self._layouts.of(p)) is not None]
-        parts = f"{zlib.crc32(' '.join(self._layouts.place(layout) for _, layout in split).encode()):08x}"
-        if group.get(_PARTS, parts) != parts and any(
-            isinstance(value, Tensor) and value.ndim and value.shape != self._layouts.shape(layout)
-            for parameter, layout in split
-            for value in optimizer.state.get(parameter, {}).values()
-        ):
-            raise RuntimeError(
-                f"This {type(optimizer).__name__} was loaded with the state of another rank's shards: an optimizer's "
-                "state_dict holds only one rank's part. Use hyper_parallel.save_checkpoint and load_checkpoint, or "
-                "keep a file for each rank."
-            )
-        group[_PARTS] = parts
-
-    def _cut_state(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """An optimizer that was built or loaded for whole parameters holds whole state."""
-        for parameter in parameters:
-            layout, state = self._layouts.of(parameter), optimizer.state.get(parameter, {})
-            with private.disable_subclasses():
-                stored_shape = parameter.shape
-            for key, value in state.items():
-                if (
-                    key != "step"
-                    and isinstance(value, Tensor)
-                    and stored_shape != value.shape == self._layouts.shape(layout)
-                ):
-                    state[key] = self._layouts.cut(value, layout, parameter)
+def _refuse_replicating(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A wrapper with a process group, as DistributedDataParallel is, makes its ranks' parameters and gradients equal."""
+    distributed, group = sys.modules.get(private.C10D), vars(parent).get("process_group")
+    if child is not None and name == "module" and distributed and isinstance(group, distributed.ProcessGroup):
+        ranks, ignored = distributed.get_process_group_ranks(group), vars(parent).get("parameters_to_ignore", ())
+        for key, parameter in child.named_parameters():
+            if key not in ignored:
+                shards.Shard.layouts.refuse_mixing(parameter, ranks, f"{type(parent).__name__}, on '{key}',")

@@ -1,0 +1,127 @@
+"""Answers a backend's questions about split parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hyper_parallel.core.grads import any_rank, total_norm, whole_norms
+from hyper_parallel.core.params import OWNERS, owner_of
+from hyper_parallel.core.shards.dispatch import dispatch
+from hyper_parallel.core.shards.marks import Part, gradient_mark, mark_of, marked
+from hyper_parallel.core.shards.optimizers import refuse_unless_elementwise
+from hyper_parallel.dtensor.layout import Layout, layout_of
+from hyper_parallel.dtensor.parts import gather_whole, padded_part
+from hyper_parallel.platform import Shape, Tensor, autograd, guards, memory, ops
+from hyper_parallel.platform.api.guards import Call, Rehearsal
+
+_PROBE = Part(Layout(()), (), (), True, is_gradient=True, is_plain=True)
+
+
+class Layouts:
+    def of(self, parameter: Tensor) -> Layout | None:
+        return layout_of(parameter)
+
+    def shape(self, layout: Layout) -> Shape:
+        return layout.shape
+
+    def place(self, layout: Layout) -> str:
+        return str(layout.box)
+
+    def gather(self, stored: Tensor, layout: Layout) -> Tensor:
+        return gather_whole(stored, layout, "gathering a whole tensor")
+
+    def cut(self, whole: Tensor, layout: Layout, like: Tensor) -> Tensor:
+        return padded_part(whole, layout, like)
+
+    def dispatch(self, call: Call) -> object:
+        return dispatch(call)
+
+    def mark_gradient(self, grad: Tensor, parameter: Tensor, is_plain: bool = False) -> None:
+        if part := gradient_mark(parameter):
+            marked(grad, part.plain() if is_plain else part)
+
+    def mark_state(self, state: Tensor, parameter: Tensor) -> None:
+        if isinstance(part := mark_of(parameter), Part):
+            marked(state, replace(part, is_plain=True))
+
+    def mark_probe(self, grad: Tensor) -> None:
+        marked(grad, _PROBE)
+
+    def norms(self, tensors: Sequence[Tensor], local: Callable[[], Any], order: float | None) -> list[Tensor] | None:
+        marks = list(map(mark_of, tensors))
+        parts = {index: mark for index, mark in enumerate(marks) if isinstance(mark, Part)}
+        if any(not _has_local_norm(tensor, mark) for tensor, mark in zip(tensors, marks) if mark):
+            return None
+        if order is None:
+            if any(part.is_gradient and part.layout.cutting_groups for part in parts.values()):
+                raise RuntimeError(
+                    "A shard's gradient has only norms of positive order over all its elements. Take any other norm "
+                    "of hyper_parallel.full_grad(parameter)."
+                )
+            return None
+        norms = list(own_norms := local())
+        for index, part in parts.items():
+            if part.layout is _PROBE.layout:
+                norms[index] = norms[index] * 0 + 1
+            elif part.stored != part.layout.local_shape and part.layout.cutting_groups:  # padding may have been written
+                own = part.layout.trim(memory.contiguous(tensors[index]))
+                norm = ops.norm([own], order) if part.layout.local_count else norms[index] * 0
+                norms[index] = ops.cast(norm, memory.dtype_name(norms[index]))
+        for index, whole in zip(
+            parts, whole_norms([norms[i] for i in parts], [p.layout for p in parts.values()], order)
+        ):
+            norms[index] = whole.reshape(own_norms[index].shape)
+        return norms
+
+    def total_norm(self, parameters: Sequence[Tensor], grads: Sequence[Tensor], order: float) -> Tensor:
+        return total_norm(list(zip(parameters, grads)), order, None)
+
+    def any(self, flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        marks = [
+            mark if isinstance(mark := mark_of(t), Part) and mark.is_gradient else gradient_mark(t) for t in tensors
+        ]
+        groups = [group for part in marks if part for group in part.layout.cutting_groups]
+        return any_rank(flag, [*groups, *(part.stages for part in marks if part and part.stages)])
+
+    def is_spread(self, parameter: Tensor) -> bool:
+        return gradient_mark(parameter) is not None
+
+    def refuse_mixing(self, tensor: Tensor, ranks: Collection[int], doing: str) -> None:
+        part = mark_of(tensor)
+        for split in part.layout.splits if isinstance(part, Part) and not part.is_plain else ():
+            own = split.ranges and split.ranges[split.mesh.get_local_rank()]
+            if others := [r for r, run in zip(split.mesh.get_group().ranks, split.ranges) if run != own and r in ranks]:
+                raise RuntimeError(
+                    f"{doing} would mix this rank's shard with that of rank {others[0]}, which holds other rows. "
+                    "A sharded model already starts from the same weights and reduces its gradients: call it directly, "
+                    "and do not wrap it in DistributedDataParallel or pass it to a tool that does, such as "
+                    "accelerate's prepare, Trainer or Fabric."
+                )
+
+    def check_optimizer(self, name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal) -> None:
+        refuse_unless_elementwise(name, key, groups, rehearse)
+
+    def before_step(self, parameters: Callable[[], Sequence[Tensor]], check_sync: bool = True) -> None:
+        before_step(parameters(), check_sync)
+
+    def gathered(self) -> tuple[list[Tensor], int]:
+        return [weight for owner in OWNERS for weight in owner.shown], sum(owner.lookups for owner in OWNERS)
+
+
+def before_step(parameters: Sequence[Tensor], check_sync: bool = True) -> None:
+    for owner in filter(None, dict.fromkeys(map(owner_of, parameters))):
+        owner.before_step(check_sync)
+
+
+@functools.cache
+def install_guards() -> None:
+    guards.install(Layouts())
+
+
+def _has_local_norm(tensor: Tensor, mark: object) -> bool:
+    """Only a gradient is worth the short cut: it is clipped at every step."""
+    is_differentiated = autograd.is_recording() and autograd.requires_grad(tensor)
+    return isinstance(mark, Part) and (mark.is_plain or (mark.is_gradient and not is_differentiated))

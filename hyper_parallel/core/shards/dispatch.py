@@ -1,0 +1,236 @@
+"""Decides what an operation of the framework's means for a marked tensor.
+
+It stays on this rank's part if `local.py` lists it and its other operands are not whole. Otherwise it runs on a
+gathered copy, on all ranks, and what it writes there goes back to the shards.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hyper_parallel.core.params import owner_of
+from hyper_parallel.core.shards.local import Kind, kind_of, may_write
+from hyper_parallel.core.shards.marks import Gathered, Joined, Part, mark_of, marked
+from hyper_parallel.core.shards.whole import run_on_wholes
+from hyper_parallel.dtensor.parts import catch_up
+from hyper_parallel.platform import Shape, Tensor, memory, modules
+from hyper_parallel.platform.api.guards import Call, Caller
+from hyper_parallel.platform.common.tree import tree_leaves, tree_map
+
+_Marks = list[tuple[Tensor, Part | Joined]]
+_ALIASES = ("data", "detach")
+
+
+class ShardShapeError(RuntimeError, ValueError):
+    """Values that fit neither a shard nor its whole."""
+
+
+def dispatch(call: Call) -> object:
+    kind = kind_of(call.name)
+    if kind is Kind.ABOUT:
+        return call.run()
+    tensors = tree_leaves((call.args, call.kwargs))
+    marks = [(tensor, mark) for tensor in tensors if isinstance(mark := mark_of(tensor), (Part, Joined))]
+    strong = [(tensor, mark) for tensor, mark in marks if not (isinstance(mark, Part) and mark.is_plain)]
+    as_whole = any(isinstance(mark, Part) and mark.acts_whole(tensor) for tensor, mark in strong)
+    if not as_whole and _is_meant_locally(call, strong):
+        return call.run()
+    as_whole = bool(strong) and (as_whole or call.caller is Caller.INITIALIZER)
+    if kind is Kind.SHAPE:
+        return _of_whole_shape(call, strong) if as_whole else call.run()
+    if call.name in ("data_", "set_data") and strong and strong[0][0] is call.args[0]:
+        return _assigned(call, *strong[0], as_whole)
+    if call.name not in _ALIASES and (as_whole or (may_write(call.name) and _has_view(tensors))):
+        return run_on_wholes(call)
+    for tensor, mark in strong:
+        catch_up(mark.parameter(tensor) if isinstance(mark, Part) else tensor)
+    if kind is Kind.COPY and marks:
+        return _like_first(call, call.run())
+    if not strong:
+        return run_on_wholes(call) if _has_view(tensors) else _of_gradients(kind, call.run(), marks)
+    if _is_elementwise(kind, call, tensors, strong):
+        return _of_gradients(kind, _elementwise(kind, call, strong), marks)
+    rearranged = _REARRANGING[kind](call, *strong[0]) if kind in _REARRANGING else None
+    return run_on_wholes(call) if rearranged is None else rearranged
+
+
+def _is_meant_locally(call: Call, marks: _Marks) -> bool:
+    """Our own code knows what a shard is, and the modules of a plan compute with theirs."""
+    if call.caller is Caller.AWARE:
+        return True
+    are_computed_with = all(isinstance(mark, Part) and not mark.is_gathered_to_compute for _, mark in marks)
+    return bool(marks) and are_computed_with and call.is_in_module()
+
+
+def _has_view(tensors: Sequence[Tensor]) -> bool:
+    return any(isinstance(mark_of(tensor), Gathered) for tensor in tensors)
+
+
+def _of_whole_shape(call: Call, marks: _Marks) -> object:
+    shapes = {id(tensor): mark.shape for tensor, mark in marks}
+    return call.run(lambda t: memory.zeros(shapes[id(t)], memory.dtype_name(t), "meta") if id(t) in shapes else t)
+
+
+def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _Marks) -> bool:
+    (first, mark), shape_of = marks[0], memory.shape_of
+    if kind in (Kind.PAIRED, Kind.SELECT):
+        if call.name == "__setitem__" and _is_overflow(mark, call.args[-1]):
+            return True
+        beside = [t for t in tensors if shape_of(t) == shape_of(first) != mark.shape and not _is_strong(t)]
+        if call.name in ("__getitem__", "__setitem__"):
+            return any(t is call.args[1] and memory.dtype_name(t) == "bool" for t in beside)
+        are_alike = call.name in ("max", "min") or call.name.startswith("_foreach")
+        if kind is Kind.SELECT or not (beside or (are_alike and len(tensors) > 1)):
+            return False
+    elif kind not in (Kind.ELEMENTWISE, Kind.OVERWRITE):
+        return False
+    if call.name.startswith("_foreach"):
+        return all(map(_fit, zip(*(arg for arg in call.args if isinstance(arg, (list, tuple))))))
+    return _fit(tensors)
+
+
+def _is_overflow(mark: Part | Joined, value: object) -> bool:
+    """Wherever it is written, it voids the step. So one rank may do that alone."""
+    return isinstance(mark, Part) and mark.is_gradient and isinstance(value, float) and not math.isfinite(value)
+
+
+def _is_strong(tensor: Tensor) -> bool:
+    mark = mark_of(tensor)
+    return isinstance(mark, Joined) or (isinstance(mark, Part) and not mark.is_plain)
+
+
+def _fit(operands: Sequence[object]) -> bool:
+    """Whether they all broadcast against this rank's part, and all parts are of the same place."""
+    tensors = [operand for operand in operands if memory.is_tensor(operand)]
+    marks = [(t, mark) for t in tensors if _is_strong(t) and isinstance(mark := mark_of(t), (Part, Joined))]
+    if not marks:
+        return True
+    if len({(m.shape, isinstance(m, Part) and str(m.layout.box)) for _, m in marks}) > 1:
+        return False
+    own, whole = memory.shape_of(marks[0][0]), marks[0][1].shape
+    return not any(
+        size == of_whole != of_part and size > 1
+        for tensor in tensors
+        for size, of_part, of_whole in zip(memory.shape_of(tensor)[::-1], own[::-1], whole[::-1])
+    )
+
+
+def _elementwise(kind: Kind, call: Call, marks: _Marks) -> object:
+    result = call.run()
+    target, mark = marks[0]
+    if may_write(call.name) and call.args and call.args[0] is target and isinstance(mark, Part):
+        source = call.args[1] if call.args[1:] else None
+        is_foreign = kind is Kind.OVERWRITE and memory.is_tensor(source) and mark_of(source) is None
+        if owner := owner_of(parameter := mark.parameter(target)):
+            owner.edited(parameter, is_foreign)
+    return result
+
+
+def _of_gradients(kind: Kind, result: object, marks: _Marks) -> object:
+    """What is computed from a gradient on the way to a norm."""
+    if marks and kind in (Kind.ELEMENTWISE, Kind.RESHAPE) and memory.is_tensor(result) and mark_of(result) is None:
+        source, mark = marks[0]
+        is_alike = math.prod(memory.shape_of(result)) == math.prod(memory.shape_of(source))
+        if isinstance(mark, Part) and mark.is_gradient and is_alike:
+            marked(result, mark.plain())
+    return result
+
+
+def _assigned(call: Call, target: Tensor, mark: Part | Joined, as_whole: bool) -> object:
+    """`data = ` and `set_data`."""
+    value, own = call.args[1], memory.shape_of(target)
+    if not memory.is_tensor(value):
+        return call.run()
+    shape, is_shard = memory.shape_of(value), _is_strong(value)
+    if is_shard or not math.prod(shape) or (shape == own and not (as_whole and own == mark.shape)):
+        if memory.device_of(target) != "meta" or call.name == "data_":
+            return _elementwise(Kind.OVERWRITE, call, [(target, mark)])
+    if shape != mark.shape:
+        raise ShardShapeError(
+            f"A sharded parameter of shape {mark.shape} was given data of shape {shape}, which it cannot take. Resize "
+            "it, as resize_token_embeddings does, before it is sharded."
+        )
+    if call.name == "data_" and memory.dtype_name(value) != memory.dtype_name(target):
+        modules.set_data(target, memory.zeros(own, memory.dtype_name(value), memory.device_of(target)))
+    mark.write(target, value, "writing a whole value to a sharded parameter, which all ranks must do")
+    return target
+
+
+def _like_first(call: Call, result: object, shape: Shape | None = None) -> object:
+    """Marks a copy, an alias or a reshaped form of the first argument."""
+    source = call.args[0] if call.args else None
+    if not (memory.is_tensor(result) and memory.is_tensor(source)) or result is source:
+        return result
+    mark = mark_of(source)
+    if isinstance(mark, Part):
+        is_alias = memory.storage_key(result) == memory.storage_key(source) and not mark.is_plain
+        mark = replace(mark, home=mark.parameter(source) if is_alias else None, shape=shape or mark.shape)
+    return marked(result, mark) if isinstance(mark, (Part, Joined)) else result
+
+
+def _reshaped(call: Call, source: Tensor, mark: Part | Joined) -> object:
+    """Sizes that were read from `shape` are local. The result is a shard if the rows are kept, or it is flat."""
+    try:
+        result: Any = call.run()
+    except (RuntimeError, ValueError):
+        return None
+    own, shape = memory.shape_of(source), memory.shape_of(result)
+    if source is not call.args[0] or shape == own:
+        return _like_first(call, result)
+    if isinstance(mark, Part) and len(shape) == 1:
+        return _like_first(call, result, (math.prod(mark.shape),))
+    if isinstance(mark, Part) and mark.shape and shape[:1] == own[:1] and own[1:] == mark.shape[1:]:
+        return _like_first(call, result, (mark.shape[0], *shape[1:]))
+    sizes = [size for arg in call.args[1:] for size in (arg if isinstance(arg, (tuple, list)) else [arg])]
+    is_explicit = bool(sizes) and all(isinstance(size, int) and size >= 0 for size in sizes)
+    return result if is_explicit and math.prod(own) != math.prod(mark.shape) else None
+
+
+def _joined(call: Call, source: Tensor, mark: Part | Joined) -> object:
+    """Flat shards stay local, because their lengths, which take them apart again, are."""
+    pieces = call.args[0] if call.args else None
+    if not isinstance(pieces, (list, tuple)) or "out" in call.kwargs:
+        return None
+    parts = [mark_of(piece) if _is_strong(piece) else None for piece in pieces]
+    if any(len(memory.shape_of(piece)) != 1 or isinstance(part, Joined) for piece, part in zip(pieces, parts)):
+        return None
+    own = [replace(part, home=None) if isinstance(part, Part) else None for part in parts]
+    result: Any = call.run()
+    return marked(result, Joined(tuple(zip(own, (memory.shape_of(piece)[0] for piece in pieces)))))
+
+
+def _selected(call: Call, source: Tensor, mark: Part | Joined) -> object:
+    """Just the pieces that were joined."""
+    if not isinstance(mark, Joined):
+        return None
+    starts = itertools.accumulate((length for _, length in mark.pieces), initial=0)
+    places = {(start, length): part for start, (part, length) in zip(starts, mark.pieces)}
+    counted = memory.arange(0, memory.shape_of(source)[0], "cpu")
+    try:
+        runs = map(memory.to_numpy, tree_leaves(call.run(lambda tensor: counted if tensor is source else tensor)))
+    except (RuntimeError, ValueError, IndexError):
+        return None
+    keys = [(int(r[0]), r.size) if r.ndim == 1 and r.size and r[-1] - r[0] == r.size - 1 else None for r in runs]
+    parts = [places[key] for key in keys if key in places]
+    if len(parts) != len(keys):
+        return None
+    return tree_map(lambda piece: marked(piece, part) if (part := parts.pop(0)) else piece, call.run())
+
+
+def _drawn(call: Call, source: Tensor, mark: Part | Joined) -> object:
+    """Equally seeded ranks would draw the same rows."""
+    blank = memory.zeros(mark.shape, memory.dtype_name(source), memory.device_of(source))
+    drawn: Any = call.run(lambda tensor: blank if tensor is source else tensor)
+    return mark.own(source, drawn)
+
+
+_REARRANGING: dict[Kind, Callable[[Call, Tensor, Part | Joined], object]] = {
+    Kind.RESHAPE: _reshaped,
+    Kind.JOIN: _joined,
+    Kind.SELECT: _selected,
+    Kind.DRAW_LIKE: _drawn,
+}

@@ -1,0 +1,90 @@
+"""Finds out whether an optimizer may step shards, by trying a twin of it on small parameters.
+
+It may if an element's update does not depend on the elements that other ranks hold. So the twin runs twice, with the
+same values in the first half of each cut dimension and very different ones in the rest.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.platform import Shape, Tensor, memory
+from hyper_parallel.platform.api.guards import Rehearsal
+from hyper_parallel.transport.arrays import Array
+
+_STEPS = 12  # some estimate a global step size only after a few
+_LARGEST = 128  # some factor only matrices of this size, and the blocks of a quantised state divide its half
+_cleared: set[object] = set()
+
+
+def refuse_unless_elementwise(name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal) -> None:
+    """`key` stands for the optimizer's class and options."""
+    kinds = [(index, *_kind(p)) for index, group in enumerate(groups) for p in group]
+    key = key, frozenset(kinds)
+    if key in _cleared or not any(dims for _, _, dims in kinds):
+        return
+    stepped = {position for position, kind in enumerate(kinds) if kinds[:position].count(kind) < 2}
+
+    def kept(is_varied: bool) -> list[Array]:
+        draw = np.random.default_rng(0)
+        weights = [_drawn(draw, shape, dims, 30 if is_varied else 1) for _, shape, dims in kinds]
+        trends = {i: _drawn(draw, *kinds[i][1:], 1e4 if is_varied else 1) for i in stepped}
+        steps = [
+            [
+                trends[i] * (1 + _drawn(draw, shape, dims, 1e3 if is_varied else 1)) if i in stepped else None
+                for i, (_, shape, dims) in enumerate(kinds)
+            ]
+            for _ in range(_STEPS)
+        ]
+        results = rehearse(weights, steps)
+        return [results[i][_own(*kinds[i][1:])] for i in stepped]
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            alone = kept(False)
+            is_elementwise = _are_equal(alone, kept(True))
+            if not (is_elementwise or _are_equal(alone, kept(False))):
+                raise RuntimeError("its steps cannot be repeated")
+    except Exception as error:
+        warnings.warn(
+            f"{name} could not be tried on small parameters ({type(error).__name__}: {error!s:.200}). It sees only "
+            "this rank's shards, so it is right only if it updates each element by itself.",
+            stacklevel=2,
+        )
+        is_elementwise = True
+    if not is_elementwise:
+        raise TypeError(
+            f"{name} looks at a weight as a whole, but would see only this rank's shard: in a trial, the update of an "
+            "element changed with elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD "
+            "for sharded parameters."
+        )
+    _cleared.add(key)
+
+
+def _kind(parameter: Tensor) -> tuple[Shape, tuple[int, ...]]:
+    """The shape of its small twin, and the dimensions that are cut."""
+    layout = layout_of(parameter)
+    shape = (layout.shape or (2,)) if layout and layout.cutting_groups else memory.shape_of(parameter)
+    dims = {split.dim for split in layout.splits if split.dim is not None and split.mesh.size() > 1} if layout else ()
+    largest = _LARGEST if len(shape) <= 2 else 8
+    small = [largest if size >= largest else min(size, 8) for size in shape]
+    return tuple(max(size, 2) if dim in dims else size for dim, size in enumerate(small)), tuple(sorted(dims))
+
+
+def _own(shape: Shape, dims: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(size // 2) if dim in dims else slice(None) for dim, size in enumerate(shape))
+
+
+def _drawn(draw: np.random.Generator, shape: Shape, dims: Sequence[int], factor_elsewhere: float) -> Array:
+    factors = np.full(shape, factor_elsewhere, np.float32)
+    factors[_own(shape, dims)] = 1
+    return np.asarray(draw.standard_normal(shape) * factors / 100, np.float32)
+
+
+def _are_equal(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return all(np.array_equal(one, other, equal_nan=True) for one, other in zip(first, second))

@@ -1,0 +1,200 @@
+"""The class of an intercepted tensor: a shard, its gradient, or a copy or view of either."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.platform.api.guards import Caller, Layouts
+from hyper_parallel.platform.common.intercepted import Callers, Intercepted
+from hyper_parallel.platform.torch import private
+
+_unguarded = private.disable_subclasses
+_CALLERS = Callers(
+    {
+        **dict.fromkeys(("torch._tensor", "torch.overrides", "torch.functional", "torch.nn.functional", "torch._ops")),
+        **dict.fromkeys(("torch._jit_internal", "torch._lowrank", "torch.nn.utils.clip_grad"), Caller.USER),
+        **dict.fromkeys(("torch.nn.init", "torch.nn.utils."), Caller.INITIALIZER),
+        **dict.fromkeys(("torch.distributed.", "torch._dynamo.", "torch._subclasses."), Caller.AWARE),
+    }
+)
+_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "shape", "ndim", "nbytes"}  # the others hold no values
+# Each norm, with the name of its argument for the order.
+_NORMS: dict[Any, str] = {Tensor.norm: "p", torch.norm: "p", torch.linalg.vector_norm: "ord", torch.linalg.norm: "ord"}
+_MIXING = ("broadcast", "all_reduce", "all_reduce_coalesced", "reduce")
+
+
+class Shard(Tensor):
+    layouts: ClassVar[Layouts[Tensor]]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        with _unguarded():
+            name = None if torch.compiler.is_compiling() else _name(func)
+            if name is None:
+                return func(*args, **kwargs)
+            frame = sys._getframe(1)
+            call = Intercepted(name, func, args, kwargs, frame, _CALLERS.at(frame))
+            return _SPECIAL.get(func, _dispatched)(func, call)
+
+    # These are used at every step, and a property costs a fifth of the call above.
+    @property
+    def grad(self) -> Tensor | None:
+        with _unguarded():
+            return _GET_GRAD(self)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        with _unguarded():
+            _SET_GRAD(self, grad)
+        if grad is not None:
+            Shard.layouts.mark_gradient(grad, self)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        with _unguarded():
+            return repr(own_class(self)(self.detach(), self.requires_grad) if _is_parameter(self) else self.detach())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        with _unguarded():
+            return Shard.layouts.dispatch(Intercepted("__deepcopy__", _copy, (self,), {}, None, Caller.USER))
+
+    def __create_write_items__(self, *args: object) -> NoReturn:
+        """torch.distributed.checkpoint asks for it. It would take a plain tensor for a replica."""
+        raise TypeError(
+            "torch.distributed.checkpoint would take this rank's shard for the whole. Use "
+            "hyper_parallel.save_checkpoint and load_checkpoint, or StateDictOptions(full_state_dict=True)."
+        )
+
+    __create_chunk_list__ = __create_write_items__
+
+
+_GET_GRAD: Callable[[Tensor], Tensor | None] = vars(private.TensorBase)["grad"].__get__
+_SET_GRAD = vars(private.TensorBase)["grad"].__set__
+_own_classes: dict[type, type] = {Shard: Tensor}
+_shard_classes: dict[type, type | None] = {Tensor: Shard}
+
+
+def intercept(tensor: Tensor, is_on: bool) -> None:
+    kind = type(tensor)
+    if not is_on:
+        tensor.__class__ = _own_classes.get(kind, kind)
+    elif kind not in _own_classes:
+        tensor.__class__ = (_shard_classes[kind] if kind in _shard_classes else _shard_class(kind)) or kind
+
+
+def own_class(tensor: Tensor) -> Any:
+    return _own_classes.get(type(tensor), type(tensor))
+
+
+def mark_gradients(parameters: Sequence[Tensor]) -> None:
+    mark = Shard.layouts.mark_gradient
+    with _unguarded():
+        for parameter in parameters:
+            if type(grad := _GET_GRAD(parameter)) is Tensor:
+                mark(grad, parameter)
+
+
+def _shard_class(own: Any) -> type | None:
+    """None for a class with operations of its own, which ours would switch off."""
+    is_plain = own.__torch_function__ is nn.Parameter.__torch_function__
+    kind = _shard_classes[own] = type(own)(own.__name__, (Shard, own), {}) if is_plain else None
+    if kind:
+        _own_classes[kind] = own
+        private.foreach_types.append(kind)
+    return kind
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return issubclass(type(tensor), nn.Parameter)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    values = tensor.detach().clone()
+    return nn.Parameter(values, tensor.requires_grad) if _is_parameter(tensor) else values
+
+
+@functools.lru_cache(4096)
+def _name(func: Any) -> str | None:
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__", "__delete__"):
+        return name.partition(".")[0]
+    own = getattr(func.__self__, "__name__", "")
+    return own + "_" * (name == "__set__") if own in _PROPERTIES else None
+
+
+def _dispatched(func: Callable[..., Any], call: Intercepted) -> object:
+    if call.name in _MIXING and getattr(func, "__module__", "") == private.C10D:
+        distributed = sys.modules[private.C10D]
+        ranks = distributed.get_process_group_ranks(call.kwargs.get("group") or distributed.group.WORLD)
+        for tensor in call.args[0] if isinstance(call.args[0], list) else call.args[:1]:
+            Shard.layouts.refuse_mixing(tensor, ranks, f"torch.distributed.{call.name}")
+    return Shard.layouts.dispatch(call)
+
+
+def _norm(func: Callable[..., Any], call: Intercepted) -> object:
+    (first, *rest), kwargs = call.args or (None,), call.kwargs
+    if call.caller is not Caller.AWARE and isinstance(first, Shard) and "out" not in kwargs:
+        order = rest[0] if rest else kwargs.get(_NORMS[func])
+        is_of_matrix = func is torch.linalg.norm and first.ndim == 2 and order not in (None, "fro")
+        is_total = (rest[1] if rest[1:] else kwargs.get("dim")) is None and not is_of_matrix
+        if norms := Shard.layouts.norms([first], lambda: [call.run()], _order(order) if is_total else None):
+            return norms[0]
+    return Shard.layouts.dispatch(call)
+
+
+def _foreach_norm(func: Callable[..., Any], call: Intercepted) -> object:
+    order = _order(call.args[1] if call.args[1:] else call.kwargs.get("ord"))
+    norms = call.caller is not Caller.AWARE and Shard.layouts.norms(call.args[0], call.run, order)
+    return norms or Shard.layouts.dispatch(call)
+
+
+def _order(order: Any) -> float | None:
+    """None unless the norm of the whole is that of its parts' norms."""
+    order = 2 if order in (None, "fro") else order
+    return None if order == "nuc" or not float(order) > 0 else float(order)
+
+
+def _check_and_unscale(func: Callable[..., Any], call: Intercepted) -> None:
+    call.run()
+    grads, found = call.args[:2]
+    found.copy_(Shard.layouts.any(found, [grad for grad in grads if isinstance(grad, Shard)]))
+
+
+def _differentiate(func: Callable[..., Any], call: Intercepted) -> object:
+    grads: Any = call.run()
+    inputs = call.args[1] if call.args[1:] else call.kwargs["inputs"]
+    for grad, parameter in zip(grads, inputs) if isinstance(grads, tuple) and call.caller is Caller.USER else ():
+        if grad is not None and isinstance(parameter, Shard) and grad.shape == parameter.shape:
+            Shard.layouts.mark_gradient(grad, parameter)
+    return grads
+
+
+def _pickle(func: Callable[..., Any], call: Intercepted) -> object:
+    """The whole of a copy, without our mark."""
+    whole = Intercepted("__reduce_ex__", _reduce, call.args, {}, None, Caller.USER)
+    return Shard.layouts.dispatch(whole)
+
+
+def _reduce(tensor: Tensor, protocol: Any) -> object:
+    return tensor.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+
+
+_SPECIAL: dict[Any, Callable[[Callable[..., Any], Intercepted], object]] = {
+    **dict.fromkeys(_NORMS, _norm),
+    private.foreach_norm: _foreach_norm,
+    private.check_and_unscale_: _check_and_unscale,
+    torch.autograd.grad: _differentiate,
+    Tensor.__reduce_ex__: _pickle,
+}
