@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from hyper_parallel.platform import Group, get_platform
 from hyper_parallel.runtime import get_rank, get_world_size
+from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import Array
+
+_adopted: dict[str, DeviceMesh] = {}
 
 
 class DeviceMesh:
@@ -29,6 +34,7 @@ class DeviceMesh:
         self._coordinate = tuple(int(i) for i in np.argwhere(self.mesh == rank)[0])
         self._flattened: dict[str, DeviceMesh] = {}
         self._parent: DeviceMesh | None = None
+        self._places: list[int] = ranks.tolist()  # for one of torch's, the ranks of the mesh that it was sliced from
         # Made now, while all ranks are here together: NCCL and HCCL need that.
         self._groups = [self._make_group(dim) for dim in range(self.ndim)]
 
@@ -164,6 +170,23 @@ def init_device_mesh(
     return DeviceMesh(device_type, np.arange(size).reshape(tuple(mesh_shape)), mesh_dim_names=mesh_dim_names)
 
 
+def as_mesh(mesh: object) -> DeviceMesh:
+    """Ours as it is, or the equal of one of torch's. The ranks of a mesh first pass it together."""
+    if isinstance(mesh, DeviceMesh):
+        return mesh
+    theirs = sys.modules.get("torch.distributed.device_mesh")
+    if theirs is None or not isinstance(mesh, theirs.DeviceMesh):
+        raise TypeError(f"Expected a mesh from hyper_parallel.init_device_mesh, or torch's, not {mesh!r:.80}.")
+    given: Any = mesh
+    ranks, places = given.mesh.tolist(), given._get_root_mesh().mesh.flatten().tolist()
+    key = repr((given.device_type, ranks, given.mesh_dim_names, places))  # torch makes a new object for each slice
+    if key not in _adopted:
+        _adopted[key] = DeviceMesh(given.device_type, ranks, mesh_dim_names=given.mesh_dim_names)
+        _adopted[key]._places = places
+        current_world().on_close(_adopted.clear)
+    return _adopted[key]
+
+
 def mesh_of_axes(axes: Sequence[DeviceMesh]) -> DeviceMesh:
     """The grid that 1-D meshes through this rank span."""
     if len(axes) == 1:
@@ -172,7 +195,7 @@ def mesh_of_axes(axes: Sequence[DeviceMesh]) -> DeviceMesh:
     while root._parent is not None:
         root = root._parent
     # A step along an axis is a step among the places of the mesh that it was sliced from, whatever ranks lie there.
-    ranks = root.mesh.ravel().tolist()
+    ranks = root._places
     if not all(rank in ranks for axis in axes for rank in axis.mesh.tolist()):
         ranks = list(range(get_world_size()))
     here = ranks.index(root.get_rank())

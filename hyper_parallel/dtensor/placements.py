@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 REDUCE_OPS = ("sum", "avg", "max", "min")
+_TORCH_PLACEMENTS = "torch.distributed.tensor.placement_types"
 
 
 class _Placement:
@@ -50,10 +52,31 @@ class Partial(_Placement):
 Placement: TypeAlias = Shard | Replicate | Partial
 
 
+def is_placement(p: object) -> bool:
+    """Whether it is ours or torch's, of any kind."""
+    theirs = sys.modules.get(_TORCH_PLACEMENTS)
+    return isinstance(p, _Placement) or (theirs is not None and isinstance(p, theirs.Placement))
+
+
+def as_placement(p: object) -> Placement:
+    """Ours as it is, or the equal of one of torch's."""
+    if isinstance(p, Placement):
+        return p
+    # By exact type: torch's subclasses, such as its strided shard, mean something else.
+    if theirs := sys.modules.get(_TORCH_PLACEMENTS):
+        given: Any = p
+        if type(p) is theirs.Shard:
+            return Shard(given.dim)
+        if type(p) is theirs.Replicate:
+            return Replicate()
+        if type(p) is theirs.Partial:
+            return Partial(given.reduce_op)
+    raise TypeError(f"A placement is hyper_parallel's Shard(dim), Replicate() or Partial(), or torch's, not {p!r}.")
+
+
 def checked_placement(placement: Placement, ndim: int) -> Placement:
     """With a negative `Shard.dim` counted from the end of a tensor of `ndim` dimensions."""
-    if not isinstance(placement, _Placement):
-        raise TypeError(f"A placement is hyper_parallel's Shard(dim), Replicate() or Partial(), not {placement!r}.")
+    placement = as_placement(placement)
     if not isinstance(placement, Shard) or 0 <= placement.dim < ndim:
         return placement
     if not -ndim <= placement.dim < 0:
