@@ -47,10 +47,11 @@ class BasePlatform(Platform[T]):
         guards: Guards[T],
         training_state: TrainingState[T],
         device_link: Callable[[World, str], Link[T]],
+        native_group: Callable[[Group[T], World], Group[T]] | None = None,
     ) -> None:
         self.ops, self.memory, self.autograd, self.modules = ops, memory, autograd, modules
         self.device, self.guards, self.training_state = device, guards, training_state
-        self.comm = RoutedComm(memory, ops, device, device_link)
+        self.comm = RoutedComm(memory, ops, device, device_link, native_group)
         self.comm.open(start_world)
         _keep_earlier_names(self, autograd, device, memory, modules)
 

@@ -16,8 +16,15 @@ from hyper_parallel.transport.world import World
 
 class RoutedComm(Generic[T]):
     def __init__(
-        self, memory: Memory[T], ops: Ops[T], device: Device[T], device_link: Callable[[World, str], Link[T]]
+        self,
+        memory: Memory[T],
+        ops: Ops[T],
+        device: Device[T],
+        device_link: Callable[[World, str], Link[T]],
+        native_group: Callable[[Group[T], World], Group[T]] | None = None,
     ) -> None:
+        """`native_group` makes a group one that the framework's own collectives take too."""
+        self._native_group = native_group
         self._memory, self._ops, self._device, self._device_link = memory, ops, device, device_link
         self._start_world: Callable[[], World] | None = None
         self._world: World | None = None
@@ -45,7 +52,7 @@ class RoutedComm(Generic[T]):
             )
             if world.tracer:
                 group = cast(Group[T], TracedGroup(group, name, world.tracer, world.bytes_sent))
-            self._groups[key] = group
+            self._groups[key] = self._native_group(group, world) if self._native_group else group
         return self._groups[key]
 
     def attach(self, device_type: str, link: Link[T] | None = None) -> None:
@@ -91,9 +98,16 @@ def as_group(comm: Comm[T], group: object, device_type: str) -> Group[T]:
         return cast("Group[T]", group)
     if group is None:
         return comm.group(None, device_type)
+    return comm.group(group_ranks(group), device_type)
+
+
+def group_ranks(group: object) -> list[int]:
+    """The global ranks of a group of ours or of torch.distributed."""
+    if hasattr(group, "device_type") and hasattr(group, "all_gather"):
+        return list(cast(Group, group).ranks)
     if "torch.distributed" in sys.modules:
         from hyper_parallel.transport.gloo import ranks_of
 
         if ranks := ranks_of(group):
-            return comm.group(ranks, device_type)
+            return ranks
     raise TypeError(f"{group!r} is not a group. Pass mesh.get_group(name), or None for all ranks.")

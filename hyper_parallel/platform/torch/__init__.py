@@ -5,7 +5,7 @@ from torch import Tensor
 from hyper_parallel.platform.api import Platform
 from hyper_parallel.platform.common.assembly import BasePlatform
 from hyper_parallel.platform.torch.autograd import TorchAutograd
-from hyper_parallel.platform.torch.comm import device_link
+from hyper_parallel.platform.torch.comm import device_link, native_group
 from hyper_parallel.platform.torch.device import TorchDevice
 from hyper_parallel.platform.torch.guards import TorchGuards
 from hyper_parallel.platform.torch.memory import TorchMemory
@@ -23,7 +23,7 @@ class TorchPlatform(BasePlatform[Tensor]):
 
     def __init__(self) -> None:
         roles = TorchOps(), TorchMemory(), TorchAutograd(), TorchModules(), TorchDevice()
-        super().__init__(*roles, TorchGuards(), TorchTrainingState(), device_link)
+        super().__init__(*roles, TorchGuards(), TorchTrainingState(), device_link, native_group)
 
 
 def create() -> Platform[Tensor]:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hyper_parallel.platform.api import Link, Shape
+from hyper_parallel.platform.api import Group, Link, Shape
 from hyper_parallel.platform.api.device import Stream
 from hyper_parallel.platform.common.device_driver import TIMEOUT_MARGIN, Driver
 from hyper_parallel.platform.common.device_link import DeviceLink
@@ -33,6 +33,14 @@ _DEVICE = TorchDevice()
 
 def device_link(world: World, device_type: str, distributed: Any = torch.distributed) -> Link[Tensor]:
     return DeviceLink(world, TorchDriver(distributed, device_type), TorchMemory(), TorchOps(), _DEVICE)
+
+
+def native_group(group: Group[Tensor], world: World) -> Group[Tensor]:
+    if not torch.distributed.is_available():
+        return group
+    from hyper_parallel.platform.torch.process_group import TorchGroup
+
+    return cast("Group[Tensor]", TorchGroup(group, world))
 
 
 class TorchDriver(Driver[Tensor]):

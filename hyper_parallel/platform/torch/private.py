@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,3 +68,19 @@ def can_coalesce(group: Any, device: torch.device) -> bool:
 
 def collective_options(distributed: Any, name: str) -> Any:
     return getattr(distributed.distributed_c10d, f"{name}Options")()
+
+
+def register_group(group: Any, name: str, ranks: tuple[int, ...]) -> Callable[[], None]:
+    """Tell torch.distributed a group's ranks, and its functional collectives the name. The result undoes it.
+
+    It stays out of the other tables, whose lengths go into the names of new groups and must agree among the ranks.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    c10d._register_process_group(name, group)
+
+    def forget() -> None:
+        c10d._world.pg_group_ranks.pop(group, None)
+        c10d._unregister_process_group(name)
+
+    return forget
