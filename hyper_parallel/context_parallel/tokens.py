@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.mesh import DeviceMesh, as_mesh, is_mesh
 from hyper_parallel.dtensor.placements import Replicate, Shard, checked_placement
 from hyper_parallel.dtensor.redistribute import redistribute_along
 from hyper_parallel.platform import Group, Tensor, memory, ops
@@ -136,7 +136,7 @@ def gather_sequence(tensor: Tensor, device_mesh: DeviceMesh, dim: int = 1, *, ba
 def _checked(tensor: Tensor, mesh: DeviceMesh, dim: int, name: str) -> tuple[int, Group]:
     if not memory.is_tensor(tensor):
         raise TypeError(f"{name} takes a plain tensor of this process's framework, not {type(tensor).__name__}.")
-    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+    if not is_mesh(mesh) or mesh.ndim != 1:
         raise ValueError(f'{name} takes a 1-D mesh, such as mesh["cp"], not {mesh!r}.')
     checked_placement(Shard(dim), tensor.ndim)
-    return dim % tensor.ndim, mesh.get_group()
+    return dim % tensor.ndim, as_mesh(mesh).get_group()

@@ -3,17 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
 
+from hyper_parallel.dtensor import views
 from hyper_parallel.dtensor.layout import Layout, layout_of
-from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_of_axes
+from hyper_parallel.dtensor.mesh import DeviceMesh, as_mesh, mesh_of_axes, mesh_or_current
 from hyper_parallel.dtensor.parts import broadcast, gather_whole
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
-from hyper_parallel.platform import Shape, Tensor, autograd, memory
+from hyper_parallel.platform import Shape, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, resized, zeros_like
 from hyper_parallel.platform.common.lengths import check_same_shape, ranges_in
+
+
+class _Handlers(threading.local):
+    by_name: Mapping[str, Callable[..., Any]] = {}
+
+
+_handlers = _Handlers()
+
+
+@contextmanager
+def handling(name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `handler` stands in for "distribute_tensor", or for torch's function of this name on a DTensor."""
+    outer = _handlers.by_name
+    _handlers.by_name = {**outer, name: handler}
+    try:
+        yield
+    finally:
+        _handlers.by_name = outer
 
 
 class DTensor:
@@ -35,7 +56,7 @@ class DTensor:
     @staticmethod
     def from_local(
         local_tensor: Tensor,
-        device_mesh: DeviceMesh,
+        device_mesh: DeviceMesh | None = None,
         placements: Sequence[Placement] | None = None,
         *,
         run_check: bool = False,
@@ -48,6 +69,7 @@ class DTensor:
         With `run_check`, replicas take the values of the first of them. torch wants a `stride` with the shape; it has
         no use here.
         """
+        device_mesh = mesh_or_current(device_mesh, "DTensor.from_local")
         placements = _checked(local_tensor, device_mesh, placements, "DTensor.from_local")
         if Partial("avg") in placements and "int" in (dtype := memory.dtype_name(local_tensor)):
             raise TypeError(f"The average of {dtype} terms is no integer. Cast them to floats, or use Partial('sum').")
@@ -114,6 +136,61 @@ class DTensor:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def dim(self) -> int:
+        return self.ndim
+
+    def item(self) -> Any:
+        """The value of a scalar. All ranks of the mesh must call it."""
+        return memory.to_numpy(self.detach().full_tensor()).item()
+
+    def float(self) -> DTensor:
+        return DTensor(ops.cast(self._local, "float32"), self._layout, self.placements, self._mesh)
+
+    def reshape(self, *shape: Any) -> DTensor:
+        """No rank's values move, so a sharded dimension cannot be merged or cut."""
+        layout = views.reshaped(self._layout, shape[0] if shape and isinstance(shape[0], Sequence) else shape)
+        return self._viewed(self._local.reshape(layout.local_shape), layout)
+
+    view = reshape
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> DTensor:
+        return self.reshape(views.flattened(self.shape, start_dim, end_dim))
+
+    def transpose(self, dim0: int, dim1: int) -> DTensor:
+        layout = views.transposed(self._layout, dim0, dim1)
+        return self._viewed(ops.transpose(self._local, dim0, dim1), layout)
+
+    def _viewed(self, local: Tensor, layout: Layout) -> DTensor:
+        placements = [p if split.dim is None else Shard(split.dim) for split, p in zip(layout.splits, self.placements)]
+        return DTensor(local, layout, placements, self._mesh)
+
+    def backward(
+        self,
+        gradient: Tensor | DTensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Sequence[Tensor] | Tensor | None = None,
+    ) -> None:
+        """Run backward from the whole value, whose gradient is `gradient`. All ranks of the mesh must call it."""
+        if not hasattr(self._local, "backward"):
+            raise TypeError(
+                "This framework's tensors have no `backward`. Return x.full_tensor() from the function that "
+                "value_and_grad differentiates."
+            )
+        if gradient is None and self.numel() != 1:
+            raise ValueError(f"backward needs a `gradient` for a DTensor of shape {self.shape}, which is no scalar.")
+        if gradient is not None and tuple(gradient.shape) != self.shape:
+            raise ValueError(f"A DTensor of shape {self.shape} cannot have a gradient of {tuple(gradient.shape)}.")
+        root = self.redistribute(placements=[Replicate() if p.is_partial() else p for p in self.placements])
+        if isinstance(gradient, DTensor):
+            gradient = gradient.redistribute(self.device_mesh, root.placements).to_local()
+        elif gradient is not None:
+            gradient = root.layout.cut(gradient)
+        local: Any = root.to_local()
+        local.backward(
+            local.new_ones(local.shape) if gradient is None else gradient, retain_graph, create_graph, inputs
+        )
+
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, or under Partial its term.
 
@@ -134,12 +211,19 @@ class DTensor:
         return chain(steps)(self._local) if steps else self._local
 
     def redistribute(
-        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        async_op: bool = False,
     ) -> DTensor:
-        """The same value under other placements. It is differentiable, and all ranks of the mesh must call it."""
+        """The same value under other placements. It is differentiable, and all ranks of the mesh must call it.
+
+        `async_op` is ignored: on an accelerator the host never waits for the result.
+        """
         if isinstance(device_mesh, Sequence):
             raise TypeError("redistribute takes the mesh first. Write redistribute(placements=[...]).")
-        if device_mesh is not None and device_mesh.mesh.tolist() != self.device_mesh.mesh.tolist():
+        if device_mesh is not None and as_mesh(device_mesh).mesh.tolist() != self.device_mesh.mesh.tolist():
             raise ValueError(
                 f"A DTensor on {self.device_mesh!r} cannot move to {device_mesh!r}. Use "
                 "distribute_tensor(x.full_tensor(), mesh, placements)."
@@ -188,8 +272,12 @@ class DTensor:
     __getitem__ = __setitem__ = __float__ = __int__ = __bool__ = __array__ = _refuse
 
     @classmethod
-    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(_NO_ARITHMETIC)
+    def __torch_function__(cls, func: object, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if handler := _handlers.by_name.get(name):
+            return handler(*args, **kwargs or {})
+        hint = " Or call it inside `with hyper_parallel.loss_parallel():`." if name == "cross_entropy" else ""
+        raise TypeError(_NO_ARITHMETIC + hint)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A DTensor has no {name!r}. {_NO_ARITHMETIC} {_FOR_PLAIN_STATE}")
@@ -204,7 +292,7 @@ _NO_ARITHMETIC = (
 
 def distribute_tensor(
     tensor: Tensor,
-    device_mesh: DeviceMesh,
+    device_mesh: DeviceMesh | None = None,
     placements: Sequence[Placement] | None = None,
     *,
     src_data_rank: int | None = 0,
@@ -213,7 +301,16 @@ def distribute_tensor(
 
     The gradient that flows back to `tensor` is the whole one, on every rank.
     """
-    placements = _checked(tensor, device_mesh, placements, "distribute_tensor", may_be_elsewhere=True)
+    mesh = mesh_or_current(device_mesh, "distribute_tensor")
+    checked = _checked(tensor, mesh, placements, "distribute_tensor", may_be_elsewhere=True)
+    if handler := _handlers.by_name.get("distribute_tensor"):
+        return cast(DTensor, handler(tensor, mesh, checked))
+    return _distributed(tensor, mesh, checked, src_data_rank)
+
+
+def _distributed(
+    tensor: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement], src_data_rank: int | None
+) -> DTensor:
     device = memory.device_of(tensor)
     layout = layout_for(tuple(tensor.shape), device_mesh.axes, placements)
     if device == "meta":
@@ -244,8 +341,6 @@ def _checked(
 ) -> tuple[Placement, ...]:
     if not memory.is_tensor(tensor):
         raise TypeError(f"{name} takes a plain tensor of this process's framework, not {type(tensor).__name__}.")
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"{name} takes a mesh from hyper_parallel.init_device_mesh, not {type(mesh).__name__}.")
     if not may_be_elsewhere and memory.device_of(tensor) not in (mesh.device_type, "meta"):
         raise ValueError(f"{name} got a tensor on '{memory.device_of(tensor)}' for {mesh!r}. Move it.")
     return checked_placements(placements, mesh.ndim, tensor.ndim)

@@ -7,8 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hyper_parallel.dtensor.dtensor import DTensor
-from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, checked_placements
+from hyper_parallel.dtensor.mesh import DeviceMesh, as_mesh
+from hyper_parallel.dtensor.placements import (
+    Partial,
+    Placement,
+    Replicate,
+    as_placement,
+    checked_placements,
+    is_placement,
+)
 from hyper_parallel.platform import autograd, memory
 from hyper_parallel.platform.common.tree import tree_leaves
 
@@ -35,7 +42,7 @@ def local_map(
         return lambda func: local_map(func, *settings, redistribute_inputs=redistribute_inputs)
     name = getattr(func, "__name__", type(func).__name__)
     given: Any = out_placements
-    is_single = given is None or all(isinstance(entry, Placement) for entry in given)
+    is_single = given is None or all(is_placement(entry) for entry in given)
     outputs: list[Placements] = [given] if is_single else list(given)
 
     @functools.wraps(func)
@@ -45,7 +52,7 @@ def local_map(
         meshes = [arg.device_mesh for arg in args if isinstance(arg, DTensor)]
         if not meshes:
             return func(*args, **kwargs)
-        mesh = device_mesh or meshes[0]
+        mesh = meshes[0] if device_mesh is None else as_mesh(device_mesh)
         if any(other.mesh.tolist() != mesh.mesh.tolist() for other in meshes):
             raise ValueError(f"local_map({name}) needs all its DTensors on {mesh!r}, but they are on {meshes}.")
         for label, lists in (("in_placements", in_placements), ("in_grad_placements", in_grad_placements)):
@@ -90,7 +97,7 @@ def _gradient_placements(
 ) -> list[Placement]:
     result = list(placements)
     for dim, placement in enumerate(placements):
-        replicated = {isinstance(output[dim], Replicate) for output in outputs if output is not None}
+        replicated = {isinstance(as_placement(output[dim]), Replicate) for output in outputs if output is not None}
         if isinstance(placement, Replicate) and False in replicated:
             if True in replicated:
                 raise ValueError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,20 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.platform import Group, get_platform
+from hyper_parallel.platform.common.comm import group_ranks
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import Array
 
+_TORCH_MESHES = "torch.distributed.device_mesh"
 _adopted: dict[str, DeviceMesh] = {}
+
+
+class _Entered(threading.local):
+    meshes: tuple[DeviceMesh, ...] = ()
+
+
+_entered = _Entered()
 
 
 class DeviceMesh:
@@ -34,9 +44,27 @@ class DeviceMesh:
         self._coordinate = tuple(int(i) for i in np.argwhere(self.mesh == rank)[0])
         self._flattened: dict[str, DeviceMesh] = {}
         self._parent: DeviceMesh | None = None
-        self._places: list[int] = ranks.tolist()  # for one of torch's, the ranks of the mesh that it was sliced from
+        self._places: list[int] = ranks.tolist()  # with no `_parent`, the ranks of the mesh that it came from
         # Made now, while all ranks are here together: NCCL and HCCL need that.
         self._groups = [self._make_group(dim) for dim in range(self.ndim)]
+
+    @staticmethod
+    def from_group(
+        group: object, device_type: str, mesh: object = None, *, mesh_dim_names: Sequence[str] | None = None
+    ) -> DeviceMesh:
+        """The mesh of one group, ours or torch's, or of a list of them, one for each dimension of `mesh`."""
+        lines = [group_ranks(each) for each in (group if isinstance(group, list | tuple) else [group])]
+        if mesh is None and len(lines) != 1:
+            raise ValueError(f"from_group needs `mesh`, the grid of ranks that its {len(lines)} groups run through.")
+        grid = np.array(lines[0] if mesh is None else mesh.tolist() if hasattr(mesh, "tolist") else mesh)
+        here = np.argwhere(grid == get_rank())[:1].ravel().tolist()
+        through = [grid[(*here[:dim], slice(None), *here[dim + 1 :])].tolist() for dim in range(len(here))]
+        if list(map(sorted, through)) != list(map(sorted, lines)):
+            raise ValueError(
+                f"The mesh {grid.tolist()} puts rank {get_rank()} in groups of ranks {through}, not {lines}. Give one "
+                "group for each dimension, in their order."
+            )
+        return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)
 
     @property
     def ndim(self) -> int:
@@ -67,13 +95,18 @@ class DeviceMesh:
         return self._coordinate
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        if isinstance(mesh_dim, str) and mesh_dim in self._flattened:
+            return self._flattened[mesh_dim].get_local_rank()
         return self._coordinate[self._dim(mesh_dim)]
 
     def get_group(self, mesh_dim: int | str | None = None) -> Group:
-        """The ranks that differ from this one along one dimension only."""
+        """The ranks that differ from this one along one dimension only. torch.distributed takes it as `group=`."""
         if isinstance(mesh_dim, str) and mesh_dim in self._flattened:
             return self._flattened[mesh_dim].get_group()
         return self._groups[self._dim(mesh_dim)]
+
+    def get_all_groups(self) -> list[Group]:
+        return list(self._groups)
 
     def __getitem__(self, names: str | Sequence[str]) -> DeviceMesh:
         """`mesh["tp"]`, `mesh["dp", "tp"]`, or the name of a flattened mesh."""
@@ -107,7 +140,36 @@ class DeviceMesh:
             mesh = mesh._parent
         return flat
 
-    _flatten = flatten  # its name in torch
+    # These three have their names and arguments from torch. The link follows from the device, so no backend is chosen.
+    def _flatten(
+        self, mesh_dim_name: str | None = None, backend_override: object = None, *, name: str | None = None
+    ) -> DeviceMesh:
+        return self.flatten(mesh_dim_name or name)
+
+    def _unflatten(
+        self, dim: int | str, mesh_sizes: Sequence[int], mesh_dim_names: Sequence[str], backend_override: object = None
+    ) -> DeviceMesh:
+        """With one dimension cut into several."""
+        at, names = self._dim(dim), self.mesh_dim_names or ("",) * (self.ndim == 1)
+        if math.prod(mesh_sizes) != self.shape[at]:
+            raise ValueError(f"Dimension {dim!r} of {self!r} cannot be cut into sizes {tuple(mesh_sizes)}.")
+        grid = self.mesh.reshape((*self.shape[:at], *mesh_sizes, *self.shape[at + 1 :]))
+        mesh = DeviceMesh(self.device_type, grid, mesh_dim_names=(*names[:at], *mesh_dim_names, *names[at + 1 :]))
+        mesh._places = self._root()._places
+        return mesh
+
+    @staticmethod
+    def _concatenate(device_mesh_list: Sequence[DeviceMesh]) -> DeviceMesh:
+        """The grid that several parts of one mesh span."""
+        return mesh_of_axes([axis for mesh in device_mesh_list for axis in as_mesh(mesh).axes])
+
+    def __enter__(self) -> DeviceMesh:
+        """Inside, it is the mesh of the calls that are given none."""
+        _entered.meshes += (self,)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _entered.meshes = _entered.meshes[:-1]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DeviceMesh) and self._key() == other._key()
@@ -122,6 +184,9 @@ class DeviceMesh:
 
     def __deepcopy__(self, memo: object) -> DeviceMesh:
         return self
+
+    def _root(self) -> DeviceMesh:
+        return self if self._parent is None else self._parent._root()
 
     def _key(self) -> tuple[object, ...]:
         return self.device_type, self.shape, self.mesh.tobytes(), self.mesh_dim_names
@@ -156,9 +221,16 @@ class DeviceMesh:
 
 
 def init_device_mesh(
-    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    backend_override: object = None,
 ) -> DeviceMesh:
-    """Arrange all ranks in a grid, the last dimension varying fastest. Every rank must call it."""
+    """Arrange all ranks in a grid, the last dimension varying fastest. Every rank must call it.
+
+    `backend_override` is ignored: the link follows from the device.
+    """
     if not isinstance(mesh_shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in mesh_shape):
         raise ValueError(f"mesh_shape must be a tuple of positive whole numbers, such as (2, 4), not {mesh_shape!r}.")
     size = get_world_size()
@@ -174,8 +246,7 @@ def as_mesh(mesh: object) -> DeviceMesh:
     """Ours as it is, or the equal of one of torch's. The ranks of a mesh first pass it together."""
     if isinstance(mesh, DeviceMesh):
         return mesh
-    theirs = sys.modules.get("torch.distributed.device_mesh")
-    if theirs is None or not isinstance(mesh, theirs.DeviceMesh):
+    if not is_mesh(mesh):
         raise TypeError(f"Expected a mesh from hyper_parallel.init_device_mesh, or torch's, not {mesh!r:.80}.")
     given: Any = mesh
     ranks, places = given.mesh.tolist(), given._get_root_mesh().mesh.flatten().tolist()
@@ -187,13 +258,29 @@ def as_mesh(mesh: object) -> DeviceMesh:
     return _adopted[key]
 
 
+def is_mesh(value: object) -> bool:
+    """Whether it is ours or torch's."""
+    theirs = sys.modules.get(_TORCH_MESHES)
+    return isinstance(value, DeviceMesh) or (theirs is not None and isinstance(value, theirs.DeviceMesh))
+
+
+def mesh_or_current(mesh: object, caller: str) -> DeviceMesh:
+    """None stands for that of the innermost `with mesh:`."""
+    if mesh is None:
+        theirs = sys.modules.get(_TORCH_MESHES)
+        if not (entered := _entered.meshes or (theirs._mesh_resources.mesh_stack if theirs else ())):
+            raise TypeError(f"{caller} needs a mesh. Pass one, or call it inside `with mesh:`.")
+        mesh = entered[-1]
+    if not is_mesh(mesh):
+        raise TypeError(f"{caller} takes a mesh from hyper_parallel.init_device_mesh, or torch's, not {mesh!r:.80}.")
+    return as_mesh(mesh)
+
+
 def mesh_of_axes(axes: Sequence[DeviceMesh]) -> DeviceMesh:
     """The grid that 1-D meshes through this rank span."""
     if len(axes) == 1:
         return axes[0]
-    root = axes[0]
-    while root._parent is not None:
-        root = root._parent
+    root = axes[0]._root()
     # A step along an axis is a step among the places of the mesh that it was sliced from, whatever ranks lie there.
     ranks = root._places
     if not all(rank in ranks for axis in axes for rank in axis.mesh.tolist()):

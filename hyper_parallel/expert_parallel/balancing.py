@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.dtensor.mesh import DeviceMesh, is_mesh
 from hyper_parallel.expert_parallel.batches import joined
 from hyper_parallel.expert_parallel.router import TINY, Routed, Router, RouterOptions
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
@@ -43,7 +43,7 @@ def balance_experts(
     routers = dict(pair for part in (model if isinstance(model, list) else [model]) for pair in routers_of(part))
     if not routers:
         return {}
-    if not (mesh is None or isinstance(mesh, DeviceMesh)):
+    if not (mesh is None or is_mesh(mesh)):
         raise TypeError(f"balance_experts takes a mesh from hyper_parallel.init_device_mesh, not {mesh!r}.")
     device, loads = _device_of(list(routers.values()), mesh), []
     for router in routers.values():

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from hyper_parallel.platform import Group, Memory, Shape, Tensor, memory
+from hyper_parallel.platform import Group, Memory, Shape, Tensor, get_platform, memory
 from hyper_parallel.platform.api import DTypeLike
+from hyper_parallel.platform.common.comm import as_group
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.symmetric_memory.heap import COMPARISONS, Heap, HostHeap, SoloHeap
 from hyper_parallel.transport.mailbox import HIGHEST, LOWEST
@@ -179,7 +180,7 @@ def _heap(mesh: Mesh | None) -> Heap:
     world = current_world()
     ranks = tuple(range(world.size))
     if mesh is not None:
-        group = mesh.get_group()
+        group = as_group(get_platform().comm, mesh.get_group(), getattr(mesh, "device_type", "cpu"))
         if group.device_type != "cpu":
             raise ValueError(f"Symmetric memory is for CPU tensors. Use a 'cpu' mesh, not '{group.device_type}'.")
         ranks = group.ranks

@@ -10,7 +10,15 @@ from hyper_parallel.core.wrap import Method, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, Split
 from hyper_parallel.dtensor.mesh import DeviceMesh
-from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placement
+from hyper_parallel.dtensor.placements import (
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    as_placement,
+    checked_placement,
+    is_placement,
+)
 from hyper_parallel.dtensor.redistribute import (
     copy_to_parallel_region,
     gather_from_sequence_parallel_region,
@@ -40,9 +48,9 @@ class Placed(NamedTuple):
 
 def one_placement(given: Placement | Sequence[Placement] | None, default: Placement, name: str) -> Placement:
     placement = given[0] if isinstance(given, Sequence) and len(given) == 1 else default if given is None else given
-    if not isinstance(placement, Placement):
+    if not is_placement(placement):
         raise TypeError(f"{name} takes one of hyper_parallel's Shard(dim), Replicate() and Partial(), not {given!r}.")
-    return placement
+    return as_placement(placement)
 
 
 def placed(value: object, declared: Placement, mesh: DeviceMesh, label: str) -> Placed:

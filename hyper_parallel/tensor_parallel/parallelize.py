@@ -10,7 +10,7 @@ from typing import TypeVar
 from hyper_parallel.core.guards import guard_split
 from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.core.wrap import WrapSlot, forward_name, wrap_forward, wrappers_of
-from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.mesh import DeviceMesh, mesh_or_current
 from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.lengths import RecordCuts
 from hyper_parallel.platform.common.walk import named_modules
@@ -18,13 +18,18 @@ from hyper_parallel.tensor_parallel.drift import DriftWatch
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
 from hyper_parallel.tensor_parallel.layers import keep_layers_called
 from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
+from hyper_parallel.tensor_parallel.torch_styles import as_plan
 
 M = TypeVar("M")
 Plan = Mapping[str, ParallelStyle | Sequence[ParallelStyle]]
 
 
 def parallelize_module(
-    module: M, device_mesh: DeviceMesh, parallelize_plan: ParallelStyle | Plan, *, src_data_rank: int | None = 0
+    module: M,
+    device_mesh: DeviceMesh | None = None,
+    parallelize_plan: ParallelStyle | Plan | None = None,
+    *,
+    src_data_rank: int | None = 0,
 ) -> M:
     """Change `module` in place so that the ranks of a 1-D mesh compute it together, and return it.
 
@@ -33,13 +38,12 @@ def parallelize_module(
     of the mesh's rank at index `src_data_rank`; with None, every rank must already hold the same.
     """
     platform_for(module)
-    if not isinstance(device_mesh, DeviceMesh):
-        raise TypeError(f"parallelize_module takes a mesh from hyper_parallel.init_device_mesh, not {device_mesh!r}.")
+    device_mesh = mesh_or_current(device_mesh, "parallelize_module")
     if device_mesh.ndim != 1:
         raise ValueError(f'parallelize_module takes a 1-D mesh, not {device_mesh!r}. Slice it, as in mesh["tp"].')
     if src_data_rank is not None and src_data_rank not in range(device_mesh.size()):
         raise ValueError(f"src_data_rank={src_data_rank!r} is not an index into {device_mesh!r}.")
-    matches = _match(module, device_mesh, parallelize_plan)
+    matches = _match(module, device_mesh, as_plan(parallelize_plan))
     changes: list[tuple[Site, Change]] = [(site, style.plan(site)) for site, style in matches]
     replicate = any(style.replicates_parameters for _, style in matches)
     places = replicate or any(change.cuts for _, change in changes)

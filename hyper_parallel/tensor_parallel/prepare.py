@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from hyper_parallel.core.style import Change, ParallelStyle, Site
@@ -77,6 +78,44 @@ class PrepareModuleOutput(ParallelStyle):
             if not isinstance(output, tuple | list):
                 return values[0]
             return getattr(output, "_make", type(output))(values)
+
+        return Change(around=around)
+
+
+class PrepareModuleInputOutput(ParallelStyle):
+    """`PrepareModuleInput` and `PrepareModuleOutput` in one."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Layouts = None,
+        desired_input_layouts: Layouts = None,
+        input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        desired_input_kwarg_layouts: Mapping[str, Placement] | None = None,
+        use_local_input: bool = True,
+        output_layouts: Layouts,
+        desired_output_layouts: Layouts,
+        use_local_output: bool = True,
+    ) -> None:
+        self.prepare_module_input = PrepareModuleInput(
+            input_layouts=input_layouts,
+            desired_input_layouts=desired_input_layouts,
+            input_kwarg_layouts=input_kwarg_layouts,
+            desired_input_kwarg_layouts=desired_input_kwarg_layouts,
+            use_local_output=use_local_input,
+        )
+        self.prepare_module_output = PrepareModuleOutput(
+            output_layouts=output_layouts,
+            desired_output_layouts=desired_output_layouts,
+            use_local_output=use_local_output,
+        )
+
+    def plan(self, site: Site) -> Change:
+        inner, outer = self.prepare_module_input.plan(site).around, self.prepare_module_output.plan(site).around
+        assert inner and outer
+
+        def around(module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+            return outer(module, partial(inner, module, call), *args, **kwargs)
 
         return Change(around=around)
 

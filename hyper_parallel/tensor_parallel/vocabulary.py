@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hyper_parallel.dtensor.dtensor import DTensor
-from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.mesh import DeviceMesh, as_mesh, is_mesh
 from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.platform import Group, Tensor, autograd, memory, ops
 from hyper_parallel.platform.common.collectives import all_gather, ranges_of
@@ -44,6 +44,7 @@ def vocab_parallel_cross_entropy(
     `vocab_size`, if given, is checked against the ranks' parts.
     """
     mesh = logits.device_mesh if isinstance(logits, DTensor) and device_mesh is None else device_mesh
+    mesh = as_mesh(mesh) if is_mesh(mesh) else mesh
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"vocab_parallel_cross_entropy needs the 1-D mesh that splits the logits, not {mesh!r}.")
     if reduction not in ("mean", "sum", "none"):

@@ -45,3 +45,29 @@ def test_a_bad_mesh_is_refused_by_name(device):
         mesh["pp"]
     with pytest.raises(ValueError, match="Name one of the 2 dimensions"):
         mesh.get_group()
+
+
+@pytest.mark.ranks(4)
+def test_meshes_are_made_from_groups_and_from_other_meshes(platform, device):
+    mesh = hp.DeviceMesh(device, [[2, 0], [3, 1]], mesh_dim_names=("dp", "tp"))
+    assert hp.DeviceMesh.from_group(mesh.get_group("tp"), device, mesh_dim_names=("tp",)) == mesh["tp"]
+    assert hp.DeviceMesh.from_group(mesh.get_all_groups(), device, mesh.mesh, mesh_dim_names=("dp", "tp")) == mesh
+    with pytest.raises(ValueError, match="one group for each dimension, in their order"):
+        hp.DeviceMesh.from_group(mesh.get_all_groups()[::-1], device, mesh.mesh)
+    with pytest.raises(ValueError, match="needs `mesh`"):
+        hp.DeviceMesh.from_group(mesh.get_all_groups(), device)
+    with pytest.raises(TypeError, match="is not a group"):
+        hp.DeviceMesh.from_group("tp", device)
+
+    flat = mesh._flatten(mesh_dim_name="all")
+    assert mesh.get_local_rank("all") == [2, 0, 3, 1].index(hp.get_rank())
+    cut = flat._unflatten(0, (2, 2), ("dp", "tp"))
+    assert cut == mesh == hp.DeviceMesh._concatenate([cut["dp"], cut["tp"]])
+
+    whole = platform.memory.zeros((4, 4), "float32", device)
+    with mesh["dp"]:
+        with mesh["tp"]:
+            assert hp.distribute_tensor(whole, placements=[hp.Shard(0)]).device_mesh == mesh["tp"]
+        assert hp.DTensor.from_local(whole).device_mesh == mesh["dp"]
+    with pytest.raises(TypeError, match="inside `with mesh:`"):
+        hp.distribute_tensor(whole)
