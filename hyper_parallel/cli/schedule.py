@@ -20,10 +20,13 @@ _MOST_BYTES = 64 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("schedule", help="gpipe, 1f1b, interleaved, zero_bubble, or a file")
+    parser.add_argument(
+        "schedule",
+        help="gpipe, 1f1b, zero_bubble; interleaved, looped_bfs, interleaved_zero_bubble, zbv_zero_bubble; or a file",
+    )
     parser.add_argument("--ranks", type=int, default=4, metavar="N", help="default: 4")
     parser.add_argument("--microbatches", type=int, default=8, metavar="N", help="default: 8")
-    parser.add_argument("--stages-per-rank", type=int, metavar="N", help="default: 2 when interleaved, else 1")
+    parser.add_argument("--stages-per-rank", type=int, metavar="N", help="default: 1 for the first three, else 2")
     parser.add_argument(
         "--costs",
         type=float,
@@ -36,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
-    from hyper_parallel.pipeline.generators import GENERATORS
+    from hyper_parallel.pipeline.generators import GENERATORS, usual_stages_per_rank
     from hyper_parallel.pipeline.plan import PipelinePlan
 
     refuse_extra(extra, "schedule")
     try:
         if args.schedule in GENERATORS:
-            default = 2 if args.schedule == "interleaved" else 1
+            default = usual_stages_per_rank(args.schedule)
             chunks = default if args.stages_per_rank is None else args.stages_per_rank
             plan = PipelinePlan.named(args.schedule, args.ranks, args.microbatches, chunks)
         elif not os.path.isfile(args.schedule):

@@ -5,10 +5,16 @@ from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.runner import PipelineError
 from hyper_parallel.pipeline.schedules import (
     PipelineSchedule,
+    PipelineScheduleMulti,
+    PipelineScheduleSingle,
     Schedule1F1B,
     ScheduleGPipe,
     ScheduleInterleaved1F1B,
+    ScheduleInterleavedZeroBubble,
+    ScheduleLoopedBFS,
+    ScheduleZBVZeroBubble,
     ScheduleZeroBubble,
+    get_schedule_class,
 )
 from hyper_parallel.pipeline.stage import PipelineStage
 
@@ -17,9 +23,15 @@ __all__ = [
     "PipelineError",
     "PipelinePlan",
     "PipelineSchedule",
+    "PipelineScheduleMulti",
+    "PipelineScheduleSingle",
     "PipelineStage",
     "Schedule1F1B",
     "ScheduleGPipe",
     "ScheduleInterleaved1F1B",
+    "ScheduleInterleavedZeroBubble",
+    "ScheduleLoopedBFS",
+    "ScheduleZBVZeroBubble",
     "ScheduleZeroBubble",
+    "get_schedule_class",
 ]

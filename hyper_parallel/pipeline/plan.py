@@ -17,7 +17,7 @@ from hyper_parallel.pipeline.actions import (
     Rows,
     parse_action,
 )
-from hyper_parallel.pipeline.generators import GENERATORS
+from hyper_parallel.pipeline.generators import GENERATORS, V_SHAPED
 from hyper_parallel.pipeline.program import check_channels, lower
 from hyper_parallel.pipeline.simulator import Timeline, simulate
 
@@ -83,7 +83,7 @@ class PipelinePlan:
 
     @classmethod
     def named(cls, name: str, ranks: int, n_microbatches: int, stages_per_rank: int = 1) -> PipelinePlan:
-        """The plan of "gpipe", "1f1b", "interleaved" or "zero_bubble". Stage s lies on rank s % ranks."""
+        """A built-in plan, such as "1f1b". Stage s lies on rank s % ranks, except in "zbv_zero_bubble"."""
         if name not in GENERATORS:
             raise ValueError(f"Unknown pipeline schedule {name!r}. Use one of {', '.join(GENERATORS)}.")
         for label, count in ("ranks", ranks), ("n_microbatches", n_microbatches), ("stages_per_rank", stages_per_rank):
@@ -91,6 +91,8 @@ class PipelinePlan:
                 raise ValueError(f"{label} must be a whole number of 1 or more, not {count!r}.")
         if name == "1f1b" and stages_per_rank > 1:
             raise ValueError(f"1F1B runs one stage a rank, not {stages_per_rank}. Use the interleaved schedule.")
+        if name == V_SHAPED and stages_per_rank != 2:
+            raise ValueError(f"ZB-V runs two stages a rank, r and 2 * ranks - 1 - r, not {stages_per_rank}.")
         _check_size(2 * ranks * max(ranks, n_microbatches) * stages_per_rank)
         return cls(GENERATORS[name](rank, ranks, n_microbatches, stages_per_rank) for rank in range(ranks))
 

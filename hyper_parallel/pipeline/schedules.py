@@ -158,6 +158,8 @@ class PipelineSchedule:
             if sums:
                 sums.deliver()
                 self._ties.sum_gradients()
+        if training:
+            self._ties.refuse_likely_ties()  # all ranks raise alike, so none needs stopping
         self._weighted_losses = [(batch.weights[i], loss) for i, loss in sorted(runner.losses.items())]
         if losses is not None and self.stages[-1].is_last:
             losses[:] = [loss for _, loss in self._weighted_losses]
@@ -218,6 +220,14 @@ class PipelineSchedule:
             raise ValueError(f"The plan puts stages {expected} on the pipeline's rank {group.index}, not {given}.")
 
 
+class PipelineScheduleSingle(PipelineSchedule):
+    """The base of the schedules that usually have one stage a rank."""
+
+
+class PipelineScheduleMulti(PipelineSchedule):
+    """The base of the schedules that are made for several stages a rank."""
+
+
 class _NamedSchedule(PipelineSchedule):
     _plan_name: ClassVar[str]
 
@@ -234,34 +244,63 @@ class _NamedSchedule(PipelineSchedule):
         stage: PipelineStage | None = None,  # its name in torch, where there is one
     ) -> None:
         own = _checked_stages(stage or stages)
-        plan = PipelinePlan.named(self._plan_name, own[0].group.size, n_microbatches, len(own))
+        plan = PipelinePlan.named(self._plan_name, len(own[0].group.ranks), n_microbatches, len(own))
         super().__init__(
             own, plan, loss_fn, args_chunk_spec, kwargs_chunk_spec, scale_grads=scale_grads, static_shapes=static_shapes
         )
 
 
-class ScheduleGPipe(_NamedSchedule):
+class ScheduleGPipe(_NamedSchedule, PipelineScheduleSingle):
     """All forwards, then all backwards. It holds the activations of every micro-batch."""
 
     _plan_name = "gpipe"
 
 
-class Schedule1F1B(_NamedSchedule):
+class Schedule1F1B(_NamedSchedule, PipelineScheduleSingle):
     """GPipe's bubble, with the activations of one micro-batch a stage at most."""
 
     _plan_name = "1f1b"
 
 
-class ScheduleInterleaved1F1B(_NamedSchedule):
+class ScheduleInterleaved1F1B(_NamedSchedule, PipelineScheduleMulti):
     """Several stages a rank, stage s on rank s % ranks. With v of them, the bubble is 1/v of 1F1B's."""
 
     _plan_name = "interleaved"
 
 
-class ScheduleZeroBubble(_NamedSchedule):
+class ScheduleZeroBubble(_NamedSchedule, PipelineScheduleSingle):
     """Defers weight gradients into the bubble, with no more forwards in flight than 1F1B's first stage has."""
 
     _plan_name = "zero_bubble"
+
+
+class ScheduleLoopedBFS(_NamedSchedule, PipelineScheduleMulti):
+    """GPipe over several stages a rank: each stage runs all micro-batches before the rank's next stage begins."""
+
+    _plan_name = "looped_bfs"
+
+
+class ScheduleInterleavedZeroBubble(_NamedSchedule, PipelineScheduleMulti):
+    """Interleaved 1F1B that defers weight gradients into the bubble."""
+
+    _plan_name = "interleaved_zero_bubble"
+
+
+class ScheduleZBVZeroBubble(_NamedSchedule, PipelineScheduleMulti):
+    """ZB-V: of p ranks, rank r has stages r and 2p - 1 - r. So rank 0 takes both the inputs and the target."""
+
+    _plan_name = "zbv_zero_bubble"
+
+
+def get_schedule_class(schedule_name: str) -> type[PipelineSchedule]:
+    """By torch's name, such as "Interleaved1F1B", or by that of its plan. Case and underscores do not matter."""
+    named = _NamedSchedule.__subclasses__()
+    classes = {c.__name__.removeprefix("Schedule"): c for c in (*named, PipelineScheduleSingle, PipelineScheduleMulti)}
+    for name, found in classes.items():
+        names = name.lower(), getattr(found, "_plan_name", name).replace("_", "")
+        if str(schedule_name).lower().replace("_", "") in names:
+            return found
+    raise ValueError(f"Unknown pipeline schedule {schedule_name!r}. Use one of {', '.join(classes)}.")
 
 
 def _checked_stages(stages: object) -> list[PipelineStage]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from hyper_parallel.core.grads import take_gradient
-from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.mesh import as_mesh, is_mesh
 from hyper_parallel.platform import Group, Module, Tensor, autograd, memory, modules, platform_for
 from hyper_parallel.platform.common.comm import as_group
 from hyper_parallel.platform.common.walk import named_parameters
@@ -22,6 +22,8 @@ class PipelineStage:
         group: The pipeline's ranks: a group, a 1-D mesh or a torch.distributed group. By default all ranks.
         tied_weights: A label for each weight that other stages hold a copy of, and that parameter's name in
             `submodule`. Copies with one label start from the earliest stage's values and get the same gradient.
+            The schedule looks for further ties, unless this is `{}`.
+        input_args: Ignored, as is `output_args`. torch takes examples of a stage's tensors there.
         auxiliary_loss: Called after each forward. The scalar that it returns, if any, is added to that micro-batch's
             loss.
     """
@@ -32,6 +34,8 @@ class PipelineStage:
         stage_index: int,
         num_stages: int,
         device: object = None,
+        input_args: object = None,
+        output_args: object = None,
         *,
         group: object = None,
         tied_weights: Mapping[str, str] | None = None,
@@ -49,6 +53,7 @@ class PipelineStage:
             raise TypeError("tied_weights maps labels to parameter names, as in {'embedding': 'head.weight'}.")
         self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
         self.tied_weights, self.auxiliary_loss = dict(tied_weights or {}), auxiliary_loss
+        self.names_its_ties = tied_weights is not None
         self.group = self._find_group(group, device)
         self.tied_parameters()
 
@@ -91,8 +96,8 @@ class PipelineStage:
         return f"PipelineStage({type(self.submod).__name__}, {self.stage_index}, {self.num_stages})"
 
     def _find_group(self, group: object, device: object) -> Group:
-        if isinstance(group, DeviceMesh):
-            group = group.get_group()
+        if is_mesh(group):
+            group = as_mesh(group).get_group()
         if device is None:
             found = [memory.device_of(p) for _, p in named_parameters(modules, self.submod)]
             fallback = found[0] if found and found[0] != "meta" else self.platform.device.available()[0]

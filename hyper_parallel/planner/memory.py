@@ -56,15 +56,19 @@ def _activations(share: Share) -> int:
     hidden = share.own_tokens * model.hidden_size * share.compute_bytes
     total = math.ceil(held * (share.layers / len(share.stages) * kept + hidden))
     pending = 0  # backwards whose weight gradients are still to come
-    if sizes.pp > 1 and sizes.pp_schedule == "zero_bubble" and not share.stages[-1].is_first:
-        pending = min(share.pp_rank + 1, held)
+    if sizes.pp > 1 and "zero_bubble" in sizes.pp_schedule and not share.stages[-1].is_first:
+        pending = held if sizes.pp_schedule == "zbv_zero_bubble" else min(share.pp_rank + 1, held)
         total += math.ceil(pending * share.layers / len(share.stages) * _output_gradients(share))
     widest = share.cut(model.intermediate_size) * (model.num_experts_per_tok if share.has_experts else 1)
     working = 2 * share.tokens * widest * share.compute_bytes + (0 if share.recompute == "off" else saved)
     if share.stages[-1].is_last:
         logits = 4 * share.tokens * share.cut(model.vocab_size)
         # Only the last stage's forwards hold log-probabilities. Backward adds their gradient and that of the logits.
-        waiting = share.microbatches if sizes.pp > 1 and sizes.pp_schedule == "gpipe" else max(1, 2 * pending - 1)
+        waiting = (
+            share.microbatches
+            if sizes.pp > 1 and sizes.pp_schedule in ("gpipe", "looped_bfs")
+            else max(1, 2 * pending - 1)
+        )
         return total + waiting * 3 * hidden + max((waiting + 2) * logits, (waiting - 1) * logits + working)
     return total + working
 

@@ -21,7 +21,7 @@ from hyper_parallel.transport.arrays import DTYPES
 @functools.lru_cache(maxsize=4096)
 def bubble(schedule: str, ranks: int, microbatches: int, chunks: int) -> float:
     """Idle over busy time, for equal stages and three passes of equal cost."""
-    if chunks == 1 and schedule != "zero_bubble":
+    if chunks == 1 and "zero_bubble" not in schedule:
         return (ranks - 1) / microbatches
     if microbatches % ranks == 0 and schedule == "interleaved":
         return (ranks - 1) / (chunks * microbatches)
@@ -35,7 +35,7 @@ def bubble(schedule: str, ranks: int, microbatches: int, chunks: int) -> float:
 @functools.lru_cache(maxsize=4096)
 def in_flight(schedule: str, ranks: int, microbatches: int, chunks: int, rank: int) -> int:
     """The most forwards, each of one stage, whose activations a rank holds."""
-    if schedule == "gpipe":
+    if schedule in ("gpipe", "looped_bfs"):
         return microbatches * chunks
     return most_in_flight(GENERATORS[schedule](rank, ranks, _like(microbatches, ranks), chunks))
 
@@ -100,7 +100,7 @@ class Share:
         count = sizes.pp * sizes.stages_per_rank
         self.stages = [
             Stage(len(even_ranges(model.num_hidden_layers, count)[index]), index == 0, index == count - 1)
-            for index in range(pp_rank, count, sizes.pp)
+            for index in sizes.stages_on(pp_rank)
         ]
         self.layers = sum(stage.layers for stage in self.stages)
         self.sharding_ranks = sizes.dp_shard * sizes.cp

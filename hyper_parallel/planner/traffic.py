@@ -21,7 +21,7 @@ def bytes_sent(share: Share) -> dict[str, int]:
 
 def replays(share: Share, stage: Stage) -> int:
     """How often backward runs a layer's forward again. A split backward does so in each half."""
-    is_split = share.sizes.pp > 1 and share.sizes.pp_schedule == "zero_bubble" and not stage.is_first
+    is_split = share.sizes.pp > 1 and "zero_bubble" in share.sizes.pp_schedule and not stage.is_first
     return 0 if share.recompute == "off" else 1 + is_split
 
 
@@ -71,8 +71,10 @@ def _pipeline(share: Share) -> Counter[str]:
     router_loss = 4 * (share.has_experts)
     message = share.own_tokens * share.model.hidden_size * share.compute_bytes + router_loss
     ends = sum(stage.is_first + stage.is_last for stage in share.stages)
-    tie = 4 * share.embedding.shard * ends * share.model.tie_word_embeddings
-    return Counter(pp=(2 * len(share.stages) - ends) * (share.microbatches * message + 8 * HEADER_WORDS) + tie)
+    tie = 4 * share.embedding.shard * (ends == 1) * share.model.tie_word_embeddings
+    own, count = share.sizes.stages_on(share.pp_rank), share.sizes.pp * share.sizes.stages_per_rank
+    elsewhere = sum(0 <= other < count and other not in own for stage in own for other in (stage - 1, stage + 1))
+    return Counter(pp=elsewhere * (share.microbatches * message + 8 * HEADER_WORDS) + tie)
 
 
 def _tensor_parallel(share: Share, stage: Stage) -> int:

@@ -138,6 +138,8 @@ def _check_stages(model: ModelConfig, sizes: AcceleratorConfig) -> None:
     each = sizes.stages_per_rank
     if each > 1 and sizes.pp_schedule == "1f1b":
         raise UsageError(f"pp_schedule 1f1b runs one stage a rank, not pp_stages_per_rank {each}. Use interleaved.")
+    if each != 2 and sizes.pp > 1 and sizes.pp_schedule == "zbv_zero_bubble":
+        raise UsageError(f"pp_schedule zbv_zero_bubble runs two stages a rank, not pp_stages_per_rank {each}.")
     if model.num_hidden_layers < sizes.pp * each:
         how = f" with {each} stages a rank ({sizes.pp_schedule})" if each > 1 else ""
         raise UsageError(

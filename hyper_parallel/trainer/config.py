@@ -12,6 +12,7 @@ from typing_extensions import Self
 from hyper_parallel.data.config import DataConfig
 from hyper_parallel.models.config import ModelConfig, Section
 from hyper_parallel.paths import local_path
+from hyper_parallel.pipeline.generators import stages_of, usual_stages_per_rank
 from hyper_parallel.transport.wire import Json
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -37,11 +38,11 @@ class AcceleratorConfig(Section):
     cp_mode: Literal["ring", "ulysses", "gather"] = Field(
         "ring", description="With `cp`: pass keys round a ring, trade tokens for heads, or gather all keys."
     )
-    pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = Field(
-        "1f1b", description="The order of a pipeline's work."
-    )
+    pp_schedule: Literal[
+        "gpipe", "1f1b", "interleaved", "zero_bubble", "looped_bfs", "interleaved_zero_bubble", "zbv_zero_bubble"
+    ] = Field("1f1b", description="The order of a pipeline's work.")
     pp_stages_per_rank: int | None = Field(
-        None, ge=1, description="Stages on each pipeline rank; by default 2 when interleaved, and otherwise 1."
+        None, ge=1, description="Stages on each pipeline rank; by default 1 for gpipe, 1f1b and zero_bubble, else 2."
     )
     reshard_after_forward: bool = Field(True, description="Free a layer's whole weights until its backward.")
     reduce_every_micro_batch: bool = Field(
@@ -50,7 +51,10 @@ class AcceleratorConfig(Section):
 
     @property
     def stages_per_rank(self) -> int:
-        return 1 if self.pp == 1 else self.pp_stages_per_rank or (2 if self.pp_schedule == "interleaved" else 1)
+        return 1 if self.pp == 1 else self.pp_stages_per_rank or usual_stages_per_rank(self.pp_schedule)
+
+    def stages_on(self, pp_rank: int) -> list[int]:
+        return stages_of(self.pp_schedule, pp_rank, self.pp, self.stages_per_rank)
 
     @field_validator("dp_shard")
     @classmethod

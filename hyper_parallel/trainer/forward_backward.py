@@ -30,8 +30,8 @@ class ForwardBackward:
         self, config: Config, spec: ModelSpec, meshes: ParallelDims, objective: Objective, whole: Module | None = None
     ) -> None:
         self._spec, self._objective, self._train = spec, objective, config.train
-        stage = meshes.world.get_local_rank("pp")
-        self._own = list(enumerate(stage_parts(config)))[stage :: config.train.accelerator.pp]
+        parts, indices = stage_parts(config), config.train.accelerator.stages_on(meshes.world.get_local_rank("pp"))
+        self._own = [(index, parts[index]) for index in indices]
         self.parts = [build_part(config, spec, meshes, part, whole) for _, part in self._own]
         objective.count_experts(self.parts[0] if whole is None else whole)
 

@@ -149,7 +149,8 @@ def record(config: Config, is_reference: bool = False) -> Recording:
     meshes, steps = trainer.meshes, config.train.max_steps
     for part in trainer.parts:
         modules.set_training(part, False)
-    has_last_stage = meshes.world.get_local_rank("pp") == config.train.accelerator.pp - 1
+    sizes = config.train.accelerator
+    has_last_stage = sizes.pp * sizes.stages_per_rank - 1 in sizes.stages_on(meshes.world.get_local_rank("pp"))
     trainer.recorder = Recorder(trainer.parts, None if is_reference else meshes.world, has_last_stage=has_last_stage)
     trainer.recorder.note_weights()
     for step in range(1, steps + 1):

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import hyper_parallel as hp
 from hyper_parallel import PipelinePlan
 from hyper_parallel.cli import main
 from hyper_parallel.pipeline.actions import Action, Message
@@ -40,6 +41,31 @@ def test_bubbles_match_the_published_formulas():
         assert max(split.peak_in_flight) == p
         m -= m % p
         assert PipelinePlan.named("interleaved", p, m, v).simulate(*costs).bubble == pytest.approx((p - 1) / (v * m))
+
+
+def test_a_v_never_idles_once_it_has_started_and_holds_what_1f1b_holds(capsys):
+    for p in range(1, 8):
+        for m in (1, p, 2 * p, 2 * p + 1, 5 * p):
+            plan = PipelinePlan.named("zbv_zero_bubble", p, m, 2)
+            assert [{action.stage for action in row} for row in plan.actions] == [{r, 2 * p - 1 - r} for r in range(p)]
+            assert max(plan.peak_in_flight) <= 2 * p
+            assert m < 2 * p or plan.simulate().makespan == 6 * m + p - 1
+            PipelinePlan([action for action in row if action.kind == "F"] for row in plan.actions)
+    with pytest.raises(ValueError, match="two stages a rank"):
+        PipelinePlan.named("zbv_zero_bubble", 2, 4, 3)
+    for name, time in ("zbv_zero_bubble", 51), ("looped_bfs", 57), ("interleaved_zero_bubble", 51):
+        assert main(["schedule", name]) == 0 and f"time {time}," in capsys.readouterr().out
+
+
+def test_schedules_are_found_by_their_names_in_torch_and_here():
+    for name in ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble"):
+        found = hp.get_schedule_class(name)
+        assert found is hp.get_schedule_class(name.lower()) is getattr(hp, f"Schedule{name}")
+        assert issubclass(found, hp.PipelineScheduleSingle) == (name in ("GPipe", "1F1B"))
+        assert issubclass(found, hp.PipelineScheduleMulti) != issubclass(found, hp.PipelineScheduleSingle)
+    assert hp.get_schedule_class("interleaved") is hp.ScheduleInterleaved1F1B
+    with pytest.raises(ValueError, match=r"Unknown pipeline schedule 'DualPipeV'\. Use one of GPipe"):
+        hp.get_schedule_class("DualPipeV")
 
 
 def random_rows(rng):

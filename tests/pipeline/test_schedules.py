@@ -29,6 +29,21 @@ def test_training_equals_one_process(device, name, chunks):
         toy.descend(toy.trainable(*modules), expected.values())
 
 
+@pytest.mark.ranks(1, 3, links=("simulated",))
+def test_the_looped_and_v_shaped_schedules_equal_one_process(device):
+    rank, size = hp.get_rank(), hp.get_world_size()
+    modules = toy.parts(2 * size, device)
+    for step, (name, microbatches) in enumerate([("LoopedBFS", 2), ("InterleavedZeroBubble", 4), ("ZBVZeroBubble", 7)]):
+        stages = toy.own_stages(modules, device, [rank, 2 * size - 1 - rank] if "ZBV" in name else None)
+        schedule = hp.get_schedule_class(name)(stages, microbatches, toy.mean_loss)
+        ids, labels = toy.tokens(step, 8, 3, device)
+        total = toy.counted(labels)
+        value, expected = toy.one_process(modules, lambda: toy.summed_loss(toy.chain(modules, ids), labels) / total)  # noqa: B023
+        schedule.step(ids, target=labels)
+        toy.assert_step_equal(schedule, value, expected)
+        toy.descend(toy.trainable(*modules), expected.values())
+
+
 @pytest.mark.ranks(2, links=("gloo", "stand-in"))
 @pytest.mark.parametrize(("name", "chunks"), CASES[:4])
 def test_unequal_token_counts_and_two_calls_of_four_equal_one_of_eight(device, name, chunks):

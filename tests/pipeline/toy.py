@@ -11,6 +11,9 @@ SCHEDULES = {
     "1f1b": hp.Schedule1F1B,
     "interleaved": hp.ScheduleInterleaved1F1B,
     "zero_bubble": hp.ScheduleZeroBubble,
+    "looped_bfs": hp.ScheduleLoopedBFS,
+    "interleaved_zero_bubble": hp.ScheduleInterleavedZeroBubble,
+    "zbv_zero_bubble": hp.ScheduleZBVZeroBubble,
 }
 
 

@@ -81,7 +81,13 @@ def held_names(config):
 
 @pytest.mark.parametrize(
     ("schedule", "layers"),
-    [("gpipe", ["012", "34"]), ("1f1b", ["012", "34"]), ("interleaved", ["013", "24"]), ("zero_bubble", ["012", "34"])],
+    [
+        ("gpipe", ["012", "34"]),
+        ("1f1b", ["012", "34"]),
+        ("interleaved", ["013", "24"]),
+        ("zero_bubble", ["012", "34"]),
+        ("zbv_zero_bubble", ["014", "23"]),
+    ],
 )
 def test_a_pipeline_balances_its_layers_and_keeps_the_tie(on_all_ranks, plainly, tmp_path, backend, schedule, layers):
     model = {"num_hidden_layers": 5, "tie_word_embeddings": True}
