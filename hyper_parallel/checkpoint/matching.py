@@ -15,6 +15,7 @@ from hyper_parallel.checkpoint.progress import OptimizerSlot
 from hyper_parallel.checkpoint.reader import Checkpoint
 from hyper_parallel.errors import CheckpointMismatchError, listed
 from hyper_parallel.platform import Shape, memory
+from hyper_parallel.platform.api.training_state import REMAINDER
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 from hyper_parallel.transport.wire import Json
 
@@ -125,7 +126,7 @@ class Matcher:
             return
         if group.kind != slot.optimizer.kind:
             unfit.append(f"the optimizer is {group.kind} in the checkpoint but {slot.optimizer.kind} here")
-        elif record.tensors and slot.info.tensor_keys not in (None, set(record.tensors)):
+        elif record.tensors and slot.info.tensor_keys not in (None, set(record.tensors) - {REMAINDER}):
             needed = sorted(slot.info.tensor_keys or ())
             unfit.append(f"the optimizer keeps {sorted(record.tensors)} in the checkpoint but {needed} here")
         elif with_options:

@@ -183,9 +183,9 @@ def total_norm(pairs: Sequence[tuple[Tensor, Tensor | None]], order: float, pp_m
         share = math.prod(group.size for group in first_split[0]) ** (-1 / order)
         norms[first_split] = ops.norm([norms[first_split], _on(norms.pop(key) * share, first_split[1])], order)
     device = next(iter(norms))[1] if norms else "cpu"
-    parts = [_on(_joined(norm, groups, order), device) for (groups, _), norm in norms.items()]
+    parts = [_on(joined_norm(norm, groups, order), device) for (groups, _), norm in norms.items()]
     norm = parts[0] if len(parts) == 1 else ops.norm(parts or [memory.zeros((), "float32", device)], order)
-    return _on(_joined(norm, [axis.get_group() for axis in pp_mesh.axes], order), device) if pp_mesh else norm
+    return _on(joined_norm(norm, [axis.get_group() for axis in pp_mesh.axes], order), device) if pp_mesh else norm
 
 
 def whole_norms(local: Sequence[Tensor], layouts: Sequence[Layout], order: float) -> list[Tensor]:
@@ -226,7 +226,7 @@ def _counts(layout: Layout, stages: set[int]) -> bool:
     )
 
 
-def _joined(norm: Tensor, groups: Sequence[Group], order: float) -> Tensor:
+def joined_norm(norm: Tensor, groups: Sequence[Group], order: float) -> Tensor:
     for group in groups:
         piece = _on(norm, group.device_type)
         norm = ops.norm(group.all_gather([piece], [(group.size,)], _DOING)(), order)

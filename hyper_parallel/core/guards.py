@@ -8,18 +8,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from hyper_parallel.core.grads import backward_stores_gradients
 from hyper_parallel.core.params import load_value, owner_of, write_part
 from hyper_parallel.core.shards.answers import install_guards
-from hyper_parallel.core.shards.marks import act_whole, mark_parameter
+from hyper_parallel.core.shards.marks import act_whole, join_pipeline, mark_parameter
 from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import layout_of, set_layout
 from hyper_parallel.dtensor.parts import catch_up
-from hyper_parallel.platform import Module, Tensor, autograd, guards, memory, modules
+from hyper_parallel.platform import Group, Module, Tensor, autograd, guards, memory, modules
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 
 # The methods that read a weight's shape to initialise it, Hugging Face's included.
@@ -102,6 +102,16 @@ def guard_module(module: Module) -> None:
         before = set(state)
         guards.guard_module(module, hooks)
         state["__deepcopy__"] = partial(_deep_copy, module, [*state.keys() - before, "__deepcopy__"])
+
+
+def guard_stages(parameters: Sequence[Sequence[Tensor]], stages: Group) -> None:
+    """After a step of a pipeline, given each local stage's parameters: one overflow must stop all stages."""
+    install_guards()
+    # MindSpore's tools know gradients by the list that they are in.
+    together = [[parameter for own in parameters for parameter in own]] if len(parameters) > 1 else []
+    for own in [*parameters, *together]:
+        join_pipeline(own, stages)
+        guards.mark_gradients(own)
 
 
 def guard_initializers(module: Module) -> None:

@@ -12,6 +12,7 @@ from hyper_parallel.dtensor.parts import catch_up, from_first_rank, padded
 from hyper_parallel.platform import Module, Shape, Tensor, get_platform, memory, modules
 
 _OWNER = "_hyper_parallel_owner"
+KEPT_EQUAL = "_hyper_parallel_kept_equal"  # on a whole parameter whose gradient someone reduces, or need not
 
 
 class ParamOwner(Protocol):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from hyper_parallel.core.guards import guard_initializers, guard_module
+from hyper_parallel.core.params import KEPT_EQUAL
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.mesh import as_mesh
 from hyper_parallel.dtensor.parts import from_first_rank
 from hyper_parallel.dtensor.placements import Shard, as_placement
+from hyper_parallel.fsdp.late import LateParameters
 from hyper_parallel.fsdp.lookup import GatheringTable, follow_shards
 from hyper_parallel.fsdp.module import FSDPModule, make_sharded, unit_of
 from hyper_parallel.fsdp.param import FSDPParam, fsdp_param_of
@@ -62,7 +64,7 @@ def fully_shard(
         raise TypeError(f"reshard_after_forward must be True or False, not {reshard_after_forward!r}.")
     mp_policy = as_policy(mp_policy, "mp_policy", MixedPrecisionPolicy)
     offload_policy = as_policy(offload_policy, "offload_policy", CPUOffloadPolicy, OffloadPolicy)
-    ignored = {id(parameter) for parameter in _checked_ignored(ignored_params)}
+    ignored = {id(parameter): parameter for parameter in _checked_ignored(ignored_params)}
     mesh = _checked_mesh(mesh)
     members, inner = _members(roots)
     _check_unsharded(roots, members)
@@ -79,14 +81,18 @@ def fully_shard(
         _take_parameters(unit, path, member, mesh, ignored, dims)
         _share_buffers(unit, path, member, mesh)
         guard_initializers(member)
+    for parameter in ignored.values():
+        vars(parameter)[KEPT_EQUAL] = True
     unit.params.settle()
     for _, member in members:
+        guards.refresh(member)
         follow_shards(member)
     below = [other for child in inner for other in unit_of(child).family]
     unit.family = list(dict.fromkeys([unit, *unit.tied_groups, *below]))
     for root in roots:
         _name_inner_units(root)
         make_sharded(root, unit)
+    unit.late = LateParameters(unit.options, roots, FSDPModule) if mesh.size() > 1 else None
     return module
 
 
@@ -106,7 +112,7 @@ def _members(roots: Sequence[Module]) -> tuple[list[tuple[str, Module]], list[Mo
 
 
 def _take_parameters(
-    unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: set[int], dims: dict[int, int]
+    unit: FSDPParamGroup, path: str, module: Module, mesh: DeviceMesh, ignored: Container[int], dims: dict[int, int]
 ) -> None:
     table, statistics = modules.parameter_table(module), modules.statistics(module)
     for name, value in list(table.items()):
@@ -159,7 +165,7 @@ def _name_inner_units(root: Module) -> None:
 
 
 def _chosen_dims(
-    members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int], choose: Callable[[Any], object]
+    members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: Container[int], choose: Callable[[Any], object]
 ) -> dict[int, int]:
     dims = {}
     for path, module in members:
@@ -214,7 +220,7 @@ def _checked_mesh(mesh: object) -> DeviceMesh:
     return mesh
 
 
-def _check_parameters(members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: set[int]) -> None:
+def _check_parameters(members: list[tuple[str, Module]], mesh: DeviceMesh, ignored: Container[int]) -> None:
     """Before anything is changed."""
     others = set(mesh.mesh.ravel().tolist()) - {mesh.get_rank()}
     for path, module in members:

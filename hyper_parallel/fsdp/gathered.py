@@ -35,6 +35,9 @@ class _Scope:
 
 @contextlib.contextmanager
 def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
+    for unit in units:
+        if unit.late and not (unit.scope or unit.unsharded.is_open):
+            unit.late.adopt()
     units = [unit for unit in units if unit.parameters and not (unit.scope or unit.unsharded.is_open)]
     scope = _Scope(units)
     try:

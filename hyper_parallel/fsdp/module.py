@@ -48,6 +48,8 @@ class FSDPModule:
         for unit in _units(self, recurse):
             unit.params.unsharded_accumulated_grads, unit.params.partial_reduce_outputs = {}, {}
             DEFERRING.pop(unit, None)
+            if unit.late:
+                unit.late.held.clear()
 
     def set_gradient_divide_factor(self, factor: float, *, recurse: bool = True) -> None:
         """What the sum of the ranks' gradients is divided by (default: the size of the mesh)."""

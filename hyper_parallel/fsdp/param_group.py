@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
+from hyper_parallel.fsdp.late import LateParameters
 from hyper_parallel.fsdp.param import FSDPParam, FSDPParams
 from hyper_parallel.fsdp.policies import FSDPOptions
 from hyper_parallel.fsdp.unsharded import Unsharded
@@ -28,6 +29,7 @@ class FSDPParamGroup:
         self.unsharded = Unsharded(self.params)
         self.parameters = self.params.parameters
         self.scope: GatheredScope | None = None
+        self.late: LateParameters | None = None
         self.tied_groups: list[FSDPParamGroup] = []  # those that own the parameters tied into this one
         self.family = [self]  # this unit and all below it
         self.forward_prefetch: list[FSDPParamGroup] = []
@@ -48,6 +50,11 @@ class FSDPParamGroup:
     def add(self, parameter: FSDPParam) -> None:
         self.params.add(parameter)
         vars(parameter)[_GROUP] = self
+
+    def adopt_late_parameters(self) -> None:
+        for unit in self.family:
+            if unit.late:
+                unit.late.adopt()
 
     def reshard(self) -> None:
         unsharded = self.unsharded

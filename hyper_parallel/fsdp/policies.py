@@ -62,7 +62,7 @@ class FSDPOptions:
     def __init__(self, label: str, mesh: DeviceMesh, mp: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
         self.label, self.shard_group = label, mesh.get_group(-1)
         self.replicate_group = mesh.get_group(0) if mesh.ndim == 2 and mesh.shape[0] > 1 else None
-        self.device = mesh.device_type
+        self.mesh, self.device = mesh, mesh.device_type
         self.shard_device = "cpu" if isinstance(offload, CPUOffloadPolicy) else self.device
         self.offloads = self.shard_device != self.device
         self.pins_shards = self.offloads and getattr(offload, "pin_memory", False)

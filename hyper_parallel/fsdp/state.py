@@ -56,6 +56,8 @@ class _Frame:
 
     def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
         unit, frames = state.unit, _stack.frames
+        if not (frames or unit.scope) and autograd.is_recording() and autograd.backward_id() is None:
+            unit.adopt_late_parameters()
         if not frames and unit.options.device != "cpu":
             given = args, kwargs
             args, kwargs = moved = uploaded(given, unit.options.device)

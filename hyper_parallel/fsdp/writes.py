@@ -53,8 +53,9 @@ def refuse_changed(params: FSDPParams, before: Sequence[Tensor], weights: Sequen
 
 def written(parameter: FSDPParam) -> RuntimeError:
     return RuntimeError(
-        f"'{parameter.name}' of {parameter.options.label} was changed in place by a forward, while it was gathered, and "
-        "such a change does not reach the shards. Make it a buffer, pass it in ignored_params, or change it between steps."
+        f"'{parameter.name}' of {parameter.options.label} was changed in place while it was gathered for a forward, "
+        "and such a change does not reach the shards. Make it a buffer, pass it in ignored_params, or change it "
+        "between steps."
     )
 
 
@@ -125,8 +126,8 @@ class Loans:
         shown, key = self._stand_ins.get(index, (weight, None))
         if tuple(shown.shape) != parameter.shape:
             raise RuntimeError(
-                f"'{parameter.name}' of {parameter.options.label} was given data of shape {tuple(shown.shape)} while it "
-                f"was gathered, but it is sharded as {parameter.shape}. Resize it before fully_shard."
+                f"'{parameter.name}' of {parameter.options.label} was given data of shape {tuple(shown.shape)} while "
+                f"it was gathered, but it is sharded as {parameter.shape}. Resize it before fully_shard."
             )
         if key not in (None, memory.storage_key(shown)):  # `.data = `
             memory.write(weight, shown)

@@ -8,22 +8,26 @@ from typing import Any
 
 from hyper_parallel.core.grads import clear_gradient, stored_gradients
 from hyper_parallel.core.optimizer import Optimizer
-from hyper_parallel.platform import Tensor, get_platform, memory, ops
+from hyper_parallel.core.shards.answers import before_step
+from hyper_parallel.platform import Tensor, autograd, get_platform, guards, memory, modules, ops
 from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.api.training_state import (
     ADAM_KEYS,
+    REMAINDER,
     GroupInfo,
     OptimizerAccess,
     ParameterState,
     numeric_options,
 )
+from hyper_parallel.transport.arrays import HALF_DTYPES
 
 
 class AdamW(Optimizer):
     """Adam with decoupled weight decay, for plain and sharded parameters of either framework.
 
     It takes parameters, or groups of them as in torch: `{"params": [...], "weight_decay": 0.0}`. Moments are float32
-    even for narrower parameters. A parameter with no gradient is left alone: no decay, and its step is not counted.
+    even for 16-bit parameters, and so is a remainder that keeps the steps which those would round away. A parameter
+    with no gradient is left alone: no decay, and its step is not counted.
     """
 
     def __init__(
@@ -62,7 +66,12 @@ class AdamW(Optimizer):
 
     def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
         """Update from `grads` if given, else from each parameter's `main_grad`, else from its `grad`."""
-        pending = iter(self._gradients(grads))
+        before_step(self.parameters)
+        with guards.unguarded(), autograd.no_grad():
+            self._update(self._gradients(grads))
+
+    def _update(self, grads: list[Tensor | None]) -> None:
+        pending = iter(grads)
         for group in self.param_groups:
             batches: dict[tuple[int, str], list[tuple[Tensor, Tensor, dict[str, Any]]]] = {}
             for parameter, grad in zip(group["params"], pending):
@@ -73,13 +82,17 @@ class AdamW(Optimizer):
             for (number, _), batch in batches.items():
                 parameters, gradients, states = zip(*batch)
                 moments = [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states]
-                ops.adamw(parameters, gradients, *moments, _settings(group, number))
-                for state in states:
+                exact = list(map(_exact, parameters, states))
+                ops.adamw(exact, gradients, *moments, _settings(group, number))
+                for parameter, values, state in zip(parameters, exact, states):
                     state["step"] = number
+                    if values is not parameter:
+                        state[REMAINDER] = _round_into(parameter, values)
 
     def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            clear_gradient(parameter)
+        with guards.unguarded():
+            for parameter in self.parameters:
+                clear_gradient(parameter)
 
     def _access(self) -> OptimizerAccess[Tensor]:
         return _Access(self)
@@ -115,6 +128,24 @@ class AdamW(Optimizer):
         first, second = (memory.zeros(shape, dtype, memory.device_of(parameter)) for _ in range(2))
         state = self.state[id(parameter)] = {"step": 0, "exp_avg": first, "exp_avg_sq": second}
         return state
+
+
+def _exact(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
+    """A remainder, unlike a float32 copy, stays valid when the user loads other weights."""
+    if memory.dtype_name(parameter) not in HALF_DTYPES:
+        return parameter
+    values = ops.cast(memory.contiguous(parameter), "float32")
+    return values + state[REMAINDER] if REMAINDER in state else values
+
+
+def _round_into(parameter: Tensor, values: Tensor) -> Tensor:
+    """Returns what rounding has left out."""
+    rounded = ops.cast(values, memory.dtype_name(parameter))
+    if memory.is_contiguous(parameter):
+        memory.write(parameter, rounded)
+    else:
+        modules.set_data(parameter, rounded)
+    return values - ops.cast(rounded, "float32")
 
 
 def _settings(group: Mapping[str, Any], number: int) -> AdamWStep:
@@ -155,3 +186,5 @@ class _Access:
             self._optimizer.state.pop(id(parameter), None)
             if state.tensors:
                 self._optimizer.state[id(parameter)] = {"step": int(state.scalars.get("step", 0)), **state.tensors}
+                if memory.dtype_name(parameter) not in HALF_DTYPES:
+                    self._optimizer.state[id(parameter)].pop(REMAINDER, None)

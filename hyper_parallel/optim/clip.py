@@ -6,8 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
-from hyper_parallel.core.grads import Gradients, Grads, Parameters
+from hyper_parallel.core.grads import Gradients, Grads, Parameters, joined_norm
+from hyper_parallel.core.shards.marks import stages_of
 from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.dtensor.mesh import as_mesh
 from hyper_parallel.platform import Tensor, ops
 
 L = TypeVar("L", bound=Tensor)
@@ -31,7 +33,7 @@ def clip_grad_norm_(
     if not (float(max_norm) >= 0 and float(norm_type) > 0):
         raise ValueError(f"max_norm must not be negative and norm_type must be positive: {max_norm}, {norm_type}.")
     gradients = Gradients(parameters, grads, "clip_grad_norm_")
-    norm = gradients.norm(float(norm_type), pp_mesh)
+    norm = gradients.norm(float(norm_type), pp_mesh and as_mesh(pp_mesh))
     if error_if_nonfinite and not math.isfinite(float(norm)):
         raise RuntimeError(f"The norm of the gradients is {float(norm)}, so they cannot be clipped.")
     if max_norm != math.inf:
@@ -41,7 +43,15 @@ def clip_grad_norm_(
 
 def all_finite(parameters: Parameters, *, grads: Grads = None, pp_mesh: DeviceMesh | None = None) -> bool:
     """Whether no gradient on any rank holds an infinity or NaN. All ranks call it, and get the same answer."""
-    return math.isfinite(float(Gradients(parameters, grads, "all_finite").norm(math.inf, pp_mesh)))
+    return math.isfinite(float(_largest(Gradients(parameters, grads, "all_finite"), pp_mesh)))
+
+
+def _largest(gradients: Gradients, pp_mesh: DeviceMesh | None) -> Tensor:
+    """Over all stages of the pipeline that the parameters were last trained in, if no mesh is given."""
+    largest = gradients.norm(math.inf, pp_mesh and as_mesh(pp_mesh))
+    if pp_mesh is None and (stages := stages_of([parameter for parameter, _ in gradients.pairs])):
+        return joined_norm(largest, [stages], math.inf)
+    return largest
 
 
 class LossScaler:
@@ -70,7 +80,7 @@ class LossScaler:
     def unscale_(self, parameters: Parameters, *, grads: Grads = None, pp_mesh: DeviceMesh | None = None) -> bool:
         """Undo the scale in place, adapt it, and say whether all ranks' gradients are finite. Call it once a step."""
         gradients = Gradients(parameters, grads, "unscale_")
-        largest = gradients.norm(math.inf, pp_mesh)
+        largest = _largest(gradients, pp_mesh)
         if not math.isfinite(float(largest)):
             self._scale, self._good_steps = self._scale * self._backoff, 0
             return False

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from hyper_parallel.core.grads import take_gradient
+from hyper_parallel.core.guards import guard_stages
 from hyper_parallel.core.wrap import Kwargs, Method
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
@@ -158,6 +159,7 @@ class PipelineSchedule:
             if sums:
                 sums.deliver()
                 self._ties.sum_gradients()
+                guard_stages(parameters, self._group)
         if training:
             self._ties.refuse_likely_ties()  # all ranks raise alike, so none needs stopping
         self._weighted_losses = [(batch.weights[i], loss) for i, loss in sorted(runner.losses.items())]

@@ -1,6 +1,5 @@
 """The options of `fully_shard`, and the methods that it adds."""
 
-import numpy as np
 import pytest
 
 import hyper_parallel as hp
@@ -28,15 +27,6 @@ def test_training_inside_gathered():
     twins = Twins()
     with hp.gathered(twins.sharded):
         twins.train(loss_of)
-    twins.train()
-
-
-@pytest.mark.ranks(2, links=LINKS)
-def test_a_write_to_a_gathered_weight_is_refused():
-    twins = Twins()
-    with pytest.raises(RuntimeError, match=r"'up.bias' of 'a' was changed in place"), hp.gathered(twins.sharded):  # noqa: SIM117
-        with no_grad():
-            twins.sharded.a.up.bias.copy_(tensor(np.zeros(5)))
     twins.train()
 
 

@@ -1,5 +1,6 @@
 """State dicts of a sharded model."""
 
+import copy
 import io
 import pickle
 
@@ -73,7 +74,9 @@ def test_the_frameworks_own_saving_refuses_shards(tmp_path):
         with pytest.raises(TypeError, match="full_state_dict"):
             framework().save(model.state_dict(), io.BytesIO())
         return
-    for saved in (model, model.parameters_dict(), model.trainable_params()):
+    listed = [{"name": p.name, "data": p.data} for p in model.get_parameters()]
+    moments = list(framework().nn.Adam(model.trainable_params()).moment1)
+    for saved in (model, model.parameters_dict(), model.trainable_params(), model.state_dict(), listed, moments):
         with pytest.raises(RuntimeError, match="full_state_dict"):
             framework().save_checkpoint(saved, str(tmp_path / f"{hp.get_rank()}.ckpt"))
 
@@ -87,7 +90,62 @@ def test_torchs_distributed_checkpoint_refuses_shards(tmp_path):
 
 
 @pytest.mark.ranks(3, backends=("mindspore",))
-def test_load_param_into_net_refuses_whole_values():
+def test_load_param_into_net_takes_whole_values():
     twins = Twins()
-    with pytest.raises(RuntimeError, match="should have the same shape"):
-        framework().load_param_into_net(twins.sharded, seeded(stack(), 3).parameters_dict())
+    twins.plain = seeded(stack(), 3)
+    framework().load_param_into_net(twins.sharded, twins.plain.parameters_dict())
+    twins.train()
+
+
+@pytest.mark.ranks(3, backends=("torch",), links=("gloo",))
+def test_torchs_state_dict_tools_collect_and_load_wholes(tmp_path):
+    import torch
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+    def stepped(twins, optimizers):
+        twins.expected(lambda model, rank: energy(model(batch(rank))))
+        gradients(twins.sharded, lambda model: energy(model(batch(hp.get_rank()))))
+        for optimizer in optimizers:
+            optimizer.step()
+
+    twins, options = Twins(), StateDictOptions(full_state_dict=True)
+    plain, sharded = (torch.optim.AdamW(model.parameters()) for model in (twins.plain, twins.sharded))
+    stepped(twins, (plain, sharded))
+    (weights, state), expected = (
+        get_state_dict(twins.sharded, sharded, options=options),
+        get_state_dict(twins.plain, plain),
+    )
+    torch.testing.assert_close((weights, state["state"]), (expected[0], expected[1]["state"]))
+    with pytest.raises(checkpoint.CheckpointException, match="would take this rank's shard for the whole"):
+        checkpoint.save(sharded.state_dict()["state"], checkpoint_id=tmp_path / str(hp.get_rank()), no_dist=True)
+    twins.sharded = Twins(seed=4).sharded
+    sharded = torch.optim.AdamW(twins.sharded.parameters())
+    set_state_dict(twins.sharded, sharded, model_state_dict=weights, optim_state_dict=state, options=options)
+    stepped(twins, (plain, sharded))
+    twins.check_weights()
+
+
+@pytest.mark.ranks(3)
+def test_a_copy_of_a_shard_is_pickled_whole():
+    twins = Twins()
+    for shard, whole in zip(parameters_of(twins.sharded).values(), parameters_of(twins.plain).values()):
+        close(pickle.loads(pickle.dumps(shard.data)), whole)
+        close(hp.full_tensor(copy.deepcopy(shard)), whole)
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_each_rank_can_keep_a_file_of_its_optimizer():
+    import torch
+
+    twins, file = Twins(), io.BytesIO()
+    optimizer = torch.optim.AdamW(twins.sharded.parameters())
+    gradients(twins.sharded, lambda model: energy(model(batch(0))))
+    optimizer.step()
+    torch.save(optimizer.state_dict(), file)
+    for state in (torch.load(io.BytesIO(file.getvalue())), optimizer.state_dict()):
+        other = torch.optim.AdamW(twins.sharded.parameters())
+        other.load_state_dict(state)
+        torch.testing.assert_close(*([own["exp_avg"] for own in each.state.values()] for each in (optimizer, other)))
+    other.step()
+    assert all(type(own["exp_avg"]) is torch.Tensor for own in other.state.values())

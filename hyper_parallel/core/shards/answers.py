@@ -101,7 +101,9 @@ class Layouts:
                     "accelerate's prepare, Trainer or Fabric."
                 )
 
-    def check_optimizer(self, name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal) -> None:
+    def check_optimizer(
+        self, name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal | None
+    ) -> None:
         refuse_unless_elementwise(name, key, groups, rehearse)
 
     def before_step(self, parameters: Callable[[], Sequence[Tensor]], check_sync: bool = True) -> None:

@@ -39,10 +39,12 @@ def dispatch(call: Call) -> object:
     as_whole = any(isinstance(mark, Part) and mark.acts_whole(tensor) for tensor, mark in strong)
     if not as_whole and _is_meant_locally(call, strong):
         return call.run()
-    as_whole = bool(strong) and (as_whole or call.caller is Caller.INITIALIZER)
+    # A function that is made of others, as `ops.norm` is of `square` and `sum`, must not start on the part.
+    is_step_of_whole = call.within is not None and kind_of(call.within) is Kind.WHOLE
+    as_whole = bool(strong) and (as_whole or is_step_of_whole or call.caller is Caller.INITIALIZER)
     if kind is Kind.SHAPE:
         return _of_whole_shape(call, strong) if as_whole else call.run()
-    if call.name in ("data_", "set_data") and strong and strong[0][0] is call.args[0]:
+    if call.name in ("data_", "set_data", "assign_value") and strong and strong[0][0] is call.args[0]:
         return _assigned(call, *strong[0], as_whole)
     if call.name not in _ALIASES and (as_whole or (may_write(call.name) and _has_view(tensors))):
         return run_on_wholes(call)
@@ -86,7 +88,9 @@ def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _M
         are_alike = call.name in ("max", "min") or call.name.startswith("_foreach")
         if kind is Kind.SELECT or not (beside or (are_alike and len(tensors) > 1)):
             return False
-    elif kind not in (Kind.ELEMENTWISE, Kind.OVERWRITE):
+    elif kind not in (Kind.ELEMENTWISE, Kind.OVERWRITE) or (
+        call.name == "where" and not (call.args[1:] or call.kwargs)
+    ):
         return False
     if call.name.startswith("_foreach"):
         return all(map(_fit, zip(*(arg for arg in call.args if isinstance(arg, (list, tuple))))))
@@ -146,9 +150,9 @@ def _assigned(call: Call, target: Tensor, mark: Part | Joined, as_whole: bool) -
     if not memory.is_tensor(value):
         return call.run()
     shape, is_shard = memory.shape_of(value), _is_strong(value)
-    if is_shard or not math.prod(shape) or (shape == own and not (as_whole and own == mark.shape)):
-        if memory.device_of(target) != "meta" or call.name == "data_":
-            return _elementwise(Kind.OVERWRITE, call, [(target, mark)])
+    is_local = is_shard or not math.prod(shape) or (shape == own and not (as_whole and own == mark.shape))
+    if is_local and (memory.device_of(target) != "meta" or call.name == "data_"):
+        return _elementwise(Kind.OVERWRITE, call, [(target, mark)])
     if shape != mark.shape:
         raise ShardShapeError(
             f"A sharded parameter of shape {mark.shape} was given data of shape {shape}, which it cannot take. Resize "

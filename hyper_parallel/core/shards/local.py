@@ -26,10 +26,10 @@ class Kind(Enum):
 
 _NAMES = {
     Kind.ABOUT: """
-        dtype device data_ptr storage untyped_storage storage_offset storage_type element_size itemsize get_device new
-        requires_grad retain_grad record_stream share_memory hash dir sizeof result_type has_names dim_order hooks
-        remove_hook flush_from_cache data_sync wait_pipeline init_data offload_file_path set_dtype set_cast_dtype
-        unflatten_dense_tensors flatten_dense_tensors depend backward
+        dtype device data_ptr const_data_ptr storage untyped_storage storage_offset storage_type element_size itemsize
+        get_device new requires_grad retain_grad record_stream share_memory hash dir sizeof result_type has_names
+        dim_order hooks remove_hook flush_from_cache data_sync wait_pipeline init_data offload_file_path depend backward
+        flatten_dense_tensors unflatten_dense_tensors
     """,
     Kind.SHAPE: "shape size dim ndim ndimension numel nelement len stride strides nbytes",
     Kind.ELEMENTWISE: """

@@ -21,12 +21,16 @@ _LARGEST = 128  # some factor only matrices of this size, and the blocks of a qu
 _cleared: set[object] = set()
 
 
-def refuse_unless_elementwise(name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal) -> None:
-    """`key` stands for the optimizer's class and options."""
+def refuse_unless_elementwise(
+    name: str, key: object, groups: Sequence[Sequence[Tensor]], rehearse: Rehearsal | None
+) -> None:
+    """`key` stands for the optimizer's class and options. Without a rehearsal it is known not to be elementwise."""
     kinds = [(index, *_kind(p)) for index, group in enumerate(groups) for p in group]
     key = key, frozenset(kinds)
     if key in _cleared or not any(dims for _, _, dims in kinds):
         return
+    if rehearse is None:
+        raise _refusal(name)
     stepped = {position for position, kind in enumerate(kinds) if kinds[:position].count(kind) < 2}
 
     def kept(is_varied: bool) -> list[Array]:
@@ -58,12 +62,15 @@ def refuse_unless_elementwise(name: str, key: object, groups: Sequence[Sequence[
         )
         is_elementwise = True
     if not is_elementwise:
-        raise TypeError(
-            f"{name} looks at a weight as a whole, but would see only this rank's shard: in a trial, the update of an "
-            "element changed with elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD "
-            "for sharded parameters."
-        )
+        raise _refusal(name)
     _cleared.add(key)
+
+
+def _refusal(name: str) -> TypeError:
+    return TypeError(
+        f"{name} looks at a weight as a whole, but would see only this rank's shard: the update of an element depends "
+        "on elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD for sharded parameters."
+    )
 
 
 def _kind(parameter: Tensor) -> tuple[Shape, tuple[int, ...]]:

@@ -39,8 +39,10 @@ def run_on_wholes(call: Call) -> object:
     for copy, version in copies.items():
         is_target = target is not None and (copy.source is target or mark_of(target) is copy)
         if is_target or memory.version(copy.values) != version:
+            if memory.shape_of(copy.values) != copy.mark.shape:
+                raise RuntimeError(f"`{call.name}` would change the shape of a sharded tensor. Shard it afterwards.")
             copy.write_back(doing)
-    return originals[id(result)] if writes and id(result) in originals else _watched(result, list(copies))
+    return originals[id(result)] if id(result) in originals else _watched(result, list(copies))
 
 
 def _stand_in(copy: Gathered, writes: bool) -> Tensor:

@@ -27,6 +27,7 @@ class Call(Protocol):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     caller: Caller
+    within: str | None  # the framework's function that the caller called, if that could not be intercepted itself
 
     def run(self, substitute: Callable[[Any], Any] | None = None) -> object:
         """As the framework would, after mapping `substitute` over the tensors in the arguments."""
@@ -79,8 +80,10 @@ class Layouts(Protocol[T]):
     def refuse_mixing(self, tensor: T, ranks: Collection[int], doing: str) -> None:
         """Raises if some of these ranks hold other parts of it."""
 
-    def check_optimizer(self, name: str, key: object, groups: Sequence[Sequence[T]], rehearse: Rehearsal) -> None:
-        """Raises unless its update is elementwise. `key` stands for its class and options."""
+    def check_optimizer(
+        self, name: str, key: object, groups: Sequence[Sequence[T]], rehearse: Rehearsal | None
+    ) -> None:
+        """Raises unless its update is elementwise. `key` stands for its class and options. None says it is not."""
 
     def before_step(self, parameters: Callable[[], Sequence[T]], check_sync: bool = True) -> None:
         """Raises if an optimizer must not step now."""
@@ -129,8 +132,7 @@ class Guards(Protocol[T]):
         """Make such a compiler raise on this wrapper of a forward, and not look through it."""
 
     def refresh(self, module: Module) -> None:
-        """Update any list of a module's parameters that the framework made before they were sharded. The backend
-        calls it before it uses one."""
+        """Update any list of a module's parameters that the framework made before they were sharded."""
 
     def take_gradient_hooks(self, parameter: T) -> Collection[Callable[[T], T | None]]:
         """The hooks on a parameter that is about to be sharded. They will not run on its shard."""

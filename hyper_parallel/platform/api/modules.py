@@ -40,6 +40,9 @@ class Modules(Protocol[T]):
 
     def children(self, module: Module) -> Iterator[tuple[str, Module]]: ...
 
+    def child_table(self, module: Module) -> dict[str, Module | None]:
+        """The live dict behind `children`."""
+
     def parameter_table(self, module: Module, replacement: dict[str, T | None] | None = None) -> dict[str, T | None]:
         """The live table of a module's own parameters, after replacing it if asked to."""
 

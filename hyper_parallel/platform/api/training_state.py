@@ -10,6 +10,7 @@ from hyper_parallel.platform.api.tensor import T
 from hyper_parallel.transport.wire import Json
 
 ADAM_KEYS = frozenset({"exp_avg", "exp_avg_sq"})
+REMAINDER = "remainder"  # what rounding has kept from a 16-bit parameter. Any optimizer can go on without it
 
 
 class ParameterState(Generic[T]):

@@ -41,6 +41,10 @@ class ModuleTables:
     def children(self, module: Module) -> Iterator[tuple[str, Module]]:
         return ((name, child) for name, child in vars(module)[self._children].items() if child is not None)
 
+    def child_table(self, module: Module) -> dict[str, Module | None]:
+        table: dict[str, Module | None] = vars(module)[self._children]
+        return table
+
     def parameter_table(self, module: Module, replacement: _Table | None = None) -> _Table:
         if replacement is not None:
             vars(module)[self._parameters] = replacement

@@ -41,9 +41,10 @@ class Intercepted:
         kwargs: dict[str, Any],
         frame: FrameType | None,
         caller: Caller,
+        within: str | None = None,
     ) -> None:
         self.name, self.args, self.kwargs, self.caller = name, args, kwargs, caller
-        self._function, self._frame = function, frame
+        self.within, self._function, self._frame = within, function, frame
 
     def run(self, substitute: Callable[[Any], Any] | None = None) -> object:
         args, kwargs = tree_map(substitute, (self.args, self.kwargs)) if substitute else (self.args, self.kwargs)

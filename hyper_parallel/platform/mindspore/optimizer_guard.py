@@ -16,6 +16,7 @@ from hyper_parallel.transport.arrays import Array
 
 _ARGUMENTS = "_hyper_parallel_arguments"
 _BASES: tuple[Any, ...] = nn.Optimizer, private.ExperimentalOptimizer
+_UNTRIED = nn.Lamb  # it takes the norm of each weight, in a kernel that the CPU lacks
 
 
 def install() -> None:
@@ -44,7 +45,7 @@ def _checking(native: Any) -> Any:
         inner = next((arg for arg in (*given, *named.values()) if isinstance(arg, _BASES)), self)
         parameters = list(inner.parameters)
         if any(isinstance(parameter, Shard) for parameter in parameters):
-            rehearse = functools.partial(_rehearse, self, parameters)
+            rehearse = None if isinstance(self, _UNTRIED) else functools.partial(_rehearse, self, parameters)
             Shard.layouts.check_optimizer(type(self).__name__, _key(self), [parameters], rehearse)
 
     return init

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 import threading
@@ -33,12 +34,10 @@ _CALLERS = Callers(
 )
 _PROPERTIES = ("data", "T", "mT", "H", "mH", "shape", "size", "ndim", "nbytes", "strides")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
+_PROTOCOLS = "getitem setitem iter contains array bool int float index round len"
 _SPECIAL = [
     *(f"__{form}{name}__" for name in _OPERATORS.split() for form in ("", "r", "i")),
-    *(
-        f"__{name}__"
-        for name in ["getitem", "setitem", "iter", "contains", "array", "bool", "int", "float", "index", "round", "len"]
-    ),
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
 ]
 
 
@@ -110,7 +109,13 @@ def _dispatch(
     with unguarded:
         if caller is Caller.INITIALIZER and any(f.f_code.co_name == "save_checkpoint" for f in stack(frame)):
             raise saving_error()
-        return Shard.layouts.dispatch(Intercepted(name, function, args, kwargs, frame, caller))
+        return Shard.layouts.dispatch(Intercepted(name, function, args, kwargs, frame, caller, _outer_function(frame)))
+
+
+def _outer_function(frame: FrameType | None) -> str | None:
+    passing = list(itertools.takewhile(lambda each: _CALLERS[each.f_globals.get("__name__", "")] is None, stack(frame)))
+    name = passing[-1].f_code.co_name if passing else "_"
+    return None if name.startswith("_") else name.removesuffix("_ext").removesuffix("_op")
 
 
 def saving_error() -> RuntimeError:
@@ -144,6 +149,7 @@ def _snake_case(primitive: str) -> str:
 
 def _guarded_set_data(self: Parameter, data: Any, slice_shape: bool = False) -> object:
     """An initializer that was given the shard's shape is drawn in the whole's."""
+    data = Tensor(data, self.dtype) if isinstance(data, (int, float)) else data
     if isinstance(data, Tensor) and data.has_init:
         if (layout := Shard.layouts.of(self)) and data.shape == _MEMORY.shape_of(self):
             data = initializer(data.init, Shard.layouts.shape(layout), data.dtype)

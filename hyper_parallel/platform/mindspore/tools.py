@@ -31,7 +31,8 @@ _shardings = 0
 
 def install(refresh: Callable[[Module], None]) -> None:
     def recompute(native: Callable[..., object], self: Any, /, *args: object, **kwargs: object) -> object:
-        refresh(self.net)
+        block = self.wrap_cell.function  # a Cell, or a method of one
+        refresh(getattr(block, "__self__", block))
         return native(self, *args, **kwargs)
 
     _wrap(private.GRADIENTS, _gradients)

@@ -91,7 +91,7 @@ class TorchGuards:
 
 
 def _refuse_replicating(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A wrapper with a process group, as DistributedDataParallel is, makes its ranks' parameters and gradients equal."""
+    """A wrapper with a process group, such as DistributedDataParallel, makes its ranks' parameters equal."""
     distributed, group = sys.modules.get(private.C10D), vars(parent).get("process_group")
     if child is not None and name == "module" and distributed and isinstance(group, distributed.ProcessGroup):
         ranks, ignored = distributed.get_process_group_ranks(group), vars(parent).get("parameters_to_ignore", ())

@@ -21,7 +21,7 @@ _PARTS = "hyper_parallel_parts"  # in a parameter group, and so in the optimizer
 
 
 def whole_state_is_wanted() -> bool:
-    """Whether torch's `get_state_dict` or a sibling is asking, with `full_state_dict`. It gathers only its own types."""
+    """Whether torch's `get_state_dict` or a sibling is asking, with `full_state_dict`. It gathers only its own."""
     if private.STATE_DICT_TOOLS not in sys.modules:
         return False
     frames = (frame for frame in stack(sys._getframe()) if frame.f_globals.get("__name__") == private.STATE_DICT_TOOLS)
