@@ -7,6 +7,7 @@ import numbers
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, ClassVar
 
 from hyper_parallel.core.grads import take_gradient
@@ -82,6 +83,7 @@ class PipelineSchedule:
         losses: list[Any] | None = None,
         return_outputs: bool = True,
         loss_weights: Sequence[float] | None = None,
+        loss_kwargs: Mapping[str, object] | None = None,
         **kwargs: object,
     ) -> Any:
         """Run forward and backward over one batch, and add to the gradients.
@@ -92,9 +94,12 @@ class PipelineSchedule:
             losses: Filled with each micro-batch's loss, unweighted.
             return_outputs: Whether to keep the last stage's outputs, and return them joined. Other ranks return None.
             loss_weights: The objective is the sum of each micro-batch's loss times its weight, whatever `scale_grads`.
+            loss_kwargs: Given whole to each call of `loss_fn`.
             kwargs: Given to every stage on this rank.
         """
-        return self._run(self._loss_fn is not None, args, kwargs, target, losses, return_outputs, loss_weights)
+        return self._run(
+            self._loss_fn is not None, args, kwargs, target, losses, return_outputs, loss_weights, loss_kwargs
+        )
 
     def eval(
         self,
@@ -103,10 +108,11 @@ class PipelineSchedule:
         losses: list[Any] | None = None,
         return_outputs: bool = True,
         loss_weights: Sequence[float] | None = None,
+        loss_kwargs: Mapping[str, object] | None = None,
         **kwargs: object,
     ) -> Any:
         """Like `step`, but only forward, with nothing recorded. Without a target there is no loss."""
-        return self._run(False, args, kwargs, target, losses, return_outputs, loss_weights)
+        return self._run(False, args, kwargs, target, losses, return_outputs, loss_weights, loss_kwargs)
 
     @property
     def loss(self) -> Tensor | None:
@@ -135,6 +141,7 @@ class PipelineSchedule:
         losses: list[object] | None,
         return_outputs: bool,
         loss_weights: Sequence[float] | None,
+        loss_kwargs: Mapping[str, object] | None,
     ) -> object:
         has_loss = training or target is not None
         with stopping_all_ranks(), ExitStack() as cleanup:
@@ -148,7 +155,7 @@ class PipelineSchedule:
             parameters = [stage.parameters() for stage in self.stages] if training else []
             held = hold_sharded_weights(self.stages, cleanup)
             sums = GradientSums(self.stages, parameters, held) if training else None
-            loss_fn = self._loss_fn if has_loss else None
+            loss_fn = partial(self._loss_fn, **loss_kwargs or {}) if has_loss and self._loss_fn is not None else None
             runner = Runner(self.stages, self._p2p, self._anchor, batch, loss_fn, sums, return_outputs)
             try:
                 runner.run(self._training_program if training else self._forward_program)

@@ -1,5 +1,6 @@
 """Schedules as data: the checker, the simulator and the drawings. No ranks are needed."""
 
+import itertools
 import random
 import re
 from xml.etree import ElementTree
@@ -188,3 +189,12 @@ def test_the_command_checks_a_file(tmp_path, capsys):
     assert "would deadlock" in capsys.readouterr().err
     assert main(["schedule", str(tmp_path / "missing")]) == 2
     assert "neither a file nor" in capsys.readouterr().err
+
+
+def test_the_looped_schedules_have_their_documented_bubbles():
+    for p, v, rounds in itertools.product((1, 2, 3, 5), (2, 3), (1, 2, 4)):
+        m = p * rounds
+        looped, split = (PipelinePlan.named(name, p, m, v) for name in ("looped_bfs", "interleaved_zero_bubble"))
+        assert looped.simulate().bubble == pytest.approx((p - 1) / (v * m))
+        assert split.simulate().bubble == pytest.approx((p - 1) / (3 * v * m))
+        assert all(held <= (v + 2) * p - 1 - r for r, held in enumerate(split.peak_in_flight))

@@ -29,17 +29,21 @@ def test_training_equals_one_process(device, name, chunks):
         toy.descend(toy.trainable(*modules), expected.values())
 
 
+def divided_loss(logits, labels, tokens):
+    return toy.summed_loss(logits, labels) / tokens
+
+
 @pytest.mark.ranks(1, 3, links=("simulated",))
 def test_the_looped_and_v_shaped_schedules_equal_one_process(device):
     rank, size = hp.get_rank(), hp.get_world_size()
     modules = toy.parts(2 * size, device)
     for step, (name, microbatches) in enumerate([("LoopedBFS", 2), ("InterleavedZeroBubble", 4), ("ZBVZeroBubble", 7)]):
         stages = toy.own_stages(modules, device, [rank, 2 * size - 1 - rank] if "ZBV" in name else None)
-        schedule = hp.get_schedule_class(name)(stages, microbatches, toy.mean_loss)
+        schedule = hp.get_schedule_class(name)(stages, microbatches, divided_loss, scale_grads=False)
         ids, labels = toy.tokens(step, 8, 3, device)
         total = toy.counted(labels)
         value, expected = toy.one_process(modules, lambda: toy.summed_loss(toy.chain(modules, ids), labels) / total)  # noqa: B023
-        schedule.step(ids, target=labels)
+        schedule.step(ids, target=labels, loss_kwargs={"tokens": total})
         toy.assert_step_equal(schedule, value, expected)
         toy.descend(toy.trainable(*modules), expected.values())
 

@@ -67,6 +67,21 @@ def test_a_distributed_module_trains_as_one_process(platform, device, partition)
 
 
 @pytest.mark.ranks(2)
+def test_a_distributed_module_can_be_sharded_again(device):
+    whole, model, _ = mlps(device)
+    mesh = hp.init_device_mesh(device, (1, 2), mesh_dim_names=("dp", "tp"))
+    hp.distribute_module(model, mesh["tp"], shard_up, lambda _, args, mesh: hp.DTensor.from_local(args[0], mesh))
+    for each in model.up, model:
+        hp.fully_shard(each, mesh=mesh["dp"])
+    assert_trains_alike(
+        whole,
+        model,
+        lambda step: squares(whole(batch(step, device, 5, 4))),
+        lambda step: squares(model(batch(step, device, 5, 4)).to_local()),
+    )
+
+
+@pytest.mark.ranks(2)
 def test_with_plain_inputs_a_distributed_module_takes_its_own_parts(platform, device):
     whole, _, mesh = mlps(device)
     x, expected = batch(0, device, 2, 4), to_numpy(whole.up.weight)
