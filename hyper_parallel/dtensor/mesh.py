@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.platform import Group, get_platform
-from hyper_parallel.platform.common.comm import group_ranks
+from hyper_parallel.platform.common.comm import as_native, group_ranks
 from hyper_parallel.runtime import get_rank, get_world_size
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.transport.arrays import Array
@@ -217,7 +217,7 @@ class DeviceMesh:
 
     def _make_group(self, dim: int) -> Group:
         name = self.mesh_dim_names[dim] if self.mesh_dim_names else "world"
-        return get_platform().comm.group(self._through_here([dim]).tolist(), self.device_type, name)
+        return as_native(get_platform().comm.group(self._through_here([dim]).tolist(), self.device_type, name))
 
 
 def init_device_mesh(

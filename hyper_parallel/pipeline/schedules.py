@@ -251,7 +251,7 @@ class _NamedSchedule(PipelineSchedule):
         stage: PipelineStage | None = None,  # its name in torch, where there is one
     ) -> None:
         own = _checked_stages(stage or stages)
-        plan = PipelinePlan.named(self._plan_name, len(own[0].group.ranks), n_microbatches, len(own))
+        plan = PipelinePlan.named(self._plan_name, own[0].group.size, n_microbatches, len(own))
         super().__init__(
             own, plan, loss_fn, args_chunk_spec, kwargs_chunk_spec, scale_grads=scale_grads, static_shapes=static_shapes
         )

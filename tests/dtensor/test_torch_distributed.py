@@ -24,7 +24,7 @@ def check_collectives(group, device):
     def of(*values):
         return torch.tensor(values).to(device)
 
-    assert (dist.get_rank(group), dist.get_world_size(group), group.rank(), group.size()) == (index, size) * 2
+    assert (dist.get_rank(group), dist.get_world_size(group), group.rank(), group.size) == (index, size) * 2
     assert dist.get_process_group_ranks(group) == ranks and dist.get_global_rank(group, 0) == ranks[0]
     terms, op = torch.arange(2.0, size + 2), dist.ReduceOp
     for name, expected in ("SUM", "sum"), ("AVG", "mean"), ("MAX", "max"), ("MIN", "min"), ("PRODUCT", "prod"):
@@ -92,6 +92,7 @@ def test_a_group_serves_torch_distributed(device):
 @pytest.mark.ranks(2, backends=("torch",))
 def test_the_functional_collectives_take_it_too(device):
     from torch.distributed import _functional_collectives as functional
+    from torch.distributed.nn import functional as differentiable
 
     group, rank = hp.init_device_mesh(device, (2,)).get_group(), hp.get_rank()
     x = torch.tensor([1.0, 2.0], device=device) + rank
@@ -100,9 +101,22 @@ def test_the_functional_collectives_take_it_too(device):
     same(functional.reduce_scatter_tensor(x, "sum", 0, group) + 0, [3 + 2 * rank])
     same(functional.all_to_all_single(x, None, None, group) + 0, [1 + rank, 2 + rank])
     same(functional.broadcast(x, 1, group) + 0, [2, 3])
+    sum(differentiable.all_gather(leaf := x.clone().requires_grad_(), group)).sum().backward()
+    same(leaf.grad, [2, 2])
     ops = [dist.P2POp(dist.isend, x, 1 - rank, group), dist.P2POp(dist.irecv, y := x * 0, 1 - rank, group)]
     assert all(work.wait() for work in dist.batch_isend_irecv(ops))
     same(y, [2 - rank, 3 - rank])
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_compiled_code_reads_a_group_and_reduces_over_it(device):
+    group = hp.init_device_mesh(device, (2,)).get_group()
+
+    def mean(x):
+        dist.all_reduce(x := x + group.index, group=group)
+        return x / group.size if group.size > 1 else x
+
+    same(torch.compile(mean, backend="eager")(torch.ones(1, device=device)), [1.5])
 
 
 @pytest.mark.ranks(4, backends=("torch",), joined=False)
@@ -121,6 +135,7 @@ def test_a_job_of_torch_brings_its_own_objects(tmp_path):
     assert hp.DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=("dp", "tp")) == ours
     check_collectives(hp.DeviceMesh.from_group(tp.get_group(), "cpu").get_group(), "cpu")
     dist.barrier(dist.new_group([0, 1, 2, 3], use_local_synchronization=True))
+    assert dist.get_world_size() == 4 and dist.get_world_size(group=tp.get_group()) == 2
     for adopter, value in (as_mesh, [0, 1]), (as_placement, theirs.placement_types._StridedShard(0, split_factor=2)):
         with pytest.raises(TypeError, match="or torch's"):
             adopter(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Generic, cast
 
 from hyper_parallel.platform.api import DEVICE_TYPES, Comm, Device, Group, Link, Memory, Ops, T
@@ -12,6 +13,8 @@ from hyper_parallel.platform.common.host_group import HostLink
 from hyper_parallel.platform.common.staged_group import StagedLink
 from hyper_parallel.platform.common.traced_group import TracedGroup
 from hyper_parallel.transport.world import World
+
+_NATIVE = "as_native_group"
 
 
 class RoutedComm(Generic[T]):
@@ -23,7 +26,7 @@ class RoutedComm(Generic[T]):
         device_link: Callable[[World, str], Link[T]],
         native_group: Callable[[Group[T], World], Group[T]] | None = None,
     ) -> None:
-        """`native_group` makes a group one that the framework's own collectives take too."""
+        """`native_group` is for `as_native`."""
         self._native_group = native_group
         self._memory, self._ops, self._device, self._device_link = memory, ops, device, device_link
         self._start_world: Callable[[], World] | None = None
@@ -52,7 +55,9 @@ class RoutedComm(Generic[T]):
             )
             if world.tracer:
                 group = cast(Group[T], TracedGroup(group, name, world.tracer, world.bytes_sent))
-            self._groups[key] = self._native_group(group, world) if self._native_group else group
+            if self._native_group:
+                vars(group).setdefault(_NATIVE, cache(partial(self._native_group, group, world)))
+            self._groups[key] = group
         return self._groups[key]
 
     def attach(self, device_type: str, link: Link[T] | None = None) -> None:
@@ -86,6 +91,11 @@ class RoutedComm(Generic[T]):
         self._world = None
         self._links.clear()
         self._groups.clear()
+
+
+def as_native(group: Group[T]) -> Group[T]:
+    """The same group, in a form that the framework's own collectives take too where there is one."""
+    return cast("Group[T]", getattr(group, _NATIVE, lambda: group)())
 
 
 def select_device(device: Device[T], device_type: str, world: World) -> None:

@@ -25,7 +25,7 @@ from hyper_parallel.transport.api import Wait
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
 
-_LIBRARIES = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
+LIBRARIES = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 # torch 2.13 warns about the old names, and earlier versions lack the new ones.
 _NEW_NAMES = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 _DEVICE = TorchDevice()
@@ -46,7 +46,7 @@ def native_group(group: Group[Tensor], world: World) -> Group[Tensor]:
 class TorchDriver(Driver[Tensor]):
     def __init__(self, distributed: Any, device_type: str) -> None:
         super().__init__(distributed, device_type)
-        self._library, self._devices = _LIBRARIES[device_type], getattr(torch, device_type)
+        self._library, self._devices = LIBRARIES[device_type], getattr(torch, device_type)
         # Each thread has a current device of its own, and backward and `drain` run on other threads.
         self._device = torch.device(
             "cpu" if device_type == "cpu" else f"{device_type}:{self._devices.current_device()}"

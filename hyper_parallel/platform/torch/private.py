@@ -70,17 +70,21 @@ def collective_options(distributed: Any, name: str) -> Any:
     return getattr(distributed.distributed_c10d, f"{name}Options")()
 
 
-def register_group(group: Any, name: str, ranks: tuple[int, ...]) -> Callable[[], None]:
-    """Tell torch.distributed a group's ranks, and its functional collectives the name. The result undoes it.
+GROUP_SIZE_QUERIES = ("_get_group_size", "_get_group_size_by_name")  # of distributed_c10d
+
+
+def register_group(group: Any, native: Any, ranks: tuple[int, ...]) -> Callable[[], None]:
+    """Tell torch.distributed a group's ranks, and let its name lead to `native`. The result undoes it.
 
     It stays out of the other tables, whose lengths go into the names of new groups and must agree among the ranks.
     """
     c10d: Any = torch.distributed.distributed_c10d
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    c10d._register_process_group(name, group)
+    c10d._register_process_group(group.group_name, native)
+    group.native = native  # the registry does not keep it alive
 
     def forget() -> None:
         c10d._world.pg_group_ranks.pop(group, None)
-        c10d._unregister_process_group(name)
+        c10d._unregister_process_group(group.group_name)
 
     return forget

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hyper_parallel.platform.api import Group, Incoming
 from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch.comm import LIBRARIES
 from hyper_parallel.platform.torch.memory import TorchMemory
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
@@ -32,13 +33,11 @@ _FOLDED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
-
-
-class _Size(int):
-    """Ours is `group.size`, and torch's is `group.size()`."""
-
-    def __call__(self) -> int:
-        return int(self)
+_CALLED_FROM_CPP = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "all_to_all_single", "alltoall_base"),
+    *("all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+)
 
 
 class _Work(dist.Work):
@@ -67,22 +66,47 @@ class _Work(dist.Work):
         return future
 
 
-class TorchGroup(dist.ProcessGroup):
-    """Both a `Group` and a process group. Three methods have a name in both, and tell them apart by their arguments."""
+class _Registered(dist.ProcessGroup):
+    """What the functional collectives find under a group's name. They call it from C++."""
+
+    def __init__(self, group: TorchGroup) -> None:
+        super().__init__(group.rank(), group.size)  # type: ignore[call-arg]
+        self.group = group
+
+
+def _forwarded(name: str) -> Callable[..., object]:
+    return lambda self, *args: getattr(self.group, name)(*args)
+
+
+for _name in _CALLED_FROM_CPP:
+    setattr(_Registered, _name, _forwarded(_name))
+
+
+class TorchGroup:
+    """Both a `Group` and a process group. Three methods have a name in both, and tell them apart by their arguments.
+
+    Only `isinstance` takes it for a `ProcessGroup`. Of a real subclass, torch.compile would refuse to read our members.
+    """
+
+    __class__: Any = dist.ProcessGroup
 
     def __init__(self, group: Group[Tensor], world: World) -> None:
-        super().__init__(group.index, group.size)  # type: ignore[call-arg]
-        self._group = group
-        self._name = f"hyper_parallel/{next(_NUMBERS)}"
+        self._group, self.size, self.group_name = group, group.size, f"hyper_parallel/{next(_NUMBERS)}"
+        self._device_types = [torch.device(group.device_type)]  # where the object collectives put their bytes
+        self.backend = LIBRARIES[group.device_type]  # callers choose a device or an algorithm by it
         self._sends: list[tuple[int, Tensor]] = []
         self._receives: list[Incoming] = []
         self._batch: list[Wait] = []
         # Looked up on every call of ours, which `__getattr__` would slow down.
         names = "ranks", "index", "device_type", "all_gather", "all_reduce", "all_to_all", "exchange", "note"
-        vars(self).update({name: getattr(group, name) for name in names}, size=_Size(group.size))
-        world.on_close(private.register_group(self, self._name, group.ranks))
+        vars(self).update({name: getattr(group, name) for name in names})
+        world.on_close(private.register_group(self, _Registered(self), group.ranks))
+        for query in private.GROUP_SIZE_QUERIES:  # they would call `size`, which is a number here
+            _answer(dist.distributed_c10d, query, "size")
+        _answer(dist, "get_backend", "backend")
+        # It alone asks the default group. If we started that, the user's own `init_process_group` would fail.
         if not dist.is_initialized():
-            _answer_get_rank()
+            _answer(dist, "get_rank", "index")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_group"), name)
@@ -93,19 +117,10 @@ class TorchGroup(dist.ProcessGroup):
     def __deepcopy__(self, memo: object) -> TorchGroup:
         return self
 
-    @property
-    def group_name(self) -> Any:
-        return self._name
+    def rank(self) -> int:
+        return self._group.index
 
-    @property
-    def _device_types(self) -> list[torch.device]:
-        """Where the object collectives put their bytes."""
-        return [torch.device(self._group.device_type)]
-
-    def getBackendName(self) -> str:
-        return "hyper_parallel"
-
-    def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> Any:
         if not (args and isinstance(args[0], dist.BroadcastOptions)):
             return self._group.broadcast(tensors, *args, **kwargs)
         return _Work(tensors, self._group.broadcast(_plain(tensors), args[0].rootRank, self._doing("broadcast")))
@@ -119,19 +134,19 @@ class TorchGroup(dist.ProcessGroup):
         arrival, sizes = self._reduced([_joined(parts)], opts, "reduce_scatter"), _sizes(parts)
         return _Work([output], lambda: [arrival()[0].split_with_sizes(sizes)[self._group.index]])
 
-    def barrier(self, doing: Any = None, *, opts: object = None) -> Any:  # type: ignore[override]
+    def barrier(self, doing: Any = None, *, opts: object = None) -> Any:
         if isinstance(doing, str):
             return self._group.barrier(doing)
         self._group.barrier(self._doing("barrier"))
         return _Work([], list)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:
         return _Work(tensors, self._reduced(tensors, opts, "all_reduce"))
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any) -> Any:
         return _Work(tensors if opts.rootRank == self._group.index else [], self._reduced(tensors, opts, "reduce"))
 
-    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, opts: object = None) -> Any:  # type: ignore[override]
+    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, opts: object = None) -> Any:
         (outputs,), size = lists, self._group.size
         if len(set(_sizes(outputs))) > 1:
             return self._dealt(outputs, [*inputs] * size, "all_gather")
@@ -169,12 +184,12 @@ class TorchGroup(dist.ProcessGroup):
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> Any:
         return self._dealt(outputs, inputs, "all_to_all")
 
-    def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
+    def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Any:
         nothing, size = inputs[0].new_empty(0), self._group.size
         sent = [inputs[0] if index == opts.rootRank else nothing for index in range(size)]
         return self._dealt(lists[0] if lists else [nothing] * size, sent, "gather")
 
-    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any) -> Any:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any) -> Any:
         nothing, size = outputs[0].new_empty(0), self._group.size
         received = [outputs[0] if index == opts.rootRank else nothing for index in range(size)]
         return self._dealt(received, lists[0] if lists else [nothing] * size, "scatter")
@@ -194,13 +209,13 @@ class TorchGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         raise ValueError(f"{self!r} cannot receive from just any rank. Pass `src`.")
 
-    allreduce_coalesced: Any = allreduce
+    allreduce_coalesced = allreduce
     # Their names before torch 2.13.
-    _allgather_base: Any = all_gather_single
-    _reduce_scatter_base: Any = reduce_scatter_single
-    alltoall_base: Any = all_to_all_single
-    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def _doing(self, call: str) -> str:
         self._start_messages()  # they were asked for first
@@ -280,13 +295,13 @@ def _refuse_tag(tag: int) -> None:
 
 
 @functools.cache
-def _answer_get_rank() -> None:
-    """`get_rank(group)` is the one such call that asks the default group. Starting that would make the user's own
-    `init_process_group` fail."""
-    theirs = dist.get_rank
+def _answer(owner: object, name: str, member: str) -> None:
+    """Have one of torch's queries give this member for our groups."""
+    theirs = getattr(owner, name)
 
     @functools.wraps(theirs)
-    def get_rank(group: Any = None) -> int:
-        return group.rank() if isinstance(group, TorchGroup) else theirs(group)
+    def query(*args: Any, **kwargs: Any) -> Any:
+        group = args[0] if args else kwargs.get("group")
+        return getattr(group, member) if type(group) is TorchGroup else theirs(*args, **kwargs)
 
-    dist.get_rank = get_rank
+    setattr(owner, name, query)
