@@ -157,19 +157,25 @@ def _new_part(parameter: FSDPParam, whole: Tensor) -> Tensor | None:
 
 
 def share_changes(loans: Sequence[tuple[FSDPParams, Loans, list[Tensor]]]) -> None:
-    """All ranks take each changed weight from the first rank that changed it, so one rank may write for all."""
-    for role in ("shard_group", "replicate_group"):
-        alike: dict[Group, list[tuple[Loans, list[Tensor], int]]] = {}
+    """Each rank has written its own rows. One may also write for all, and replicas take the first writer's values."""
+    for across_replicas in (False, True):
+        alike: dict[Group, list[tuple[FSDPParams, Loans, list[Tensor], int]]] = {}
         for params, loan, weights in loans:
-            if (group := getattr(params.options, role)) and group.size > 1:
-                alike.setdefault(group, []).extend((loan, weights, index) for index in range(len(weights)))
+            group = params.options.replicate_group if across_replicas else params.options.shard_group
+            if group and group.size > 1:
+                alike.setdefault(group, []).extend((params, loan, weights, index) for index in range(len(weights)))
         for group, places in alike.items():
-            own = np.array([group.size - group.index if i in loan.changed else 0 for loan, _, i in places], np.float32)
-            (flags,) = group.all_reduce([memory.from_numpy(own, group.device_type)], _DOING, "max")()
-            for (loan, weights, index), flag in zip(places, memory.to_numpy(flags)):
-                if flag:
-                    (weights[index],) = group.broadcast(
-                        [memory.contiguous(weights[index])], group.size - int(flag), _DOING
-                    )()
+            own = memory.from_numpy(
+                np.array([i in loan.changed for _, loan, _, i in places], np.float32), group.device_type
+            )
+            (table,) = group.all_gather([own], [(group.size, len(places))], _DOING)()
+            for (params, loan, weights, index), writers in zip(places, memory.to_numpy(table).T):
+                if writers.any() and across_replicas:
+                    write_part(params.shards[index], _from(group, writers, params.shards[index]))
+                elif writers.any() and not writers.all():
+                    loan.store(index, _from(group, writers, weights[index]))
                     loan.changed.add(index)
-                    loan.store(index, weights[index])
+
+
+def _from(group: Group, writers: Array, tensor: Tensor) -> Tensor:
+    return group.broadcast([memory.copy(tensor, group.device_type)], int(writers.argmax()), _DOING)()[0]

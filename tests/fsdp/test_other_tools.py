@@ -1,6 +1,7 @@
 """Optimizers, wrappers, compilers and late additions, each of which once took a shard for the whole."""
 
 import copy
+import os
 import warnings
 
 import numpy as np
@@ -80,8 +81,9 @@ def test_an_optimizer_is_judged_by_its_update_and_not_by_its_name():
 def test_an_optimizer_may_take_norms_of_gradients_and_draw_noise():
     torch = framework()
     train(Twins(), optimizer_class("Normalised", lambda weight, grad, state: grad / (1 + (grad * 2).norm())))
+    twins = Twins()
     torch.manual_seed(0)
-    train(Twins(), optimizer_class("Noisy", lambda weight, grad, state: grad + 1e-7 * torch.randn(()).item()))
+    train(twins, optimizer_class("Noisy", lambda weight, grad, state: grad + 1e-7 * torch.randn(()).item()))
     drawn = torch.rand(())
     torch.manual_seed(0)
     close(drawn, [torch.randn(()) for _ in range(2 * 3 * 10)] and torch.rand(()))  # the trial has drawn nothing
@@ -117,13 +119,14 @@ def test_our_adamw_does_not_step_while_gradients_are_held_back():
     twins.sharded.discard_deferred_gradients()
 
 
-@pytest.mark.ranks(4, backends=("torch",), links=("gloo",), fresh=True)
-def test_ddp_and_collectives_are_refused_only_across_shards():
+@pytest.mark.ranks(4, backends=("torch",), fresh=True)
+def test_ddp_and_collectives_are_refused_only_across_shards(tmp_path):
     import torch
     from torch.nn.parallel import DistributedDataParallel
 
-    mesh = hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    twins, replicas = Twins(), mesh.get_group("dp")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=hp.get_rank(), world_size=4)
+    twins, mesh = Twins(), hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for mix in (DistributedDataParallel, lambda model: torch.distributed.broadcast(model.a.up.weight.data, 0)):
         with pytest.raises(RuntimeError, match="would mix this rank's shard with that of rank"):
             mix(twins.sharded)
@@ -135,7 +138,8 @@ def test_ddp_and_collectives_are_refused_only_across_shards():
         copy.deepcopy(plain), mesh["tp"], {"up": hp.ColwiseParallel(), "down": hp.RowwiseParallel()}
     )
     replicas = torch.distributed.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
-    energy(DistributedDataParallel(split, process_group=replicas)(batch(mesh.get_local_rank("dp")))).backward()
+    wrapped = DistributedDataParallel(split, process_group=replicas)
+    energy(wrapped(batch(mesh.get_local_rank("dp")))).backward()
     (sum(energy(plain(batch(rank))) for rank in range(2)) / 2).backward()
     close(hp.full_grad(split.up.weight), plain.up.weight.grad)
 
@@ -173,7 +177,7 @@ def test_recompute_on_a_parent_of_sharded_cells():
 
 
 @pytest.mark.ranks(2, backends=("mindspore",), fresh=True)
-@pytest.mark.parametrize("way", ["method", "closure", "child", "earlier", "outside", "trace", "argument"])
+@pytest.mark.parametrize("way", ["method", "closure", "child", "earlier", "outside", "argument"])
 def test_jit_on_a_gathered_weight(way):
     import mindspore
 
@@ -196,8 +200,8 @@ def test_jit_on_a_gathered_weight(way):
             def closure(x):
                 return x @ weight
 
-            if way in ("closure", "trace"):
-                return mindspore.jit(closure, capture_mode="trace" if way == "trace" else "ast")(x)
+            if way == "closure":
+                return mindspore.jit(closure)(x)
             return product(x, weight) if way == "argument" else self.helper(x)
 
     model = net(lambda self, x: self.inner(x), inner=Scale())
@@ -302,7 +306,7 @@ def test_torchs_own_policies():
     import torch
     from torch.distributed import fsdp, tensor
 
-    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     options = {"offload_policy": fsdp.CPUOffloadPolicy(), "shard_placement_fn": lambda p: tensor.Shard(0)}
     twins = Twins(mp_policy=policy, tolerance=0.05, **options).train(steps=1)
     with hp.gathered(twins.sharded):

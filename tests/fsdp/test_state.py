@@ -149,3 +149,10 @@ def test_each_rank_can_keep_a_file_of_its_optimizer():
         torch.testing.assert_close(*([own["exp_avg"] for own in each.state.values()] for each in (optimizer, other)))
     other.step()
     assert all(type(own["exp_avg"]) is torch.Tensor for own in other.state.values())
+
+
+@pytest.mark.ranks(2, backends=("mindspore",))
+def test_a_parameter_can_be_made_from_a_shards_values():
+    weight = Twins().sharded.a.up.weight
+    for source in (weight, weight.data, weight.data.copy()):
+        close(framework().Parameter(source, name="average"), weight)

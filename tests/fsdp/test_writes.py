@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.platform.common.transfers import finish_checks
 from tests.fsdp.twins import *
 
 on_torch = pytest.mark.ranks(1, 3, backends=("torch",), links=("default", "simulated"))
@@ -90,16 +91,15 @@ def test_a_write_in_a_narrower_dtype_spares_the_other_elements():
 
 
 @pytest.mark.ranks(2, links=("stand-in", "simulated"))
-def test_a_hidden_write_by_a_forward_is_refused():
+def test_a_hidden_write_by_a_forward_is_refused(platform):
     def forward(self, x):
-        with no_grad():
-            add_to(self.up.weight, 1.0)
+        platform.memory.write(platform.memory.alias(self.up.weight).data, tensor([1.0]))
         return self.up(x)
 
     twins = Twins(lambda: net(forward, up=linear()), ())
     with pytest.raises(RuntimeError, match=r"'up.weight' .* was changed in place"):
         gradients(twins.sharded, lambda model: energy(model(batch(0))))
-        hp.platform.common.transfers.finish_checks()
+        finish_checks()
 
 
 @pytest.mark.ranks(2)
@@ -110,6 +110,7 @@ def test_values_of_the_shards_shape_that_repeat_are_refused():
         getattr(weight, write)(random(weight.shape, 0))
         with pytest.raises(RuntimeError, match=r"'up.weight' of 'b' repeats its rows.*whole shape, \(7, 4\)"):
             twins.sharded(batch(0))
+        hp.barrier()
         for other, own in ((twins.sharded.a.up.weight, hp.get_rank()), (twins.sharded.a.down.weight, None)):
             getattr(other, write)(tensor(np.ones(other.shape)) if own is None else random(other.shape, own))
         twins.sharded(batch(0))

@@ -150,7 +150,8 @@ def _assigned(call: Call, target: Tensor, mark: Part | Joined, as_whole: bool) -
     if not memory.is_tensor(value):
         return call.run()
     shape, is_shard = memory.shape_of(value), _is_strong(value)
-    is_local = is_shard or not math.prod(shape) or (shape == own and not (as_whole and own == mark.shape))
+    is_meant_whole = as_whole and (own == mark.shape or call.name == "data_")
+    is_local = is_shard or not math.prod(shape) or (shape == own and not is_meant_whole)
     if is_local and (memory.device_of(target) != "meta" or call.name == "data_"):
         return _elementwise(Kind.OVERWRITE, call, [(target, mark)])
     if shape != mark.shape:

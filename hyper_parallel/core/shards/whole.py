@@ -26,6 +26,7 @@ def run_on_wholes(call: Call) -> object:
             copies[mark] = memory.version(mark.values)
         elif mark and not (isinstance(mark, Part) and mark.is_plain):
             copy = Gathered(tensor, mark, doing)
+            copy.values = memory.copy(copy.values) if writes else copy.values  # MindSpore assigns to no view
             stand_ins[id(tensor)] = stand_in = _stand_in(copy, writes)
             copies[copy], originals[id(stand_in)] = memory.version(copy.values), tensor
     try:

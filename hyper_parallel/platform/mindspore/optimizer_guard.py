@@ -16,7 +16,7 @@ from hyper_parallel.transport.arrays import Array
 
 _ARGUMENTS = "_hyper_parallel_arguments"
 _BASES: tuple[Any, ...] = nn.Optimizer, private.ExperimentalOptimizer
-_UNTRIED = nn.Lamb  # it takes the norm of each weight, in a kernel that the CPU lacks
+_UNTRIED = nn.Lamb, nn.LARS  # they take the norm of each weight, in kernels that the CPU lacks
 
 
 def install() -> None:

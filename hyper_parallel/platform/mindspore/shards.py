@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, ClassVar
 
+import numpy as np
 from mindspore import Parameter, Tensor
 from mindspore.common.initializer import initializer
 
@@ -78,11 +79,13 @@ def _shard_class(base: Any) -> type:
     members["__fallback__"] = property(_fallback)
     members["__copy__"] = _method("__copy__", _copy)
     members["__deepcopy__"] = _method("__deepcopy__", _copy)
-    members["__reduce_ex__"] = _method("__reduce_ex__", _reduce)
+    members["__reduce_ex__"] = _reduce
     members["__repr__"] = members["__str__"] = _method("_repr", base.__repr__)
     if issubclass(base, Parameter):
         members["set_data"] = _guarded_set_data
         members["cache_enable"] = property(_method("_cache_enable", base.cache_enable.fget), base.cache_enable.fset)
+    else:
+        members["__new__"] = _new
     kind: type = type(base)(base.__name__, (base, Shard), members)
     _own_classes[kind] = base
     return kind
@@ -105,7 +108,7 @@ def _method(name: str, function: Callable[..., object]) -> Callable[..., object]
 def _dispatch(
     name: str, function: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType | None
 ) -> object:
-    caller = _CALLERS.at(frame)
+    caller = Caller.USER if name == "clone" else _CALLERS.at(frame)  # an optimizer's state is a shard too
     with unguarded:
         if caller is Caller.INITIALIZER and any(f.f_code.co_name == "save_checkpoint" for f in stack(frame)):
             raise saving_error()
@@ -174,5 +177,15 @@ def _copy(tensor: Tensor, memo: object = None) -> Tensor:
     return Parameter(values, tensor.name, tensor.requires_grad) if isinstance(tensor, Parameter) else values
 
 
-def _reduce(tensor: Tensor, protocol: Any) -> object:
-    return _MEMORY.copy(tensor).__reduce_ex__(protocol)
+def _reduce(tensor: Tensor, protocol: object) -> object:
+    whole = _dispatch("__reduce_ex__", _MEMORY.to_numpy, (tensor,), {}, None)
+    if isinstance(tensor, Parameter):
+        return Parameter, (_MEMORY.host_tensor(np.array(whole)), tensor.name, tensor.requires_grad)
+    return Tensor, (whole,)
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> object:
+    """`Parameter(x)` derives a class from that of `x`, and leaves the rest to this."""
+    if issubclass(cls, Parameter):
+        return Parameter.__new__(Parameter, _MEMORY.copy(args[0]))
+    return Tensor(*args, **kwargs)
