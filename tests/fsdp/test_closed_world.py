@@ -138,6 +138,7 @@ def test_functions_and_operators(style):
     calls = {name: getattr(space, name) for name in FUNCTIONS.split()}
     calls.update(
         cat=lambda p, *args: space.cat([p, p], *args),
+        stack=lambda p, *args: space.stack([p, p]),
         __getitem__=lambda p, *args: (p[-1], p[1:4], p[:, 2], p[3, 1], p.T),
         __setitem__=lambda p, *args: p.__setitem__(slice(-2, None), p[:-2].mean(0)),
         __rmatmul__=lambda p, *args: tensor(drawn(4, (2, 5))) @ p,
@@ -146,7 +147,7 @@ def test_functions_and_operators(style):
         __array__=lambda p, *args: np.asarray(p.data.cpu() if is_torch() else p.data),
     )
     ran = walk(Pair(style and getattr(hp, style)()), calls, 1, 2)
-    assert {"sum", "max", "std", "cat", "abs", "__getitem__", "__setitem__", "__iter__", "__radd__"} <= ran
+    assert {"sum", "max", "std", "cat", "stack", "abs", "__getitem__", "__setitem__", "__iter__", "__radd__"} <= ran
 
 
 def initialisers():

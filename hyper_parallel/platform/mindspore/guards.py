@@ -12,7 +12,7 @@ from mindspore import Tensor
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
 from hyper_parallel.platform.common.backend import act_whole, guard_state
-from hyper_parallel.platform.mindspore import optimizer_guard, private, shards, tools
+from hyper_parallel.platform.mindspore import jit_guard, optimizer_guard, private, shards, tools
 
 
 class MindSporeGuards:
@@ -20,6 +20,7 @@ class MindSporeGuards:
         shards.Shard.layouts = layouts
         tools.install(lambda module: self.refresh(module))
         optimizer_guard.install()
+        jit_guard.install()
 
     def intercept(self, tensor: Tensor, is_on: bool) -> None:
         shards.intercept(tensor, is_on)
@@ -29,7 +30,7 @@ class MindSporeGuards:
 
     def guard_module(self, module: Module, keeper: StateDictHooks[Tensor]) -> None:
         guard_state(module, keeper, private.SAVE_STATE, private.LOAD_STATE)
-        tools.outdate_graphs()
+        jit_guard.outdate_graphs()
 
     def is_compiled_whole(self, module: Module) -> bool:
         return hasattr(getattr(module, "construct", None), private.JIT_MARK)

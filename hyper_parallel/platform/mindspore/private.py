@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -61,7 +64,7 @@ GradientEdge = find("mindspore.graph.api", "_GradientEdge")
 node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
 INNER_SCHEDULERS = "_schedulers"
 _GENERATED = ("mindspore.ops.auto_generate", "mindspore.ops.functional_overload")
-# What `tools.py` wraps: a module, and the path of a function in it.
+# What the guards wrap: a module, and the path of a function in it.
 GRADIENTS = "mindspore.ops.composite.base", "_pynative_func_grad_backward"
 TOTAL_NORM = "mindspore.ops.function.clip_func", "_cal_total_norm"
 CLIP_BY_GLOBAL_NORM = "mindspore.ops.function.clip_func", "_ClipByGlobalNorm.construct"
@@ -69,6 +72,9 @@ CLIP_BY_NORM = "mindspore.nn.layer.basic", "ClipByNorm.construct"
 ALL_FINITE = "mindspore.amp", "_all_finite"
 RECOMPUTE = "mindspore.common.recompute", "_RecomputeCell.construct"
 SAVE_DICT = SERIALIZATION, "_convert_dict_to_param_dict"
+STACK = "mindspore.ops.operations.array_ops", "Stack.__call__"
+TRACE_BEGIN, TRACE_END = (("mindspore.graph.jit_trace", f"_jit_trace_{end}") for end in ("begin", "end"))
+BYTECODE_BEGIN, BYTECODE_END = (("mindspore.graph._utils.pijit_context", f) for f in ("PreJit", "jit_mode_pi_disable"))
 COMPILE, CACHE_KEY = ("mindspore.graph.api", "_JitExecutor.compile"), "_cell_cache_key_extend"
 compiled_phases = find("mindspore.graph.api", "ms_compile_cache")
 _primitives = find("mindspore.ops", "primitive")
@@ -77,6 +83,17 @@ _primitives = find("mindspore.ops", "primitive")
 def set_op_runner(runner: Any) -> None:
     """Replace `run_op`, through which the older primitives run."""
     _primitives._run_op = runner
+
+
+def wrap(place: tuple[str, str], wrapper: Callable[..., object]) -> None:
+    """From now on, a call of that function is one of `wrapper(function, ...)`."""
+    native, (*path, name) = find(*place), place[1].split(".")
+
+    @functools.wraps(native)  # the compiler reads the source of the original
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(native, *args, **kwargs)
+
+    setattr(functools.reduce(getattr, path, sys.modules[place[0]]), name, wrapped)
 
 
 def runs_a_primitive(frame: FrameType) -> bool:

@@ -1,6 +1,6 @@
 """The class of an intercepted tensor: a shard, or a copy or view of one.
 
-It overrides every public method. The functions of `ops` and `mint` come to `__fallback__`, except for `stack`.
+It overrides every public method. The functions of `ops` and `mint` come to `__fallback__`.
 """
 
 from __future__ import annotations
@@ -133,11 +133,17 @@ def _fallback(self: Tensor) -> Callable[..., object]:
     frame = sys._getframe(1)
     if unguarded.depth or not private.runs_a_primitive(frame):
         raise AttributeError("__fallback__")
-    return _run_primitive
+    return lambda function, args=(), kwargs=None: run_primitive(_snake_case(function.name), function, args, kwargs)
 
 
-def _run_primitive(function: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> object:
-    return _dispatch(_snake_case(function.name), function, tuple(args), kwargs or {}, sys._getframe(1))
+def run_primitive(
+    name: str, function: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any] | None = None
+) -> object:
+    """For a hook that MindSpore has called, through one or more functions of this package."""
+    if unguarded.depth:
+        return function(*args, **kwargs or {})
+    frames = itertools.dropwhile(lambda each: each.f_globals.get("__package__") == __package__, stack(sys._getframe()))
+    return _dispatch(name, function, tuple(args), kwargs or {}, next(frames, None))
 
 
 @functools.cache

@@ -7,7 +7,6 @@ returned, or tensors of the same shapes in the same order, as after scaling or a
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,13 +19,13 @@ from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
-from hyper_parallel.platform.mindspore.shards import Shard, saving_error, unguarded
+from hyper_parallel.platform.mindspore.private import wrap
+from hyper_parallel.platform.mindspore.shards import Shard, run_primitive, saving_error
 
 _MEMORY = MindSporeMemory()
 _OWNER = "_hyper_parallel_gradient_of"
 _MOST_LISTS = 16
 _lists: dict[tuple[Shape, ...], list[weakref.ref[Tensor]]] = {}  # of parameters, by their shapes; the latest is last
-_shardings = 0
 
 
 def install(refresh: Callable[[Module], None]) -> None:
@@ -35,30 +34,14 @@ def install(refresh: Callable[[Module], None]) -> None:
         refresh(getattr(block, "__self__", block))
         return native(self, *args, **kwargs)
 
-    _wrap(private.GRADIENTS, _gradients)
-    _wrap(private.TOTAL_NORM, _total_norm)
-    _wrap(private.CLIP_BY_GLOBAL_NORM, _clip_by_global_norm)
-    _wrap(private.CLIP_BY_NORM, _clip_by_norm)
-    _wrap(private.ALL_FINITE, _all_finite)
-    _wrap(private.RECOMPUTE, recompute)
-    _wrap(private.SAVE_DICT, _save_dict)
-    _wrap(private.COMPILE, _compile)
-
-
-def _wrap(place: tuple[str, str], wrapper: Callable[..., object]) -> None:
-    native, (*path, name) = private.find(*place), place[1].split(".")
-
-    @functools.wraps(native)  # the compiler reads the source of the original
-    def wrapped(*args: object, **kwargs: object) -> object:
-        return wrapper(native, *args, **kwargs)
-
-    setattr(functools.reduce(getattr, path, sys.modules[place[0]]), name, wrapped)
-
-
-def outdate_graphs() -> None:
-    """One that was compiled earlier may hold the parameters that were just replaced."""
-    global _shardings
-    _shardings += 1
+    wrap(private.GRADIENTS, _gradients)
+    wrap(private.TOTAL_NORM, _total_norm)
+    wrap(private.CLIP_BY_GLOBAL_NORM, _clip_by_global_norm)
+    wrap(private.CLIP_BY_NORM, _clip_by_norm)
+    wrap(private.ALL_FINITE, _all_finite)
+    wrap(private.RECOMPUTE, recompute)
+    wrap(private.SAVE_DICT, _save_dict)
+    wrap(private.STACK, _stack)
 
 
 def expect_gradients(parameters: Sequence[Tensor]) -> None:
@@ -143,36 +126,8 @@ def _save_dict(native: Callable[..., object], state: dict[str, object], *args: o
     return native(state, *args)
 
 
-class _Watched(Tensor):
-    """A gathered weight, while a graph is compiled."""
-
-    is_captured = False
-
-    @property
-    def __parameter__(self) -> None:
-        """The compiler asks each tensor that it comes across whether it is a Parameter."""
-        _Watched.is_captured = True
-        raise AttributeError("__parameter__")
-
-
-def _compile(native: Callable[..., str], executor: Any, name: str, *args: object, **kwargs: object) -> str:
-    vars(executor)[private.CACHE_KEY] += f".{_shardings}"
-    weights, lookups = Shard.layouts.gathered()
-    given = set(map(id, tree_leaves((args, kwargs)))) if weights else set()
-    watched = [weight for weight in weights if type(weight) is Tensor and id(weight) not in given]
-    _Watched.is_captured = False
-    for weight in watched:
-        weight.__class__ = _Watched
-    try:
-        with unguarded:
-            phase = native(executor, name, *args, **kwargs)
-    finally:
-        for weight in watched:
-            weight.__class__ = Tensor
-    if _Watched.is_captured or Shard.layouts.gathered()[1] != lookups:
-        private.compiled_phases.discard(phase)
-        raise RuntimeError(
-            f"'{name}' is compiled by jit and reads a weight of a sharded Cell, which the graph would keep as a "
-            "constant and never train. Remove jit, or pass the weight as an argument."
-        )
-    return phase
+def _stack(native: Callable[..., object], primitive: object, tensors: object) -> object:
+    """The one primitive that does not ask its operands for a fallback."""
+    if isinstance(tensors, (list, tuple)) and any(isinstance(tensor, Shard) for tensor in tensors):
+        return run_primitive("stack", functools.partial(native, primitive), (tensors,))
+    return native(primitive, tensors)
