@@ -13,7 +13,7 @@ from hyper_parallel.planner.traffic import bytes_sent
 from hyper_parallel.trainer import Trainer
 from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.metrics import count_parameters as count_held
-from tests.trainer.runs import small_config, train
+from tests.trainer.runs import TEXT, small_config, train
 
 
 def drawn(rng, base, ranks):
@@ -72,6 +72,7 @@ DRAWS = {"torch": 12, "mindspore": 2}
 @pytest.mark.parametrize(("ranks", "link"), [(2, "default"), (3, "gloo"), (4, "default")])
 def test_the_bytes_on_every_axis_are_exact(pool, backend, ranks, link, tmp_path):
     rng, base = random.Random(f"{backend}{ranks}"), small_config(tmp_path)
+    (tmp_path / "corpus.txt").write_text(TEXT * 50, encoding="utf-8")  # far from its end, whose padding is not routed
     for _ in range(DRAWS[backend]):
         config = drawn(rng, base, ranks)
         sent, parameters = pool.shared(backend, ranks, link).run(second_step, config)[0]
