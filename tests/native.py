@@ -155,7 +155,9 @@ class MindSpore:
         return list(self.ms.value_and_grad(lambda: loss_of(), None, parameters)()[1])
 
     def gradient_norm(self, parameters, grads):
-        return hp.clip_grad_norm_(parameters, 1e9, grads=grads)  # its own cannot tell a shard's gradient from others
+        """From the factor by which its clipping scales them."""
+        clipped = self.ms.ops.clip_by_global_norm(tuple(grads), 1e-3)
+        return (grads[0].abs().sum() / clipped[0].abs().sum() * 1e-3).reshape(())
 
     def whole_weight_optimizer(self, parameters):
         return self.ms.nn.Lamb(parameters, 0.1)
@@ -287,7 +289,6 @@ EQUIVALENT_MUTANTS = {
         **dict.fromkeys(
             [
                 *("modules.grad idle", "modules.set_grad idle", "modules.set_grad wrong"),
-                *("guards.mark_gradients idle", "guards.mark_gradients wrong"),
             ],
             "it stores no gradients",
         ),

@@ -298,6 +298,11 @@ def leaves_stored_gradients_unmarked(platform):
     platform.guards.mark_gradients = lambda parameters: None
 
 
+@breaks("leaf.guarded", test_guards.test_an_operation_on_a_shard_is_one_on_the_whole, 2)
+def intercepts_no_operation(platform):
+    platform.guards.intercept = lambda tensor, is_on: None
+
+
 @breaks("ops.as-defined", test_ops.test_op_matches_numpy, name="split")
 def misreads_the_strided_gradients_of_a_split(platform):
     memory = platform.memory

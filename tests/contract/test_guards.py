@@ -148,6 +148,30 @@ def test_the_norm_of_the_gradients_covers_all_ranks(platform, device):
     assert_equal(platform, norm, np.linalg.norm(mean_input()), CONTRACT, 1e-5)
 
 
+@covers("guards.mark_gradients")
+@verifies(CONTRACT)
+@on_two_ranks
+def test_so_does_that_of_gradients_which_no_backward_has_made(platform, device):
+    weight = sharded(device, product(platform, device, noise(0, shape=(6, 7))), ()).weight
+    grad = platform.memory.from_numpy(np.full((3, 7), 1 + hp.get_rank(), np.float32), device)
+    platform.modules.set_grad(weight, grad)
+    platform.guards.mark_gradients([weight])
+    assert_equal(platform, native(platform).gradient_norm([weight], [grad]), np.sqrt(21 * 5), CONTRACT, 1e-5)
+
+
+@covers("guards.install", "guards.intercept", "guards.unguarded")
+@verifies(CONTRACT)
+@on_two_ranks
+def test_an_operation_on_a_shard_is_one_on_the_whole(platform, device):
+    weight, own = sharded(device, product(platform, device), ()).weight, np.split(WEIGHT, [3])[hp.get_rank()]
+    with platform.autograd.no_grad():
+        with platform.guards.unguarded():
+            assert_equal(platform, weight.sum(), own.sum(), CONTRACT, 1e-5)
+        assert_equal(platform, weight.sum(), WEIGHT.sum(), CONTRACT, 1e-5)
+        platform.guards.intercept(weight, False)
+        assert_equal(platform, weight.sum(), own.sum(), CONTRACT, 1e-5)
+
+
 @covers("guards.begin_main_grad")
 @on_two_ranks
 def test_a_main_grad_keeps_what_float16_would_round_away(platform, device):

@@ -176,3 +176,13 @@ def test_running_statistics_lie_in_live_tables_under_portable_keys(platform):
     layer_norm = native(platform).norm(3)
     assert [modules.portable_key(layer_norm, key) for key in modules.parameter_table(layer_norm)] == ["weight", "bias"]
     assert modules.portable_key(module_of(platform, None), "gamma") == "gamma"
+
+
+@covers("modules.child_table")
+@on_one_rank
+def test_the_table_of_children_is_live(platform):
+    first, second = native(platform).linear(2, 2), native(platform).linear(2, 2)
+    parent = module_of(platform, None, first=first)
+    table = platform.modules.child_table(parent)
+    parent.second = second
+    assert table == {"first": first, "second": second}

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
+import hyper_parallel as hp
 from hyper_parallel import AdamW
+from hyper_parallel.transport.arrays import DTYPES
+from tests.contract.support import module_of
 
 SHAPES = [(3, 4), (), (70000,)]
 SETTINGS = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}
@@ -114,3 +117,26 @@ def test_misuse_is_named_before_anything_moves(platform, device):
         with pytest.raises(ValueError, match=r"optimizer.step\(grads\)"):
             optimizer.step()
     assert not optimizer.state
+
+
+@pytest.mark.ranks(1, 2, links=("default", "simulated"))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_steps_too_small_for_16_bits_add_up_and_survive_a_checkpoint(platform, device, dtype, tmp_path):
+    def started(dtype):
+        weight = platform.modules.new_parameter(platform.ops.cast(platform.memory.from_numpy(ones, device), dtype))
+        model = hp.fully_shard(module_of(platform, None, weight=weight))
+        return model, AdamW([model.weight], lr=1e-4, weight_decay=0)
+
+    def stepped(model, optimizer, count):
+        for _ in range(count):
+            optimizer.step([platform.memory.from_numpy(ones[: model.weight.shape[0]], device)])
+        return platform.memory.to_numpy(hp.full_tensor(model.weight)).astype(np.float32)
+
+    ones = np.ones((3, 2), np.float32)
+    stepped(*(first := started(dtype)), 15)
+    hp.save_checkpoint(tmp_path / "step", *first)
+    for resumed_as in (dtype, "float32"):
+        hp.load_checkpoint(tmp_path / "step", *(resumed := started(resumed_as)))
+        found = stepped(*resumed, 15)
+        assert (found < 1).all()  # 15 steps alone would be rounded away in bfloat16
+    np.testing.assert_array_equal(stepped(*first, 15), np.full((3, 2), 1 - 30e-4).astype(DTYPES[dtype]).astype("f"))
