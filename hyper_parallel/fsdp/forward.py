@@ -23,7 +23,7 @@ from hyper_parallel.fsdp.nodes import Gather, SwappedWeight, Wait
 from hyper_parallel.fsdp.param import FSDPParam
 from hyper_parallel.fsdp.param_group import Call, FSDPParamGroup, Trace
 from hyper_parallel.fsdp.unsharded import BackwardHold, drop_prefetches
-from hyper_parallel.fsdp.writes import digest, refuse_changed, refuse_repeated_rows, written
+from hyper_parallel.fsdp.writes import refuse_changed, refuse_repeated_rows, rough_digests, written
 from hyper_parallel.platform import Group, Tensor, autograd, memory
 from hyper_parallel.platform.common.tree import tree_leaves
 
@@ -125,7 +125,7 @@ class Forward:
         if unit.params.overwritten:
             refuse_repeated_rows(unit.params, weights)
         if not unit.calls[is_recording] % _COMPARED_EVERY:
-            self._contents[unit] = list(map(digest, weights))
+            self._contents[unit] = rough_digests(weights)
         unit.calls[is_recording] += 1
 
     def _prepare(self, units: list[FSDPParamGroup]) -> None:

@@ -25,12 +25,14 @@ _ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _DOING = "leaving `gathered`"
 
 
-def digest(weight: Tensor) -> Tensor:
-    """A few numbers that change with its values. A device does not make the host wait for them."""
+def digest(weight: Tensor, *, is_rough: bool = False) -> Tensor:
+    """A few numbers that change with its values. A device does not make the host wait, nor for a rough one allocate."""
     weight, count = memory.contiguous(weight), math.prod(weight.shape)
     if (device := memory.device_of(weight)) == "cpu" or not count:
-        checksum = zlib.crc32(memory.host_array(weight).view(np.uint8)) if count else 0
+        checksum = zlib.crc32(memory.host_array(weight).view(np.uint8).data) if count else 0
         return memory.host_tensor(np.array([checksum], np.int64))
+    if is_rough and memory.dtype_name(weight) in FLOAT_DTYPES:
+        return ops.norm([weight], 1)
     if len(weight.shape) < 2 or memory.dtype_name(weight) not in FLOAT_DTYPES:
         return memory.copy(weight)
     rows = weight.reshape((weight.shape[0], -1))
@@ -38,6 +40,10 @@ def digest(weight: Tensor) -> Tensor:
     step = max(1, _LARGEST_CAST // rows.shape[1])
     runs = (ops.narrow(rows, 0, at, min(step, rows.shape[0] - at)) for at in range(0, rows.shape[0], step))
     return ops.cat([ops.sum(ops.cast(run, "float32") * pattern, 1) for run in runs], 0)
+
+
+def rough_digests(weights: Sequence[Tensor]) -> list[Tensor]:
+    return [digest(weight, is_rough=True) for weight in weights]
 
 
 def refuse_changed(params: FSDPParams, before: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
@@ -48,7 +54,7 @@ def refuse_changed(params: FSDPParams, before: Sequence[Tensor], weights: Sequen
             if old.tobytes() != new.tobytes():
                 raise written(parameter)
 
-    check_later(compare, [*before, *map(digest, weights)])
+    check_later(compare, [*before, *rough_digests(weights)])
 
 
 def written(parameter: FSDPParam) -> RuntimeError:
@@ -91,7 +97,7 @@ class Loans:
         self._stand_ins: dict[int, tuple[Tensor, int]] = {}  # with history; each with the storage that it started on
         self.changed: set[int] = set()
 
-    def __contains__(self, index: int) -> bool:
+    def __contains__(self, index: object) -> bool:
         return index in self._digests
 
     def lend(self, index: int, shown: Tensor) -> None:

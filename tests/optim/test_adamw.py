@@ -124,7 +124,7 @@ def test_misuse_is_named_before_anything_moves(platform, device):
 def test_steps_too_small_for_16_bits_add_up_and_survive_a_checkpoint(platform, device, dtype, tmp_path):
     def started(dtype):
         weight = platform.modules.new_parameter(platform.ops.cast(platform.memory.from_numpy(ones, device), dtype))
-        model = hp.fully_shard(module_of(platform, None, weight=weight))
+        model = hp.fully_shard(module_of(platform, lambda self: None, weight=weight))
         return model, AdamW([model.weight], lr=1e-4, weight_decay=0)
 
     def stepped(model, optimizer, count):

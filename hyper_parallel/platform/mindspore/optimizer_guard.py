@@ -16,7 +16,8 @@ from hyper_parallel.transport.arrays import Array
 
 _ARGUMENTS = "_hyper_parallel_arguments"
 _BASES: tuple[Any, ...] = nn.Optimizer, private.ExperimentalOptimizer
-_UNTRIED = nn.Lamb, nn.LARS  # they take the norm of each weight, in kernels that the CPU lacks
+# They take the norm of each weight, in kernels that the CPU lacks.
+_UNTRIED = tuple(getattr(nn, name) for name in ("Lamb", "LARS") if hasattr(nn, name))
 
 
 def install() -> None:

@@ -95,7 +95,7 @@ def _is_method(member: object) -> bool:
     return callable(member) and not isinstance(member, (staticmethod, type)) and not inspect.isbuiltin(member)
 
 
-def _method(name: str, function: Callable[..., object]) -> Callable[..., object]:
+def _method(name: str, function: Callable[..., object]) -> Callable[..., Any]:
     def method(self: Tensor, /, *args: object, **kwargs: object) -> object:
         if unguarded.depth:
             return function(self, *args, **kwargs)

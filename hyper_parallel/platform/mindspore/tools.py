@@ -13,10 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from hyper_parallel.platform.api import Module, Shape
-from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.private import wrap
@@ -55,7 +54,7 @@ def expect_gradients(parameters: Sequence[Tensor]) -> None:
 
 def _gradients(native: Callable[..., Any], function: object, op: object, weights: Any, *args: object) -> object:
     result = native(function, op, weights, *args)
-    parameters = tree_leaves(weights)
+    parameters = _flat(weights)
     expect_gradients(parameters)
     for parameter, grad in zip(parameters[::-1], _flat(result)[::-1]):  # those of the inputs come first
         vars(grad)[_OWNER] = _Owner(parameter)
@@ -78,7 +77,7 @@ def _parameters_of(grads: object, tool: str) -> list[Tensor]:
     tensors = _flat(grads)
     shapes = tuple(map(_MEMORY.shape_of, tensors))
     known = [vars(grad).get(_OWNER) for grad in tensors]
-    found = [owner and owner() for owner in (known if all(known) else _lists.get(shapes, ()))]
+    found = [owner() if owner else None for owner in (known if all(known) else _lists.get(shapes, ()))]
     parameters = [parameter for parameter in found if parameter is not None]
     if len(parameters) == len(tensors):
         return parameters if any(map(Shard.layouts.is_spread, parameters)) else []
@@ -94,14 +93,14 @@ def _parameters_of(grads: object, tool: str) -> list[Tensor]:
 def _total_norm(native: Callable[..., object], grads: Sequence[Tensor], order: float) -> object:
     if not (parameters := _parameters_of(grads, "clip_by_norm")):
         return native(grads, order)
-    return Shard.layouts.total_norm(parameters, grads, float(order)).astype(grads[0].dtype)
+    return Shard.layouts.total_norm(parameters, grads, float(order)).to(grads[0].dtype)
 
 
 def _clip_by_global_norm(native: Callable[..., object], cell: Any, grads: Any) -> object:
     if not (parameters := _parameters_of(grads, "clip_by_global_norm")):
         return native(cell, grads)
-    factor = cell.clip_norm / ops.maximum(Shard.layouts.total_norm(parameters, _flat(grads), 2.0), cell.clip_norm)
-    clipped = [(grad * factor).astype(grad.dtype) for grad in _flat(grads)]
+    factor = (cell.clip_norm / Shard.layouts.total_norm(parameters, _flat(grads), 2.0)).clamp(max=1.0)
+    clipped = [(grad * factor).to(grad.dtype) for grad in _flat(grads)]
     return clipped[0] if isinstance(grads, Tensor) else type(grads)(clipped)
 
 
@@ -116,7 +115,7 @@ def _all_finite(native: Callable[..., Tensor], grads: object, *args: object) -> 
     is_finite = native(grads, *args)
     if not (parameters := _parameters_of(grads, "all_finite")):
         return is_finite
-    flag = Shard.layouts.any(1 - is_finite.astype(mindspore.float32).reshape((1,)), parameters)
+    flag = Shard.layouts.any(1 - is_finite.to(mindspore.float32).reshape((1,)), parameters)
     return flag.reshape(()) < 1
 
 

@@ -62,7 +62,7 @@ class Shard(Tensor):
     def grad(self) -> None:
         self.grad = None
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         with _unguarded():
             return repr(own_class(self)(self.detach(), self.requires_grad) if _is_parameter(self) else self.detach())
 
@@ -188,7 +188,7 @@ def _pickle(func: Callable[..., Any], call: Intercepted) -> object:
 
 
 def _reduce(tensor: Tensor, protocol: Any) -> object:
-    return tensor.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+    return tensor.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 _SPECIAL: dict[Any, Callable[[Callable[..., Any], Intercepted], object]] = {

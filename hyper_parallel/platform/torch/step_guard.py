@@ -6,7 +6,7 @@ import sys
 import weakref
 import zlib
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -48,13 +48,14 @@ class StepGuard:
         if split and self._checked.get(optimizer) != (len(split), id(optimizer.state)):
             self._check(optimizer, split, any(map(callable, (*args[1:], *kwargs.values()))))
         # The update is elementwise, so the step is local, and spared a few microseconds an op.
-        unmarked = self._unmarked[id(optimizer)] = [(p, type(p)) for p in split if isinstance(p, Shard)]
+        unmarked: list[tuple[Tensor, type]] = [(p, type(p)) for p in split if isinstance(p, Shard)]
+        self._unmarked[id(optimizer)] = unmarked
         for parameter, _ in unmarked:
             parameter.__class__ = own_class(parameter)
         takes_no_norms = type(optimizer).__module__.startswith("torch.optim.")
         for parameter in parameters:
             if type(grad := parameter.grad) is Shard and takes_no_norms:
-                grad.__class__ = Tensor
+                cast(Any, grad).__class__ = Tensor
                 unmarked.append((grad, Shard))
             elif type(grad) is Shard:
                 self._layouts.mark_gradient(grad, parameter, True)
