@@ -90,6 +90,10 @@ class Torch:
         with self.torch.device("meta"):
             return build()
 
+    def through_file(self, state, path, model):
+        self.torch.save(state, path)
+        model.load_state_dict(self.torch.load(path))
+
     def fill_deferred(self, model, device):
         model.to_empty(device=device)
         for module in model.modules():
@@ -190,6 +194,10 @@ class MindSpore:
         with hp.init_empty_weights():
             return build()
 
+    def through_file(self, state, path, model):
+        self.ms.save_checkpoint(state, path)
+        self.ms.load_param_into_net(model, self.ms.load_checkpoint(path))
+
     def fill_deferred(self, model, device):
         hp.materialize(model, device=device)
 
@@ -276,7 +284,7 @@ class MindSporeCompiler:
 EQUIVALENT_MUTANTS = {
     "torch": {
         "modules.portable_key idle": "the portable keys are its own",
-        "modules.initial_value idle": "its parameters carry no initializer",
+        "modules.saveable idle": "it saves any dict of tensors",
         "device.repeatable_draws idle": "its generator's state covers every random op",
         **dict.fromkeys(("guards.guard_entry idle", "guards.guard_entry wrong"), "its compiler needs no guard"),
         **dict.fromkeys(("guards.refresh idle", "guards.refresh wrong"), "sharding keeps the parameter objects"),

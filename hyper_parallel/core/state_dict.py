@@ -52,7 +52,7 @@ def full_state_dict(model: Module) -> dict[str, Any]:
             layout = layout_of(tensor)
             whole = tensor if layout is None else gather_whole(tensor, layout, f"gathering '{name}'")
             wholes[id(tensor)] = whole if layout and memory.device_of(whole) == "cpu" else memory.copy(whole, "cpu")
-    return {name: wholes[id(tensor)] for name, tensor in tensors.items()}
+    return modules.saveable({name: wholes[id(tensor)] for name, tensor in tensors.items()}, tensors)
 
 
 def load_full_state_dict(model: Module, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:

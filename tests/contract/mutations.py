@@ -182,7 +182,7 @@ WRONG = {
     "modules.facts": lambda real, module: (f := real(module)) and dataclasses.replace(f, rate=nudged(f.rate)),
     "modules.new_parameter": with_nudged(0),
     "modules.reshaped_parameter": with_nudged(1),
-    "modules.initial_value": lambda real, parameter: or_ones(real(parameter)),
+    "modules.initial_value": lambda real, *args: or_ones(real(*args)),
     "modules.grad": lambda real, parameter: or_ones(real(parameter)),
     "comm.open": lambda real, start_world: real(lambda world=start_world(): world),  # noqa: B008
     "comm.group": lambda real, ranks, *args: real(ranks and sorted(ranks), *args),

@@ -110,10 +110,7 @@ def test_a_deferred_parameter_takes_memory_later(platform, device):
     weight = model.second.weight
     assert (memory.device_of(weight), memory.device_of(model.count)) == ("meta", device)
     gain = next(iter(modules.parameter_table(model.first).values()))
-    if hasattr(model.first, "reset_parameters"):
-        assert modules.initial_value(gain) is None
-    else:
-        assert_equal(platform, modules.initial_value(gain), np.ones(3), "leaf.materialized")
+    assert_equal(platform, modules.initial_value(gain), np.ones(3), "leaf.materialized")
     modules.set_data(weight, memory.from_numpy(VALUES, device))
     require(memory.device_of(model.second.weight) == device, "leaf.materialized", "it is still on meta")
     assert_equal(platform, weight * 1, VALUES, "leaf.materialized")
@@ -139,6 +136,16 @@ def test_a_lazy_parameter_draws_its_values_or_says_that_it_has_not(platform):
     if is_drawn:
         np.testing.assert_array_equal(memory.to_numpy(weight * 1), VALUES.astype(np.float16))
     assert len(draws) == is_drawn
+
+
+@covers("modules.saveable")
+@on_one_rank
+def test_the_framework_saves_and_loads_a_saveable_state(platform, tmp_path):
+    source, target = (native(platform).linear(4, 3) for _ in range(2))
+    originals = {"weight": source.weight, "bias": source.bias}
+    state = platform.modules.saveable({key: platform.memory.copy(p) for key, p in originals.items()}, originals)
+    native(platform).through_file(state, str(tmp_path / "state.ckpt"), target)
+    np.testing.assert_array_equal(*(platform.memory.to_numpy(layer.weight) for layer in (source, target)))
 
 
 @covers("modules.facts")

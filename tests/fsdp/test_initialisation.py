@@ -112,8 +112,9 @@ def test_initialising_again_after_training(initialise):
 
 @pytest.mark.ranks(2, backends=("torch",))
 def test_what_nothing_initialises_is_named():
+    torch = framework()
     with hp.init_empty_weights():
-        model = hp.fully_shard(net(lambda self, x: x, layer=linear(), gain=parameter(3)))
+        model = hp.fully_shard(net(lambda self, x: x, layer=linear(), gain=torch.nn.Parameter(torch.empty(3))))
     with pytest.raises(RuntimeError, match="Nothing initialised 'gain'"):
         hp.materialize(model)
 

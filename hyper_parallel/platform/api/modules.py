@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, Literal, Protocol
@@ -87,8 +87,15 @@ class Modules(Protocol[T]):
     def deferred_parameters(self) -> AbstractContextManager[object]:
         """Inside, new modules allocate no parameters. Their buffers are real."""
 
-    def initial_value(self, parameter: T) -> T | None:
-        """Run the initializer that a deferred parameter carries, if it has one, at the shape it was made with."""
+    def initial_value(self, parameter: T, device: str = "cpu", among: Sequence[T] = ()) -> T | None:
+        """The whole values that building it eagerly would give a deferred parameter, or None if it carries none.
+
+        They may be made on `device`. Those `among` which it is filled may draw in the order that they were built in.
+        A `ValueError` says why the values cannot be had.
+        """
+
+    def saveable(self, state: dict[str, T], originals: Mapping[str, T]) -> dict[str, T]:
+        """The same keys and whole copies, such that the framework's own saving writes a file for their `originals`."""
 
     @property
     def stores_gradients(self) -> bool:

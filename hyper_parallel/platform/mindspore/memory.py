@@ -96,6 +96,8 @@ class MindSporeMemory:
         alias = settled(tensor).data
         if shape is None or shape == alias.shape:
             return alias
+        if alias.device == "meta":
+            return self.zeros(shape, self.dtype_name(alias), "meta")
         count = math.prod(shape)
         if on_ascend() and alias.device == "CPU":  # a view would move it
             return self.host_tensor(alias.asnumpy().reshape(-1)[:count].reshape(shape))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import mindspore
 from mindspore import Parameter, Tensor, mint, nn
-from mindspore.common.initializer import Initializer, initializer
-from mindspore.nn.utils import no_init_parameters
+from mindspore.common.initializer import initializer
 
 from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.backend import ModuleTables
-from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore import deferred, private
 from hyper_parallel.platform.mindspore.guards import shard_class
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.placement import on_ascend
@@ -39,13 +39,16 @@ _PORTABLE_KEYS = {
 }
 
 
-class _Drawn(Initializer):
-    def __init__(self, draw: Callable[[], Array]) -> None:
-        super().__init__()
-        self._draw = draw
+class _Renamed(dict[str, Tensor]):
+    """`load_param_into_net` goes by each Parameter's `name`, which need not be its path. So a file gets those."""
 
-    def _initialize(self, array: Array) -> None:
-        array[...] = self._draw()
+    names: dict[str, str]
+
+    def items(self) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != private.SERIALIZATION:
+            return super().items()
+        renamed = {self.names.get(key, key): value for key, value in super().items()}
+        return renamed.items() if len(renamed) == len(self) else super().items()
 
 
 class MindSporeModules(ModuleTables):
@@ -90,7 +93,7 @@ class MindSporeModules(ModuleTables):
         module.set_train(is_training)
 
     def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
-        return mindspore.Parameter(initializer(_Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
+        return mindspore.Parameter(initializer(deferred.Drawn(draw), shape, NATIVE_DTYPES[dtype])), True
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return _parameter(data, None, requires_grad)
@@ -114,11 +117,21 @@ class MindSporeModules(ModuleTables):
         parameter.data = data
 
     def deferred_parameters(self) -> AbstractContextManager[object]:
-        return no_init_parameters()
+        return deferred.deferring()
 
-    def initial_value(self, parameter: Tensor) -> Tensor | None:
+    def initial_value(self, parameter: Tensor, device: str = "cpu", among: Sequence[Tensor] = ()) -> Tensor | None:
         recipe = _initializer_of(parameter)
         return initializer(recipe[0], recipe[1], parameter.dtype).init_data() if recipe else None
+
+    def saveable(self, state: dict[str, Tensor], originals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        for key in originals:
+            vars(state[key])[private.BUFFER_MARK] = True  # save_checkpoint takes no other plain tensor
+        names = {key: p.name for key, p in originals.items() if isinstance(p, Parameter) and p.name not in state}
+        if not names:
+            return state
+        renamed = _Renamed(state)
+        renamed.names = names
+        return renamed
 
     def grad(self, parameter: Tensor) -> Tensor | None:
         return None
@@ -140,7 +153,9 @@ def _parameter(data: Tensor, name: str | None, requires_grad: bool) -> Parameter
 
 
 def _initializer_of(parameter: Tensor) -> Any:
-    return (parameter.init, parameter.shape) if parameter.has_init else vars(parameter).get(_INITIALIZER)
+    if isinstance(parameter, Parameter) and parameter.has_init:
+        return deferred.initializer_of(parameter), parameter.shape
+    return vars(parameter).get(_INITIALIZER)
 
 
 def _retire(parameter: Parameter) -> None:

@@ -58,6 +58,7 @@ run_op = find("mindspore.ops.primitive", "_run_op")
 run_backward = find("mindspore._c_expression", "run_backward")
 GradientEdge = find("mindspore.graph.api", "_GradientEdge")
 node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
+BUFFER_MARK = "_is_buffer"
 INNER_SCHEDULERS = "_schedulers"
 _primitives = find("mindspore.ops", "primitive")
 

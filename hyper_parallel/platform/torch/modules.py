@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.backend import ModuleTables
-from hyper_parallel.platform.torch import private
-from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
+from hyper_parallel.platform.torch import deferred, private
+from hyper_parallel.platform.torch.memory import NATIVE_DTYPES, TorchMemory
 from hyper_parallel.transport.arrays import Array
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -50,7 +50,10 @@ class TorchModules(ModuleTables):
         module.train(is_training)
 
     def lazy_parameter(self, shape: Shape, dtype: str, draw: Callable[[], Array]) -> tuple[Tensor, bool]:
-        return torch.nn.Parameter(torch.empty(shape, dtype=NATIVE_DTYPES[dtype])), False  # no page is touched
+        later = deferred.drawn_later(shape, NATIVE_DTYPES[dtype], lambda: TorchMemory().from_numpy(draw(), "cpu"))
+        return nn.Parameter(
+            torch.empty(shape, dtype=NATIVE_DTYPES[dtype]) if later is None else later
+        ), later is not None
 
     def new_parameter(self, data: Tensor, requires_grad: bool = True) -> Tensor:
         return nn.Parameter(data, requires_grad)
@@ -59,28 +62,28 @@ class TorchModules(ModuleTables):
         parameter.requires_grad_(requires_grad)
 
     def reshaped_parameter(self, parameter: Tensor, data: Tensor) -> Tensor:
+        deferred.before_cut(parameter)
         parameter.grad = None
         _swap_contents(parameter, data)  # `.data =` would keep the old shape in any graph that is still alive
         return parameter
 
     def set_data(self, parameter: Tensor, data: Tensor) -> None:
         with private.disable_subclasses():
+            if parameter.is_meta and not data.is_meta:
+                deferred.before_filling(parameter)
             if parameter.device == data.device:
                 parameter.data = data
             else:
                 _swap_contents(parameter, data)
 
-    @contextlib.contextmanager
-    def deferred_parameters(self) -> Iterator[None]:
-        def defer(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-            if not parameter.is_meta:
-                _swap_contents(parameter, torch.empty_like(parameter, device="meta"))
+    def deferred_parameters(self) -> AbstractContextManager[object]:
+        return deferred.deferring(_swap_contents)
 
-        with nn.modules.module.register_module_parameter_registration_hook(defer):
-            yield
+    def initial_value(self, parameter: Tensor, device: str = "cpu", among: Sequence[Tensor] = ()) -> Tensor | None:
+        return deferred.initial_value(parameter, device, among)
 
-    def initial_value(self, parameter: Tensor) -> Tensor | None:
-        return None  # torch keeps initializers in `reset_parameters`
+    def saveable(self, state: dict[str, Tensor], originals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return state
 
     def grad(self, parameter: Tensor) -> Tensor | None:
         return parameter.grad
@@ -93,6 +96,7 @@ def _swap_contents(parameter: Tensor, data: Tensor) -> None:
     """Give the same Python object new contents, so that optimizers, ties and hooks keep hold of it."""
     hooks = {name: getattr(parameter, name) for name in private.TENSOR_HOOKS}
     with torch.inference_mode(False):
+        data = data.clone() if data.is_inference() else data
         private.swap_tensor_impl(parameter, nn.Parameter(data, parameter.requires_grad))
     for name, table in hooks.items():
         if table is not None:

@@ -35,6 +35,10 @@ check_and_unscale_ = find("torch", "_amp_foreach_non_finite_check_and_unscale_")
 foreach_types = find("torch.utils._foreach_utils", "_foreach_supported_types")
 optimizer_foreach_types = find("torch.optim.optimizer", "_foreach_supported_types")
 tree_map_only = find("torch.utils._pytree", "tree_map_only")
+tree_leaves = find("torch.utils._pytree", "tree_leaves")
+DispatchMode: Any = find("torch.utils._python_dispatch", "TorchDispatchMode")
+TensorBase = find("torch", "_C.TensorBase")
+to_copy = find("torch", "ops.aten._to_copy.default")
 NormWithStatistics = find("torch.nn.modules.batchnorm", "_NormBase")
 fused_adamw_ = find("torch", "_fused_adamw_")
 # Unlike `torch.autograd.backward`, it sums a gradient over the dims that its edge was broadcast along.
@@ -53,6 +57,10 @@ INNER_SCHEDULERS, LAST_LR = "_schedulers", "_last_lr"
 def group_registry(distributed: Any) -> Any:
     """Its `group_count` names the next process group."""
     return distributed.distributed_c10d._world
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
 
 
 def abort_hccl(group: Any, device: torch.device, reason: str) -> None:
