@@ -66,12 +66,15 @@ def holdings(model: Models) -> list[LocalShard]:
     for root, part in parts_of(model):
         for path, module, key, tensor, is_parameter, is_persistent in named_tensors(part, repeats=True):
             if is_persistent:
-                steps = [root, *path.split("."), modules.portable_key(module, key)]
-                name = ".".join(step for step in steps if step and step not in _WRAPPERS)
+                name = without_wrappers(".".join([root, path, modules.portable_key(module, key)]))
                 held = found.get(id(tensor)) or found.setdefault(id(tensor), describe(tensor, is_parameter))
                 held.names += [name] if name not in held.names else []
                 held.places.append((module, key))
     return list(found.values())
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step and step not in _WRAPPERS)
 
 
 def describe(tensor: Tensor, is_parameter: bool) -> LocalShard:

@@ -18,7 +18,7 @@ from hyper_parallel.platform import Shape, memory
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 from hyper_parallel.transport.wire import Json
 
-_SCHEDULE_OPTIONS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # schedulers add these
+SCHEDULE_OPTIONS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")  # schedulers add these
 _BATCH_COUNT = "num_batches_tracked"  # only torch's batch norms have one, so either side may lack it
 
 
@@ -131,7 +131,7 @@ class Matcher:
         elif with_options:
             saved = plain.decode(group.options)
             chosen = self.options.setdefault((slot.optimizer, slot.group), {})
-            for key in saved.keys() & {*slot.info.options, *_SCHEDULE_OPTIONS}:
+            for key in saved.keys() & {*slot.info.options, *SCHEDULE_OPTIONS}:
                 if chosen.setdefault(key, saved[key]) != saved[key]:
                     unfit.append(
                         f"one parameter group joins weights saved with {key}={chosen[key]} and {key}={saved[key]} "
