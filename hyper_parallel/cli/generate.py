@@ -16,7 +16,9 @@ from hyper_parallel.errors import UsageError, as_usage_error
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="RUN", help="an output_dir, a checkpoint such as RUN/best, or a Hugging Face model")
+    add(
+        "source", metavar="RUN", help="an output_dir, a checkpoint such as RUN/best, or a Hugging Face model or adapter"
+    )
     add("--prompt", default="", help="the text to continue (default: start a new document)")
     add("--chat", action="store_true", help="send the prompt through the chat template, and print the answer")
     add(

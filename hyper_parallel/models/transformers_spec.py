@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.models.config import ModelConfig, MoEConfig
-from hyper_parallel.models.huggingface.export import config_of, transformers_config
+from hyper_parallel.models.huggingface.adapter import adapter_config
+from hyper_parallel.models.huggingface.export import transformers_config
 from hyper_parallel.models.huggingface.source import Source, hf_library
 from hyper_parallel.models.spec import ModelSpec, Part
 from hyper_parallel.models.transformers_packing import BY_DOCUMENTS, PLAIN, packed_keywords, register
@@ -51,9 +52,8 @@ class TransformersSpec(ModelSpec):
         return None
 
     def export_configs(self, model: Any) -> dict[str, Json]:
-        if hasattr(model, "peft_config"):
-            return {"hf_config": transformers_config(model.get_base_model()), "peft_config": config_of(model, None)}
-        return {"hf_config": transformers_config(model)}
+        adapter = adapter_config(model)
+        return {"hf_config": transformers_config(model), **({"peft_config": adapter} if adapter else {})}
 
     def completed(self, settings: ModelConfig, max_seq_len: int) -> dict[str, object]:
         if settings.weights_path is None:

@@ -20,21 +20,26 @@ from hyper_parallel.checkpoint import (
 from hyper_parallel.checkpoint.manifest import has_own_manifest, model_key
 from hyper_parallel.data.chat import ChatTemplate
 from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models import load_pretrained
 from hyper_parallel.models.config import LlamaConfig, ModelConfig
-from hyper_parallel.models.huggingface.config import from_hf_config, to_hf_config
-from hyper_parallel.models.huggingface.export import export_checkpoint
+from hyper_parallel.models.huggingface.adapter import Adapter
+from hyper_parallel.models.huggingface.config import from_hf_config
+from hyper_parallel.models.huggingface.export import Export, export_checkpoint
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
+from hyper_parallel.models.huggingface.origin import llama_config, still_there, with_other_files
 from hyper_parallel.models.huggingface.rounding import share_lost
 from hyper_parallel.models.huggingface.source import (
+    ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
     TEMPLATE,
     TEMPLATES,
+    VOCABULARIES,
     Source,
-    model_type,
+    hf_library,
     token_ids,
 )
 from hyper_parallel.models.huggingface.tokenizer import settings_of
@@ -49,6 +54,7 @@ from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.parallel_dims import choose_hardware
 from hyper_parallel.trainer.parallelize import new_model
 from hyper_parallel.transport.arrays import DTYPES
+from hyper_parallel.transport.wire import Json
 
 
 def find_checkpoint(name: str) -> Checkpoint:
@@ -73,15 +79,19 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
     tokenizer, model = _tokenizer(progress, tokenizer_name), progress.config.model
     if progress.trainer_version == 1:
         progress = progress.model_copy(update={"turn_ends": _likely_turn_ends(progress, tokenizer)})
-    family = model_type(model.weights_path) if model.weights_path else None
-    config = progress.hf_config or {
-        **to_hf_config(cast(LlamaConfig, _known_spec(model).configure(model)), family),
-        **tokenizer.token_ids(),
-    }
-    files = tokenizer.files(config)
-    if progress.chat_template and progress.chat_template != tokenizer.chat_template:  # it served all chats
-        files = {name: content for name, content in files.items() if not name.startswith(f"{TEMPLATES}/")}
-        files[TEMPLATE] = progress.chat_template.encode()
+    source = still_there(model.weights_path, offline=False)
+    if model.weights_path and source is None:
+        warnings.warn(
+            f"The model that this run started from, {model.weights_path}, cannot be read from here. So the export "
+            "lacks what came with it, such as its generation_config.json, and may have another model_type.",
+            stacklevel=2,
+        )
+    config = progress.hf_config or llama_config(
+        cast(LlamaConfig, _known_spec(model).configure(model)), source, tokenizer.token_ids()
+    )
+    files = with_other_files(tokenizer.files(config), source)
+    if progress.chat_template and progress.chat_template != tokenizer.chat_template:
+        files = _with_template(files, progress.chat_template, tokenizer)
     if progress.turn_ends:
         sampling = {key: config[key] for key in token_ids(None) if config.get(key) is not None}
         sampling |= settings_of(files, GENERATION_CONFIG)
@@ -100,9 +110,19 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
             "itself. Give `generate` the ending as stop_strings, or train with a template that prints eos_token.",
             stacklevel=2,
         )
-    export_checkpoint(checkpoint, output, progress.peft_config or config, files, dtype)
+    adapter = (progress.peft_config, Adapter.of_run(checkpoint)) if progress.peft_config else None
+    export_checkpoint(checkpoint, output, Export(config, files, adapter, source), dtype)
     if dtype not in (None, "float32") and model.weights_path and not progress.peft_config:
         _warn_of_rounding(checkpoint, model, str(dtype))
+
+
+def _with_template(files: dict[str, bytes], template: str, tokenizer: Tokenizer) -> dict[str, bytes]:
+    """It served all chats, also those with tools. Templates that are used only when they are named stay."""
+    named = {
+        f"{TEMPLATES}/{name}.jinja": text for name, text in tokenizer.named_templates.items() if name != "tool_use"
+    }
+    kept = {name: text for name, text in files.items() if name != PROCESSOR_TEMPLATE and not name.startswith(TEMPLATES)}
+    return kept | {name: text.encode() for name, text in {**named, TEMPLATE: template}.items() if name.count("/") < 2}
 
 
 def _likely_turn_ends(progress: Progress, tokenizer: Tokenizer) -> list[int] | None:
@@ -140,11 +160,13 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 
 class TrainedModel:
-    """`name` is what `find_checkpoint` takes, or a Hugging Face folder or hub name."""
+    """`name` is what `find_checkpoint` takes, or the folder or hub name of a Hugging Face model or adapter."""
 
     def __init__(self, name: str, tokenizer_name: str | None = None) -> None:
-        folder = Source(name).folder
-        self._checkpoint = find_checkpoint(name) if folder and not (folder / CONFIG).exists() else None
+        source = Source(name)
+        folder, adapter = source.folder, source.adapter()
+        self._checkpoint = find_checkpoint(name) if folder and not (adapter or (folder / CONFIG).exists()) else None
+        self._adapter = name if adapter else None
         self._hf_config, self.turn_ends = None, list[int]()
         if self._checkpoint:
             progress = Progress.of(self._checkpoint)
@@ -152,7 +174,10 @@ class TrainedModel:
             self.tokenizer, self.turn_ends = _tokenizer(progress, tokenizer_name), progress.turn_ends or []
             self.chat_template = progress.chat_template or self.tokenizer.chat_template
         else:
-            self._config, self._hf_config = _pretrained_run(name), Source(name).config()
+            if adapter:
+                tokenizer_name = tokenizer_name or (name if any(map(source.file, VOCABULARIES)) else None)
+                name = _base_of(name, adapter)
+            self._config, self._hf_config = _pretrained_run(name, bool(adapter)), Source(name).config()
             self.tokenizer = (
                 load_tokenizer(tokenizer_name, "--tokenizer") if tokenizer_name else tokenizer_of(self._config.model)
             )
@@ -183,17 +208,26 @@ class TrainedModel:
             )
         else:
             load_pretrained(model, str(config.model.weights_path), device=config.train.device)
+        if self._adapter:
+            return hf_library("peft", "An adapter", "lora").PeftModel.from_pretrained(model, self._adapter).eval()
         return model
 
 
-def _pretrained_run(name: str) -> Config:
+def _base_of(name: str, adapter: Json) -> str:
+    base = str(adapter.get("base_model_name_or_path") or "")
+    with as_usage_error(f"'{name}' is an adapter. Set base_model_name_or_path in its {ADAPTER_CONFIG} to its base: "):
+        Source(base).config()
+    return base
+
+
+def _pretrained_run(name: str, needs_transformers: bool) -> Config:
     """Our Llama wherever it can read the weights, since that runs on both frameworks."""
     content, config = Source(name).config(), Config().with_values({"model.weights_path": name, "data.max_seq_len": 1})
     try:
         from_hf_config(content, name)
     except ValueError:
-        config = config.with_values({"model.name": "hf"})
-    return with_model_shape(config)
+        needs_transformers = True
+    return with_model_shape(config.with_values({"model.name": "hf"}) if needs_transformers else config)
 
 
 def _known_spec(settings: ModelConfig) -> ModelSpec:

@@ -43,7 +43,7 @@ def test_into_shards_and_out_again(pool, backend, pretrained, tmp_path):
     pool.shared(backend, 3).run(load_and_export, pretrained, tmp_path)
     for variant, (_, expected) in pretrained.items():
         assert_close(reference_logits(tmp_path / variant), expected, variant)
-    assert sorted(path.name for path in (tmp_path / "llama").iterdir()) == ["config.json", "model.safetensors"]
+    assert {path.name for path in (tmp_path / "llama").iterdir()} == {p.name for p in pretrained["llama"][0].iterdir()}
     assert len(list(tmp_path.glob("tied/*.safetensors"))) > 2
 
 

@@ -122,8 +122,9 @@ def test_lora_is_the_same_on_any_ranks_and_peft_opens_it(on_ranks, tuning, bases
     frozen = checked(tuning.with_values({"train.optimizer.lr": 0}), 1, uses_output_dir=False)
     assert train_with_transformers(frozen, model)[0][-1]["eval_loss"] == pytest.approx(rows[-1]["eval_loss"], rel=1e-4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(bases / "qwen2")
-    said = on_ranks(backend, 1, command, "generate", tmp_path / "run", "--temperature=0", "--max-new-tokens=4")
-    assert said == greedy_text(model, tokenizer, [0], 4) + "\n"
+    for source in (tmp_path / "run", tmp_path / "out"):
+        said = on_ranks(backend, 1, command, "generate", source, "--temperature=0", "--max-new-tokens=4")
+        assert said == greedy_text(model, tokenizer, [0], 4) + "\n"
 
 
 def test_a_base_model_learns_to_stop_where_its_turns_end(on_ranks, first_backend, tmp_path):

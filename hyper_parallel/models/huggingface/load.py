@@ -6,8 +6,6 @@ import functools
 import re
 from collections.abc import Mapping
 
-import numpy as np
-
 from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
@@ -15,23 +13,28 @@ from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models.config import MoEConfig
+from hyper_parallel.models.huggingface.adapter import (
+    adapter_config,
+    adapter_keys,
+    adapter_tensors,
+    name_in_base,
+    with_prefix,
+)
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
+from hyper_parallel.models.huggingface.origin import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
-from hyper_parallel.platform import Module, Shape, memory
+from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
-from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
+from hyper_parallel.transport.arrays import FLOAT_DTYPES
 from hyper_parallel.transport.wire import Json
-
-SOURCE_ATTRIBUTE = "_hyper_parallel_source"  # so that an export can bring the tokenizer along
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Buffers that older versions of transformers saved, and that follow from the config.
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|position_ids)$")
-_PEFT_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
-_ADAPTER = re.compile(r"\.lora_(embedding_)?[AB]\.")
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out")  # of an adapter: no shape shows these
 
 
 def from_pretrained(
@@ -63,6 +66,7 @@ def load_pretrained(
 
     Args:
         model: One of ours, a list of this rank's pipeline parts, or a transformers model, with LoRA or without.
+        name_or_path: A model, or for one with LoRA an adapter. A deferred base is then loaded from where that says.
         strict: Refuse missing and extra weights, and settings such as `rope_theta` that differ from the config's.
         device: For deferred weights that are not sharded (default: that of the sharded ones, else the CPU).
 
@@ -70,19 +74,40 @@ def load_pretrained(
         The missing and the extra names. Missing weights keep their values; deferred ones are initialised.
     """
     everyone = ObjectCollectives("loading pretrained weights")
+    missing, extra = list[str](), list[str]()
+    for name, at in _sources(everyone, model, name_or_path, revision):
+        found, device = _load(everyone, model, name, at, strict, device)
+        missing, extra = missing + found[0], extra + found[1]
+    for _, part in parts_of(model):
+        materialize(part, device=device)
+    return missing, extra
+
+
+def _sources(
+    everyone: ObjectCollectives, model: Models, name: PathLike, revision: str | None
+) -> list[tuple[PathLike, str | None]]:
+    adapter, first = everyone.on_first(lambda: Source(name, revision).adapter()), parts_of(model)[0][1]
+    if not (adapter and hasattr(first, "peft_config")):
+        return [(name, revision)]
+    added = set(map(id, adapter_tensors(first)))
+    if not any(memory.device_of(held.tensor) == "meta" and id(held.tensor) not in added for held in holdings(model)):
+        return [(name, revision)]
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise ValueError(f"The adapter {name} does not name its base. Give that to load_pretrained first.")
+    return [(base, adapter.get("revision")), (name, revision)]
+
+
+def _load(
+    everyone: ObjectCollectives, model: Models, name: PathLike, revision: str | None, strict: bool, device: str | None
+) -> tuple[list[list[str]], str]:
     # One rank of each host asks the hub. The others then find the files in the cache.
-    everyone.together(
-        lambda: None if everyone.world.local_rank else _fetch(model, Source(name_or_path, revision), strict)
-    )
-    load = everyone.together(lambda: _Load(model, Source(name_or_path, revision, cached=True), strict))
-    missing, extra = everyone.consult_distinct(
+    everyone.together(lambda: None if everyone.world.local_rank else _fetch(model, Source(name, revision), strict))
+    load = everyone.together(lambda: _Load(model, Source(name, revision, cached=True), strict))
+    found = everyone.consult_distinct(
         vars(load.findings), None, lambda reports, ranks: [load.judge(reports)] * len(ranks)
     )
     everyone.together(load.check_ties)
-    device = everyone.together(lambda: load.apply(device))
-    for _, part in parts_of(model):
-        materialize(part, device=device, init=_adapter_start)
-    return missing, extra
+    return found, everyone.together(lambda: load.apply(device))
 
 
 def _fetch(model: Models, source: Source, strict: bool) -> None:
@@ -91,6 +116,9 @@ def _fetch(model: Models, source: Source, strict: bool) -> None:
 
 
 def _config_differences(model: Models, source: Source, strict: bool) -> list[str]:
+    if (adapter := source.adapter()) and (own := adapter_config(parts_of(model)[0][1])):
+        keys = [key for key in _SCALING if strict and (adapter.get(key) or None) != (own.get(key) or None)]
+        return [f"{key} is {adapter.get(key)} in the checkpoint but {own.get(key)} in the model" for key in keys]
     config = source.config()
     ours = [part.config for _, part in parts_of(model) if isinstance(part, Llama)]
     if not ours:
@@ -107,26 +135,21 @@ def _weights(model: Models, source: Source) -> Mapping[str, Readable]:
     return source.weights()
 
 
-def _adapter_start(name: str, shape: Shape) -> Array | None:
-    """LoRA must start by adding nothing, but the layers that hold its factors would draw both at random."""
-    if ".lora_embedding_B." in name:
-        return np.random.default_rng(list(name.encode())).standard_normal(shape, np.float32)
-    return np.zeros(shape, np.float32) if ".lora_B." in name or ".lora_embedding_A." in name else None
-
-
 class _Load:
     def __init__(self, model: Models, source: Source, strict: bool) -> None:
         self.findings = Findings()
         self.findings.unfit += _config_differences(model, source, strict)
         self._source, self._strict, self._files = source, strict, _weights(model, source)
         self._parts: list[Module] = [part for _, part in parts_of(model)]
-        self._is_tied = bool(source.config().get("tie_word_embeddings"))
+        self._adapter = {name: key for key, name in adapter_keys(self._parts[0]).items()} if source.adapter() else {}
+        self._is_tied = not self._adapter and bool(source.config().get("tie_word_embeddings"))
         self._matches: list[tuple[LocalShard, list[str]]] = []
+        added = {id(tensor) for part in self._parts for tensor in adapter_tensors(part)}
         for held in holdings(model):
             keys = list(dict.fromkeys(key for name in held.names if (key := self._key_for(name))))
             if keys:
                 self._matches.append((held, keys))
-            elif not _ADAPTER.search(held.name):
+            elif held.name in self._adapter if self._adapter else id(held.tensor) not in added:
                 self.findings.missing.append(held.name)
             self.findings.used += keys
             for key in keys:
@@ -153,12 +176,14 @@ class _Load:
             make_writable(held, device)
             if held.box:
                 fill(held.tensor, held.box, functools.partial(self._files[keys[0]].read, keys[0]))
-        for part in self._parts:
+        for part in () if self._adapter else self._parts:
             vars(part)[SOURCE_ATTRIBUTE] = str(self._source.folder or self._source.name), self._source.revision
         return device
 
     def _key_for(self, name: str) -> str | None:
-        name = _PEFT_WRAPPING.sub("", name)
+        if self._adapter:
+            return key if (key := self._adapter.get(name, with_prefix(name))) in self._files else None
+        name = name_in_base(name)
         # A file saved from a model without its head lacks the first part of each name.
         prefix = getattr(self._parts[0], "base_model_prefix", "model")
         candidates = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"]

@@ -17,11 +17,13 @@ from hyper_parallel.paths import local_path
 from hyper_parallel.transport.wire import Json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 TEMPLATE, TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+PROCESSOR_TEMPLATE = "chat_template.json"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-_BESIDE = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", TEMPLATE, GENERATION_CONFIG)
+_BESIDE = ("merges.txt", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", TEMPLATE, PROCESSOR_TEMPLATE)
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _GENERIC_CONFIG = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
 
@@ -47,7 +49,7 @@ class Source:
         if not isinstance(name_or_path, (str, os.PathLike)):
             raise TypeError(f"Expected a hub name or a folder, not a {type(name_or_path).__name__}.")
         self.name, self.revision, self._cached = os.fspath(name_or_path), revision, cached
-        self._offline = offline
+        self.is_offline = offline
         path = local_path(self.name, "The model") if self.name else Path()
         self.folder = path.absolute() if self.name and path.is_dir() else None
         if self.folder is None and path.is_file():
@@ -67,7 +69,7 @@ class Source:
         if self._cached and (known := try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
             return Path(known) if isinstance(known, str) else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision, local_files_only=self._offline))
+            return Path(hf_hub_download(self.name, name, revision=self.revision, local_files_only=self.is_offline))
         except Exception as error:  # its errors share no base class
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not (is_offline and name == CONFIG):
@@ -83,7 +85,9 @@ class Source:
         if folder is None and (settings := self.file(TOKENIZER_CONFIG)):
             folder, hub = settings.parent, hf_library("huggingface_hub", "A hub name")
             with contextlib.suppress(Exception):  # it has none, or offline those in the cache are all there are
-                for entry in hub.list_repo_tree(self.name, TEMPLATES, revision=self.revision):
+                for entry in (
+                    () if self.is_offline else hub.list_repo_tree(self.name, TEMPLATES, revision=self.revision)
+                ):
                     self.file(entry.path)
         return {f"{TEMPLATES}/{p.name}": p for p in sorted((folder / TEMPLATES).glob("*.jinja"))} if folder else {}
 
@@ -100,15 +104,25 @@ class Source:
 
     def config(self) -> Json:
         if (config := self.json(CONFIG)) is None:
+            if adapter := self.adapter():
+                raise FileNotFoundError(
+                    f"{self.name} holds only a PEFT adapter, for {adapter.get('base_model_name_or_path') or 'a base'}. "
+                    "Build that with transformers, add the adapter with PEFT, and give it to load_pretrained. For a "
+                    "whole model, export PEFT's merge_and_unload()."
+                )
             raise FileNotFoundError(
                 f"{self.name} has no {CONFIG}, so it is not a Hugging Face model. For one of our checkpoints, use "
                 "load_checkpoint or `hyper-parallel export`."
             )
         return config
 
+    def adapter(self) -> Json | None:
+        """Its config, if it is an adapter and no whole model."""
+        return None if self.file(CONFIG) else self.json(ADAPTER_CONFIG)
+
     def weights(self) -> dict[str, TensorFile]:
         """The file of each tensor. Only headers are read."""
-        if path := self.file(WEIGHTS):
+        if path := self.file(ADAPTER_WEIGHTS if self.adapter() else WEIGHTS):
             file = TensorFile(path)
             return dict.fromkeys(file.tensors, file)
         if (index := self.json(INDEX)) is None:
@@ -135,8 +149,12 @@ def tokenizer_files(source: Source) -> dict[str, bytes]:
     names = VOCABULARIES[:3] if source.file(TOKENIZER) else VOCABULARIES  # each is a request to the hub
     if not (paths := {name: path for name in names if (path := source.file(name))}):
         return {}
-    paths |= {name: path for name in ("merges.txt", *_BESIDE) if (path := source.file(name))}
+    paths |= {name: path for name in (*_BESIDE, GENERATION_CONFIG) if (path := source.file(name))}
     return {name: path.read_bytes() for name, path in (paths | source.named_templates()).items()}
+
+
+def is_of_tokenizer(name: str) -> bool:
+    return name in (*VOCABULARIES, *_BESIDE) or name.startswith(f"{TEMPLATES}/")
 
 
 def with_config(files: dict[str, bytes]) -> dict[str, bytes]:
@@ -159,10 +177,3 @@ def token_ids(source: Source | None) -> Json:
     """All three keys: where one is absent, transformers would assume Llama's own."""
     config = (source.json(CONFIG) if source else None) or {}
     return {key: config.get(key) for key in _TOKEN_IDS}
-
-
-def model_type(name: str, revision: str | None = None) -> object:
-    """Of a model that has been loaded before. None if it has gone since."""
-    with contextlib.suppress(OSError, ValueError, ImportError):
-        return Source(name, revision, offline=True).config().get("model_type")
-    return None

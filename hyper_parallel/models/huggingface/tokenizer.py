@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.models.huggingface.source import (
     CONFIG,
     GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
     TEMPLATE,
     TEMPLATES,
     TOKENIZER,
@@ -89,13 +90,14 @@ def carried_over(source: Source, files: Files, config: Json) -> dict[str, bytes]
 
 def files_giving(wanted: Resolved, files: Files, config: Json) -> dict[str, bytes]:
     """`files` themselves if they do beside `config`. Else ones that tell AutoTokenizer to rebuild nothing."""
-    settings = settings_of(files)
-    settings = {key: settings[key] for key in ("chat_template", "model_max_length", "padding_side") if key in settings}
+    given = settings_of(files)
+    settings = {key: given[key] for key in given if key in ("chat_template", "model_max_length", "padding_side")}
     settings |= {"tokenizer_class": _GENERIC[0], **wanted.special}
     settings |= {"split_special_tokens": True} if wanted.splits_special else {}
     fixed = {name: content for name, content in files.items() if _is_aside(name)}
     fixed |= {TOKENIZER: wanted.content.encode(), TOKENIZER_CONFIG: json.dumps(settings, indent=2).encode()}
-    for candidate in (dict(files), fixed):
+    fuller = fixed | {TOKENIZER_CONFIG: json.dumps(given | settings, indent=2).encode()}
+    for candidate in (dict(files), fuller, fixed):
         try:
             if _rules(resolve(candidate, config)) == _rules(wanted):
                 return candidate
@@ -132,7 +134,7 @@ def parse(content: str, name: object = TOKENIZER) -> Any:
 
 
 def _is_aside(name: str) -> bool:
-    return name in (TEMPLATE, GENERATION_CONFIG) or name.startswith(f"{TEMPLATES}/")
+    return name in (TEMPLATE, PROCESSOR_TEMPLATE, GENERATION_CONFIG) or name.startswith(f"{TEMPLATES}/")
 
 
 def _plain(files: Files) -> Resolved | None:
