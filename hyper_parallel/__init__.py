@@ -1,6 +1,19 @@
 """Train models across many devices on PyTorch and MindSpore alike."""
 
-from hyper_parallel.checkpoint import CheckpointError, latest_checkpoint, load_checkpoint, save_checkpoint
+from hyper_parallel.checkpoint import (
+    CheckpointCallback,
+    CheckpointError,
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    get_state_dict,
+    latest_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from hyper_parallel.context_parallel import ContextParallel, gather_sequence, shard_sequence
 from hyper_parallel.dtensor import (
     DeviceMesh,
@@ -92,6 +105,7 @@ __all__ = [
     "AdamW",
     "AuditError",
     "CPUOffloadPolicy",
+    "CheckpointCallback",
     "CheckpointError",
     "ColwiseParallel",
     "CommunicationError",
@@ -136,6 +150,7 @@ __all__ = [
     "ScheduleZeroBubble",
     "SequenceParallel",
     "Shard",
+    "StateDictOptions",
     "VerificationError",
     "VerificationReport",
     "all_finite",
@@ -153,9 +168,12 @@ __all__ = [
     "fully_shard",
     "gather_sequence",
     "gathered",
+    "get_model_state_dict",
+    "get_optimizer_state_dict",
     "get_platform",
     "get_rank",
     "get_schedule_class",
+    "get_state_dict",
     "get_world_size",
     "init_device_mesh",
     "init_empty_weights",
@@ -171,6 +189,9 @@ __all__ = [
     "register_fsdp_forward_method",
     "router_loss",
     "save_checkpoint",
+    "set_model_state_dict",
+    "set_optimizer_state_dict",
+    "set_state_dict",
     "shard_sequence",
     "spawn",
     "verify",

@@ -23,7 +23,7 @@ Init = Callable[[str, Shape], Any]
 def init_empty_weights() -> AbstractContextManager[object]:
     """Inside, new modules allocate no parameters. Their buffers are real. Shard them, then call `materialize`.
 
-    The parameters remember how they are initialised, here and until they are sharded.
+    The parameters remember how they are initialised, here and until then.
     """
     return modules.deferred_parameters()
 

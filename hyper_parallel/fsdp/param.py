@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from hyper_parallel.core.params import set_owner, shard_parameter
-from hyper_parallel.core.shards.marks import act_whole
+from hyper_parallel.core.shards.marks import act_whole, mark_parameter
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import catch_up, gather_whole, padded_part
@@ -198,6 +198,7 @@ class FSDPParams:
     def replaced(self, shard: Tensor, was_deferred: bool) -> None:
         """When the last shard has new memory, they can be shared again."""
         self._replaced.add(id(shard))
+        mark_parameter(shard)
         if was_deferred or len(self._replaced) == len(self.parameters):
             self.settle()
 

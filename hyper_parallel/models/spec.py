@@ -49,7 +49,7 @@ class ModelSpec(ABC):
 
     @property
     def deferred_init(self) -> bool:
-        """Whether to build it without weights. What `build` writes to them is then lost: see `materialize`."""
+        """Whether to build it without weights, which `materialize` then fills in."""
         return False
 
     @abstractmethod

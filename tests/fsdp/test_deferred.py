@@ -114,6 +114,34 @@ def test_one_seed_gives_the_weights_of_an_eager_build():
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
 
 
+@pytest.mark.ranks(1, 3, backends=("torch",))
+def test_writes_between_sharding_and_materialize():
+    import torch
+    from torch import nn
+
+    def build():
+        return nn.Sequential(*(nn.Linear(5, 7) for _ in range(4)), nn.LayerNorm(7))
+
+    def initialised(model):
+        a, b, c, d, norm = model
+        model.apply(lambda m: nn.init.constant_(m.bias, 2) if isinstance(m, nn.Linear) else None)
+        nn.init.trunc_normal_(a.weight), nn.init.xavier_uniform_(b.weight), nn.init.eye_(c.weight)
+        d.weight.data.normal_(), d.weight.data[-2:].zero_()
+        norm.bias.data = torch.arange(7.0)
+        with torch.no_grad():
+            b.weight[3], c.weight.T[0] = 1, 4
+            b.bias *= 3
+        return model
+
+    torch.manual_seed(0)
+    eager = state(initialised(build()))
+    with hp.init_empty_weights():
+        model = build()
+    initialised(hp.fully_shard(model))
+    torch.manual_seed(0)
+    assert_same(state(hp.materialize(model)), eager)
+
+
 @pytest.mark.ranks(2, backends=("torch",))
 def test_what_cannot_be_known_is_named():
     import torch

@@ -141,7 +141,8 @@ def mark_parameter(parameter: Tensor) -> None:
     if layout is None:
         return
     stored = memory.shape_of(parameter)
-    if layout.cutting_groups or stored != layout.shape or state.get(ACTS_WHOLE):
+    is_initialised = state.get(ACTS_WHOLE) or memory.device_of(parameter) == "meta"
+    if layout.cutting_groups or stored != layout.shape or is_initialised:
         marked(parameter, Part(layout, stored, layout.shape, owner_of(parameter) is not None))
     elif state.pop(MARK, None):
         guards.intercept(parameter, False)

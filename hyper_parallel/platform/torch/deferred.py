@@ -1,4 +1,4 @@
-"""A parameter on meta that remembers what is written to it, until it is sharded or gets memory."""
+"""A parameter on meta that remembers what is written to it, until it gets memory."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from hyper_parallel.platform.torch import private, recipes, recorder
 
 _WHOLE = "_hyper_parallel_deferred_whole"  # of a shard: the tensor on meta that it was cut from
 _SET_DATA = vars(private.TensorBase)["data"].__set__
+_INDEXING_AND_UPDATES = ("__getitem__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
 
 
@@ -85,8 +86,11 @@ def _deferred_class(plain: type) -> type:
 
 
 def _is_constructor(caller: FrameType) -> bool:
-    package = caller.f_globals.get("__name__", "").partition(".")[0]
-    return package not in ("torch", "hyper_parallel") and recorder.is_in_constructor()
+    return _package(caller) not in ("torch", "hyper_parallel") and recorder.is_in_constructor()
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _record_skipped(tensor: Tensor, call: FrameType) -> None:
@@ -94,6 +98,7 @@ def _record_skipped(tensor: Tensor, call: FrameType) -> None:
     code = call.f_code
     arguments = {name: call.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
     with recorder.unrecorded():
+        arguments = private.tree_map_only(Tensor, whole_of, arguments)
         recipes.record(call.f_globals[code.co_name], ((), arguments), [tensor], is_random=True)
 
 
@@ -156,6 +161,32 @@ def whole_of(parameter: Tensor) -> Tensor:
     """The tensor on meta whose record gives a deferred parameter, or the whole of a deferred shard, its values."""
     whole: Tensor = vars(parameter).get(_WHOLE, parameter)
     return whole
+
+
+def on_whole(func: Any, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType) -> object:
+    """Records a write to a deferred shard, or gives a view of its whole to write to. Else it returns NotImplemented."""
+    target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+    whole = getattr(target, "__dict__", {}).get(_WHOLE)
+    if whole is None or recipes.block_of(whole) is None or _package(caller) == "hyper_parallel":
+        return NotImplemented
+    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+    if name == "is_meta" and caller.f_globals is vars(nn.init):
+        _record_skipped(whole, caller)
+    if not ("out" in kwargs or _writes_or_views(name) or (func == _SET_DATA and args[1].shape == whole.shape)):
+        return NotImplemented
+    args, kwargs = private.tree_map_only(Tensor, whole_of, (args, kwargs))
+    result = Deferred.__torch_function__(func, (), args, kwargs)
+    return target if result is whole else result
+
+
+def _writes_or_views(name: str) -> bool:
+    if name.startswith("__"):
+        return name in _INDEXING_AND_UPDATES
+    if name.endswith("_"):
+        return name not in ("requires_grad_", "detach_", "share_memory_")
+    op = getattr(torch.ops.aten, name, None)
+    is_view = op is not None and name != "to" and any(getattr(op, kind).is_view for kind in op.overloads())
+    return is_view or name in ("data", "T")
 
 
 def initial_value(parameter: Tensor, device: str, among: Sequence[Tensor]) -> Tensor | None:

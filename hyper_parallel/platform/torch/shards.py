@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.platform.api.guards import Caller, Layouts
 from hyper_parallel.platform.common.intercepted import Callers, Intercepted
-from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch import deferred, private
 
 _unguarded = private.disable_subclasses
 _CALLERS = Callers(
@@ -38,10 +38,13 @@ class Shard(Tensor):
     ) -> object:
         kwargs = kwargs or {}
         with _unguarded():
-            name = None if torch.compiler.is_compiling() else _name(func)
-            if name is None:
+            if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
             frame = sys._getframe(1)
+            if (recorded := deferred.on_whole(func, args, kwargs, frame)) is not NotImplemented:
+                return recorded
+            if (name := _name(func)) is None:
+                return func(*args, **kwargs)
             call = Intercepted(name, func, args, kwargs, frame, _CALLERS.at(frame))
             return _SPECIAL.get(func, _dispatched)(func, call)
 
