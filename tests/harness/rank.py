@@ -18,11 +18,10 @@ def simulate(link, **options):
     if hp.get_platform().name == "torch":
         simulator.start(**links.SIMULATED[link], **options)
     else:
-        _use_one_thread()
-        importlib.import_module("tests.harness.stand_in_device").start()
+        _use_one_thread(importlib.import_module("tests.harness.stand_in_device").start)
 
 
-def _use_one_thread():
+def _use_one_thread(before_any_op=lambda: None):
     import mindspore
 
     mindspore.runtime.launch_blocking()
@@ -31,6 +30,7 @@ def _use_one_thread():
     # a small one twenty times as slow.
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [sorted(cores)[int(os.environ.get("RANK", 0)) % len(cores)]])
+    before_any_op()
     square = mindspore.Tensor([[1.0]])
     mindspore.ops.dense(square, square).asnumpy()
     for thread in os.listdir("/proc/self/task"):
