@@ -8,7 +8,8 @@ import numpy as np
 
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.expert_parallel.batches import joined
-from hyper_parallel.expert_parallel.router import TINY, Routed, Router, RouterOptions
+from hyper_parallel.expert_parallel.router import TINY, Router, RouterOptions
+from hyper_parallel.expert_parallel.tally import Routed
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
 from hyper_parallel.platform.common.collectives import all_reduce
 from hyper_parallel.platform.common.walk import named_modules
@@ -16,15 +17,15 @@ from hyper_parallel.transport.arrays import Array
 
 
 def router_loss(model: Module) -> Tensor | None:
-    """The routers' weighted losses from the last forward, to add to its loss. None if no router has run since.
+    """The routers' weighted losses since the last call, to add to the loss. None if no router has run since.
 
-    It is the sum over layers of the mean over this rank's sequences. Tensor- and context-parallel ranks all get the
-    same value, and the latter must all call it.
+    It is the sum, over all calls of all layers, of the mean over this rank's sequences. Forwards without gradients
+    count only if there are no others, or if it is called without gradients too. Tensor- and context-parallel ranks all
+    get the same value, and the latter must all call it.
     """
     alike: dict[tuple[RouterOptions, DeviceMesh | None, tuple[int, ...]], list[Routed]] = {}
     for _, router in routers_of(model):
-        routed, router.tally.last = router.tally.last, None
-        if routed is not None:
+        for routed in router.tally.take_calls():
             alike.setdefault((router.options, router.sequence_mesh, tuple(routed.logits.shape)), []).append(routed)
     untraced = autograd.untraced
     losses: list[Tensor] = [untraced(_loss, layers, options, mesh) for (options, mesh, _), layers in alike.items()]
@@ -60,7 +61,7 @@ def balance_experts(
             moved = ops.cast(memory.alias(bias), "float32") + memory.from_numpy(step, memory.device_of(bias))
             if memory.dtype_name(bias) == "float32":
                 memory.write(bias, moved)
-            else:  # the model was cast, and 16 bits would round the steps away
+            else:  # it was replaced, and 16 bits would round the steps away
                 modules.buffer_table(router)["expert_bias"] = moved
     return dict(zip(routers, totals))
 

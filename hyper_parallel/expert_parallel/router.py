@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from hyper_parallel.dtensor import DeviceMesh
+from hyper_parallel.expert_parallel.tally import Routed, Tally
 from hyper_parallel.nn import Init, WeightedLayer
-from hyper_parallel.platform import Tensor, autograd, memory, ops
+from hyper_parallel.platform import Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.replay import is_replaying, remembered
+from hyper_parallel.transport.arrays import HALF_DTYPES
 
 TINY = 1e-20  # all of a token's sigmoids may round to zero
 
@@ -38,39 +40,6 @@ class RouterOptions:
         return ops.softmax(logits, -1) if self.score_function == "softmax" else ops.sigmoid(logits)
 
 
-class Routed(NamedTuple):
-    """One forward, as the losses need it."""
-
-    logits: Tensor  # [sequences, tokens, experts], float32
-    counts: Tensor  # [sequences, experts]: the tokens sent to each
-    counted: Tensor | None  # [sequences, tokens, 1]: False for padding
-
-
-class Tally:
-    """What a router has done. A copy starts empty, since this holds part of a graph."""
-
-    def __init__(self) -> None:
-        self.last: Routed | None = None  # until `router_loss` takes it
-        self.load: Tensor | None = None  # by expert, until `balance_experts` takes it
-        self.device: str | None = None  # of the last forward
-        self.was_recorded = False  # whether any forward was
-
-    def __reduce__(self) -> Any:
-        return Tally, ()
-
-    def note(self, routed: Routed) -> None:
-        self.last, self.device = routed, memory.device_of(routed.counts)
-        if autograd.is_recording():
-            load = ops.sum(routed.counts, 0)
-            self.load = load if self.load is None else load + self.load_on(self.device)
-            self.was_recorded = True
-
-    def load_on(self, device: str) -> Tensor | None:
-        if self.load is None or memory.device_of(self.load) == device:
-            return self.load
-        return memory.copy(self.load, device)  # the model was moved
-
-
 class Router(WeightedLayer):
     weight: Tensor
 
@@ -93,13 +62,25 @@ class Router(WeightedLayer):
             weights = weights / (ops.sum(weights, -1, keepdim=True) + TINY)
         logits = logits.reshape((sequences, -1, self.num_experts))
         if not is_replaying() and autograd.backward_id() is None:  # the framework's own recompute too
-            self.tally.note(Routed(logits, self._count(choices, sequences, counted), counted))
+            routed = Routed(logits, self._count(choices, sequences, counted), counted)
+            self.tally.note(routed, weights, bool(self.training))
         elif not (is_replaying() or self.tally.was_recorded):
             raise RuntimeError(
                 "A reentrant checkpoint hides the router's forward from autograd, so its losses would train nothing. "
                 "Pass use_reentrant=False, or use hyper_parallel.checkpoint_wrapper."
             )
         return ops.cast(weights, memory.dtype_name(tokens)), choices
+
+    def _apply(self, function: Any, *args: object, **kwargs: object) -> object:
+        """Both frameworks convert a module through this. The bias moves along, but keeps its 32 bits."""
+        table = modules.buffer_table(self)
+        before = table.get("expert_bias")
+        result = super()._apply(function, *args, **kwargs)  # type: ignore[misc]
+        after = table.get("expert_bias")
+        if before is not None and after is not None and memory.dtype_name(after) in HALF_DTYPES:
+            kept = after if memory.device_of(before) == "meta" else memory.copy(before, memory.device_of(after))
+            table["expert_bias"] = ops.cast(kept, "float32")
+        return result
 
     def _choose(self, scores: Tensor) -> Tensor:
         biased = scores + self.expert_bias if self.options.bias_update_rate else scores

@@ -3,7 +3,10 @@
 The figures in megatron_router_losses.json were computed with NVIDIA's megatron-core 0.16.1.
 """
 
+import importlib
 import json
+import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ import pytest
 import hyper_parallel as hp
 from tests.expert_parallel.test_layer import HIDDEN, mixture
 from tests.tensor_parallel import native
-from tests.tensor_parallel.compare import parameters, to_numpy
+from tests.tensor_parallel.compare import assert_near, parameters, sgd_step, to_numpy
 from tests.tensor_parallel.test_styles import draw, line
 
 CASES = json.loads(Path(__file__).with_name("megatron_router_losses.json").read_text())["cases"]
@@ -63,6 +66,64 @@ def test_the_loss_is_the_mean_over_sequences_and_is_taken_once(device):
 
     assert loss(tokens) == pytest.approx(np.mean([loss(tokens[i : i + 1]) for i in range(3)]), rel=1e-5)
     assert hp.router_loss(layer) is None
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_loss_covers_each_recorded_call_once(platform, device, recompute):
+    layer = hp.checkpoint_wrapper(mixture(device)) if recompute else mixture(device)
+    batches = [draw(device, seed, 1, 5 + seed % 2, HIDDEN) for seed in range(10)]
+
+    def one_by_one():
+        return sum(layer(tokens).sum() * 0.01 + hp.router_loss(layer) for tokens in batches)
+
+    def together():
+        total = sum(layer(tokens).sum() * 0.01 for tokens in batches)
+        with platform.autograd.no_grad():  # a teacher's pass, whose loss nobody takes, and an evaluation
+            layer(batches[0])
+            assert float(to_numpy(hp.router_loss(layer))) == alone
+            layer(batches[1])
+        return total + hp.router_loss(layer)
+
+    with platform.autograd.no_grad():
+        layer(batches[0])
+        alone = float(to_numpy(hp.router_loss(layer)))
+    expected, expected_grads = sgd_step(layer, one_by_one, 0)
+    sgd_step(layer, lambda: (layer(batches[1]).sum(), layer(batches[2]))[0], 0)  # a step that never takes the loss
+    value, grads = sgd_step(layer, together, 0)
+    assert_near(value, expected, "the loss")
+    for name, grad in grads.items():
+        assert_near(grad, expected_grads[name], name)
+    assert hp.router_loss(layer) is None
+
+
+@pytest.mark.ranks(1, backends=("torch",))
+def test_forwards_whose_loss_nobody_takes_do_not_pile_up(device):
+    layer, inputs = mixture(device), []
+    for seed in range(12):
+        tokens = draw(device, seed, 1, 5, HIDDEN).requires_grad_()
+        inputs.append(weakref.ref(tokens))
+        layer(tokens)
+    assert [reference() is not None for reference in inputs] == [False] * 11 + [True]
+    with pytest.warns(UserWarning, match="leaves out earlier forwards"):
+        last = hp.router_loss(layer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        layer(tokens), layer(tokens)
+        assert hp.router_loss(layer).item() == pytest.approx(2 * last.item())
+
+
+@pytest.mark.ranks(1)
+def test_a_cast_and_a_checkpoint_keep_the_bias_bit_for_bit(platform, device, tmp_path):
+    def halved(layer):
+        return layer.half() if native.is_torch() else layer.to(dtype=importlib.import_module("mindspore").float16)
+
+    layer, bias = mixture(device, bias_update_rate=1e-4), np.float32(1 + 1e-4 * np.arange(5))
+    platform.memory.write(layer.gate.expert_bias, platform.memory.from_numpy(bias, "cpu"))
+    hp.save_checkpoint(tmp_path / "step", halved(layer))
+    hp.load_checkpoint(tmp_path / "step", resumed := halved(mixture(device, bias_update_rate=1e-4)))
+    assert platform.memory.dtype_name(resumed.gate.weight) == "float16"
+    assert to_numpy(resumed.gate.expert_bias).tobytes() == bias.tobytes()
 
 
 @pytest.mark.ranks(2)
