@@ -12,7 +12,7 @@ from hyper_parallel.transport.wire import Json
 
 # These change how a model is trained, and not what its weights mean.
 FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
-FREE_MODEL_KEYS |= {"router_z_loss_coef"}
+FREE_MODEL_KEYS |= {"router_z_loss_coef", "pad_token_id"}
 
 
 class Section(BaseModel):
@@ -41,6 +41,7 @@ class LlamaConfig(Section):
     qk_norm: bool = Field(False, description="RMSNorm over each query and key head, as in Qwen3.")
     hidden_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on what attention and feed-forward add.")
     initializer_range: float = Field(0.02, gt=0, description="Standard deviation of the initial weights.")
+    pad_token_id: int | None = Field(None, description="The row of the embedding that a lookup gives no gradient.")
 
     @property
     def kv_heads(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.rope import rope_frequencies
 from hyper_parallel.nn import AttentionCore, AttentionMask, Dropout, Embedding, Init, Layer, LayerList, Linear, RMSNorm
+from hyper_parallel.nn.padding import PaddedEmbedding
 from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.platform.api import DTypeLike
 
@@ -89,6 +90,14 @@ class DecoderLayer(Layer):
         return output
 
 
+def _embedding(config: LlamaConfig, init: Init) -> Embedding:
+    if config.pad_token_id is None:
+        return Embedding(config.vocab_size, config.hidden_size, init=init)
+    if not -config.vocab_size <= config.pad_token_id < config.vocab_size:
+        raise ValueError(f"pad_token_id {config.pad_token_id} is outside the vocabulary of {config.vocab_size}.")
+    return PaddedEmbedding(config.vocab_size, config.hidden_size, config.pad_token_id, init=init)
+
+
 class Decoder(Layer):
     """Everything before the head."""
 
@@ -97,7 +106,7 @@ class Decoder(Layer):
         self.first, self.last, self.window = first, last, config.sliding_window
         # A last part keeps a tied weight under the embedding's name too, as the whole model does.
         if first or (last and config.tie_word_embeddings):
-            self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, init=init / "embed_tokens")
+            self.embed_tokens = _embedding(config, init / "embed_tokens")
         self.layers = LayerList(layers)
         if last:
             self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, init=init / "norm")

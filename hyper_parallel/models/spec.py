@@ -106,14 +106,14 @@ class ModelSpec(ABC):
                 other = "" if key in LlamaConfig.model_fields else ", or set name: moe"
                 raise UsageError(f"model.{key} means nothing to a {self.name} model. Remove it{other}.")
         for key in settings.args:
-            if key in ModelConfig.model_fields or key not in fields:
+            if (key in ModelConfig.model_fields and key != "pad_token_id") or key not in fields:  # it may stand in both
                 own = [name for name in fields if name not in ModelConfig.model_fields]
                 fix = f"Set model.{key}." if key in fields else f"It takes {', '.join(own) or 'none'}."
                 raise UsageError(f"model.args.{key} is not a further setting of a {self.name} model. {fix}")
         # The class's own defaults stand, but for the two sizes that the trainer itself goes by.
         given = {*settings.model_fields_set, "vocab_size", "num_hidden_layers", *_required(self.config_class)}
         with as_usage_error(f"The settings of the {self.name} model: ", TypeError):
-            return self.config_class(**settings.model_dump(include=given & set(fields)), **settings.args)
+            return self.config_class(**settings.model_dump(include=given & set(fields)) | settings.args)
 
     def _lacks(self, axis: str, method: str) -> TypeError:
         return TypeError(f"{type(self).__name__} lists {axis!r} in its axes, so it must define {method}.")

@@ -40,6 +40,12 @@ def test_refused(changes, message):
         from_hf_config({**LLAMA, **changes}, "it")
 
 
+@pytest.mark.parametrize(("given", "kept"), [(3, 3), (-1, -1), (None, None), (10**6, None)])
+def test_the_pad_token_goes_both_ways(given, kept):
+    config = from_hf_config({**LLAMA, "pad_token_id": given}, "it")
+    assert config.pad_token_id == to_hf_config(config)["pad_token_id"] == kept
+
+
 def test_nonsense_is_a_value_error():
     generator, keys = random.Random(0), [*to_hf_config(LlamaConfig(qk_norm=True)), "rope_parameters", "layer_types"]
     for _ in range(1000):

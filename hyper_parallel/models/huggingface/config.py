@@ -80,6 +80,7 @@ def from_hf_config(given: Json, name: str) -> LlamaConfig:
             **{ours: values[theirs] for ours, theirs in _EXPERTS.items() if family == "mixtral"},
             **{key: values[key] for key in _SAME if values.get(key) is not None},
             **_rope(values),
+            pad_token_id=_pad_token_id(values),
             sliding_window=_window(family, values),
             qkv_bias=family == "qwen2" or values.get("attention_bias") or False,
             o_bias=values.get("attention_bias") or False,
@@ -96,7 +97,7 @@ def from_hf_config(given: Json, name: str) -> LlamaConfig:
 def to_hf_config(config: LlamaConfig, preferred: object = None) -> Json:
     """In the keys that transformers 4 and 5 both read, for the `preferred` or first family with all of its features."""
     common = {
-        **{key: getattr(config, key) for key in (*_SAME, "rope_theta", "rope_scaling")},
+        **{key: getattr(config, key) for key in (*_SAME, "rope_theta", "rope_scaling", "pad_token_id")},
         **{"num_key_value_heads": config.kv_heads, "head_dim": config.head_size, "hidden_act": "silu"},
     }
     window = config.sliding_window
@@ -152,6 +153,12 @@ def _refused(given: Json, known: set[str]) -> list[str]:
     if not isinstance(heads, list) or not all(str(head).endswith("ForCausalLM") for head in heads):
         refused.append(f"architectures={heads!r}")
     return refused
+
+
+def _pad_token_id(values: Json) -> int | None:
+    """Some configs name one that the embedding has no row for."""
+    pad, size = values.get("pad_token_id"), values["vocab_size"]
+    return pad if type(pad) is int and type(size) is int and -size <= pad < size else None
 
 
 def _rope(values: Json) -> Json:
