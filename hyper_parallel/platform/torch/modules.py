@@ -65,7 +65,7 @@ class TorchModules(ModuleTables):
 
     def set_data(self, parameter: Tensor, data: Tensor) -> None:
         with private.disable_subclasses():
-            if parameter.device == data.device:
+            if parameter.device == data.device and parameter.is_inference() == data.is_inference():
                 parameter.data = data
             else:
                 _swap_contents(parameter, data)
@@ -93,6 +93,7 @@ def _swap_contents(parameter: Tensor, data: Tensor) -> None:
     """Give the same Python object new contents, so that optimizers, ties and hooks keep hold of it."""
     hooks = {name: getattr(parameter, name) for name in private.TENSOR_HOOKS}
     with torch.inference_mode(False):
+        data = data.clone() if data.is_inference() else data
         private.swap_tensor_impl(parameter, nn.Parameter(data, parameter.requires_grad))
     for name, table in hooks.items():
         if table is not None:
