@@ -108,7 +108,7 @@ def _wrapping(base: type, name: str) -> type:
             call = partial(wrapper, self, call)
         return call(*args, **kwargs)
 
-    vars(method)["unwrapped"] = getattr(base, name)
+    vars(method).update(unwrapped=getattr(base, name), wrap=lambda other: _wrapping(other, name))
     guards.guard_entry(method)
     return type(base.__name__, (base,), {name: method, "__module__": base.__module__, "__doc__": base.__doc__})
 

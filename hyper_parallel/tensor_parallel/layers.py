@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hyper_parallel import nn
 from hyper_parallel.core.style import Site, whole_shape
 from hyper_parallel.core.wrap import computes_as
+from hyper_parallel.nn.padding import PaddedEmbedding
 from hyper_parallel.platform import Module, modules
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.walk import named_modules
@@ -22,6 +23,8 @@ _KEY_VALUE_NAMES = ("k_proj", "wk", "key", "k", "to_k", "v_proj", "wv", "value",
 def facts_of(module: Module) -> LayerFacts | None:
     if isinstance(module, nn.Linear):
         return LayerFacts("linear", nn.Linear)
+    if isinstance(module, PaddedEmbedding):
+        return LayerFacts("embedding", PaddedEmbedding, frozen_row=module.padding_idx)
     if isinstance(module, nn.Embedding):
         return LayerFacts("embedding", nn.Embedding)
     return modules.facts(module)

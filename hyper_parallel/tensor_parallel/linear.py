@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
-from hyper_parallel.core.wrap import Args, Kwargs, Wrapper
+from hyper_parallel.core.wrap import Wrapper
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard
 from hyper_parallel.platform import Module, Tensor, memory, modules, ops
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import edges
+from hyper_parallel.tensor_parallel.counts import note_counts
 from hyper_parallel.tensor_parallel.edges import PARTIAL, REPLICATE, Placed, moved, one_placement, placed
 from hyper_parallel.tensor_parallel.layers import facts_of, head_counts, head_share, splittable
+from hyper_parallel.tensor_parallel.regions import SplitLinear, only_argument
 from hyper_parallel.tensor_parallel.vocabulary import embed_run
 
 Layouts = Placement | Sequence[Placement] | None
-_FUSED_NAMES = ("qkv", "qkv_proj", "wqkv", "c_attn", "gate_up_proj")
 # Attention modules that repeat their key heads keep the count under one of these names.
 _REPEAT_NAMES = ("num_key_value_groups", "n_rep")
 
@@ -55,25 +56,25 @@ class ColwiseParallel(ParallelStyle):
             return Change({facts.weight: cut}, self._embedding(site, facts, cut))
         stays_split = isinstance(self.output_layout, Shard)
         _check_activation(site, facts, self.output_layout)
-        if stays_split and self.heads is None and site.name.rpartition(".")[2] in _FUSED_NAMES:
-            raise ValueError(
-                f"{site.label} looks like several projections in one, and a run of its outputs would not hold a part "
-                "of each. Use separate layers, or output_layouts=Replicate(). If it goes head by head, pass heads."
-            )
         rows = whole_shape(site, "weight")[0]
         counts = head_counts(site, rows, self.heads, self.kv_heads) if stays_split else None
         if counts is not None and counts[1] % site.mesh.size():
             return self._plan_replicated_heads(site, facts, rows, *counts)
         cut, group = even_cut(site, "weight", 0), site.mesh.get_group()
-        linear, source, label = ops.linear, self.input_layout, f"the input of {site.label}"
+        linear, source, label = _product(facts), self.input_layout, f"the input of {site.label}"
         mesh, finish = site.mesh, _finisher(site, facts, self.output_layout, self.use_local_output)
 
-        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
-            whole = edges.whole_for_split_use(placed(_only(args, kwargs), source, mesh, label), group, label)
-            output = linear(whole, module.weight, module.bias)
+        def compute(module: Any, value: object) -> object:
+            whole = edges.whole_for_split_use(placed(value, source, mesh, label), group, label)
+            output = linear(module, whole, module.weight, module.bias)
             return finish(Placed(output, Shard(output.ndim - 1), cut.ranges))
 
+        around = self._around(site, compute, [cut.ranges[group.index]], counts and rows // counts[1])
         return Change(_with_bias(site, cut), around, lambda: _share_with_siblings(site))
+
+    def _around(self, site: Site, compute: Wrapper, own: Sequence[range], head_size: int | None) -> SplitLinear:
+        layouts = self.input_layout, self.output_layout, self.use_local_output
+        return SplitLinear(compute, site.mesh, *layouts, whole_shape(site, "weight"), tuple(own), head_size)
 
     def _plan_replicated_heads(self, site: Site, facts: LayerFacts, rows: int, heads: int, kv_heads: int) -> Change:
         mesh, width = site.mesh, rows // kv_heads
@@ -86,25 +87,28 @@ class ColwiseParallel(ParallelStyle):
             mesh.device_type, [group.ranks[i] for i in share.replicas], mesh_dim_names=mesh.mesh_dim_names
         ).get_group()
         source, label, name = self.input_layout, f"the input of {site.label}", site.label
+        linear = _product(facts)
 
         def select(weight: Tensor | None) -> Any:
             if weight is None or len(share.held) == 1 == len(share.used):
                 return weight
             return ops.cat([ops.narrow(weight, 0, head * width, width) for head in share.used], 0)
 
-        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
-            whole = edges.whole_for_split_use(placed(_only(args, kwargs), source, mesh, label), group, label)
+        def compute(module: Any, value: object) -> object:
+            whole = edges.whole_for_split_use(placed(value, source, mesh, label), group, label)
             weight, bias = with_summed_gradients([module.weight, module.bias], replicas, name)
-            output = ops.linear(whole, select(weight), select(bias))
+            output = linear(module, whole, select(weight), select(bias))
             return output if facts.activation is None else facts.activation(output)
 
         def finish() -> None:
             _share_with_siblings(site)
             for attribute in _REPEAT_NAMES:
                 if getattr(site.parent, attribute, None) == heads // kv_heads:
+                    note_counts(site.parent)
                     setattr(site.parent, attribute, share.serves)
 
-        return Change(_with_bias(site, cut), around, finish)
+        own = [range(head * width, (head + 1) * width) for head in map(share.held.__getitem__, share.used)]
+        return Change(_with_bias(site, cut), self._around(site, compute, own, width), finish)
 
     def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
         size, finish = (
@@ -114,7 +118,7 @@ class ColwiseParallel(ParallelStyle):
         look_up = _lookup(site, facts, self.input_layout, range(size), size)
 
         def around(module: Module, call: object, /, *args: object, **kwargs: object) -> object:
-            rows = look_up(module, _only(args, kwargs))
+            rows = look_up(module, only_argument(args, kwargs))
             return finish(Placed(rows, Shard(rows.ndim - 1), cut.ranges))
 
         return around
@@ -141,16 +145,16 @@ class RowwiseParallel(ParallelStyle):
         mesh, group = site.mesh, site.mesh.get_group()
         source, target, name = self.input_layout or Shard(-1), self.output_layout, site.label
         label, result_label, own = f"the input of {name}", f"the output of {name}", cut.ranges[group.index]
-        finish = _finisher(site, facts, target, self.use_local_output)
+        linear, finish = _product(facts), _finisher(site, facts, target, self.use_local_output)
 
-        def around(module: Any, call: object, /, *args: object, **kwargs: object) -> object:
-            part = moved(placed(_only(args, kwargs), source, mesh, label), Shard(-1), group, label, cut.ranges).local
+        def compute(module: Any, value: object) -> object:
+            part = moved(placed(value, source, mesh, label), Shard(-1), group, label, cut.ranges).local
             if part.shape[-1] != len(own):
                 raise ValueError(
                     f"{name} takes {len(own)} of its {cut.ranges[-1].stop} input features on this rank, but got "
                     f"{part.shape[-1]}. Make the layer before it ColwiseParallel, or pass input_layouts=Replicate()."
                 )
-            result = moved(Placed(ops.linear(part, module.weight), PARTIAL), target, group, result_label)
+            result = moved(Placed(linear(module, part, module.weight), PARTIAL), target, group, result_label)
             bias = module.bias
             return finish(result if bias is None else result._replace(local=result.local + share_of(bias, result)))
 
@@ -165,19 +169,24 @@ class RowwiseParallel(ParallelStyle):
                 bias = bias * float(group.index == 0)
             return ops.cast(bias, memory.dtype_name(result.local))
 
-        return around
+        return SplitLinear(compute, mesh, source, target, self.use_local_output, whole_shape(site, "weight"))
 
     def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
         run, size = cut.ranges[site.mesh.get_local_rank()], cut.ranges[-1].stop
         look_up = _lookup(site, facts, self.input_layout or REPLICATE, run, size)
         finish = _finisher(site, facts, self.output_layout, self.use_local_output)
-        return lambda module, call, /, *args, **kwargs: finish(Placed(look_up(module, _only(args, kwargs)), PARTIAL))
+        return lambda module, call, /, *args, **kwargs: finish(
+            Placed(look_up(module, only_argument(args, kwargs)), PARTIAL)
+        )
 
 
-def _only(args: Args, kwargs: Kwargs) -> object:
-    if len(args) + len(kwargs) != 1:
-        raise TypeError(f"A linear or embedding layer takes one argument, not {len(args) + len(kwargs)}.")
-    return args[0] if args else next(iter(kwargs.values()))
+def _product(facts: LayerFacts) -> Wrapper:
+    def linear(module: Module, *operands: Any) -> Tensor:
+        if facts.product_dtype is None or (dtype := facts.product_dtype(module)) is None:
+            return ops.linear(*operands)
+        return ops.cast(ops.linear(*[ops.cast(each, dtype) for each in operands if each is not None]), "float32")
+
+    return linear
 
 
 def _lookup(site: Site, facts: LayerFacts, source: Placement, run: range, size: int) -> Wrapper:

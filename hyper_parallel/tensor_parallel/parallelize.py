@@ -9,28 +9,40 @@ from typing import TypeVar
 
 from hyper_parallel.core.guards import guard_split
 from hyper_parallel.core.style import Change, ParallelStyle, Site
-from hyper_parallel.core.wrap import WrapSlot, forward_name, wrap_forward, wrappers_of
+from hyper_parallel.core.wrap import Wrapper, WrapSlot, forward_name, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
+from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.lengths import RecordCuts
 from hyper_parallel.platform.common.walk import named_modules
-from hyper_parallel.tensor_parallel.drift import DriftWatch
+from hyper_parallel.tensor_parallel.blocks import watch_blocks
+from hyper_parallel.tensor_parallel.drift import watch_drift
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
 from hyper_parallel.tensor_parallel.layers import keep_layers_called
 from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
+from hyper_parallel.tensor_parallel.prepare import PrepareModuleInput, PrepareModuleOutput
+from hyper_parallel.tensor_parallel.regions import Gathering
 
 M = TypeVar("M")
 Plan = Mapping[str, ParallelStyle | Sequence[ParallelStyle]]
 
 
 def parallelize_module(
-    module: M, device_mesh: DeviceMesh, parallelize_plan: ParallelStyle | Plan, *, src_data_rank: int | None = 0
+    module: M,
+    device_mesh: DeviceMesh,
+    parallelize_plan: ParallelStyle | Plan,
+    *,
+    src_data_rank: int | None = 0,
+    check: bool = True,
 ) -> M:
     """Change `module` in place so that the ranks of a 1-D mesh compute it together, and return it.
 
     A key of the plan names submodules: `*`, `?` and `[seq]` match within one level, `**` matches any number of
     levels, and "" is the module itself. Nothing is changed unless the whole plan is sound. Parameters take the values
     of the mesh's rank at index `src_data_rank`; with None, every rank must already hold the same.
+
+    With `check`, a forward raises if a block computes something else than it would unsplit, or if parameters that the
+    ranks share have moved apart.
     """
     platform_for(module)
     if not isinstance(device_mesh, DeviceMesh):
@@ -48,13 +60,15 @@ def parallelize_module(
         if replicate:
             guard_dropouts(module, device_mesh)
     # A layer that is computed from its parts never calls what it replaces, so those go innermost.
-    for site, change in sorted(changes, key=lambda pair: not pair[1].cuts):
+    for (site, change), (_, style) in sorted(zip(changes, matches), key=lambda pair: not pair[0][1].cuts):
         if change.around is not None:
-            wrap_forward(site.module, change.around)
+            _wrap(site.module, change.around, style)
     keep_layers_called(module, [site.name for site, _ in changes])
-    watched = next((site.module for site, change in changes if change.around is not None), None)
-    if replicate and watched is not None and device_mesh.size() > 1:
-        wrap_forward(watched, DriftWatch(module, device_mesh))
+    if device_mesh.size() > 1:
+        if replicate:
+            watch_blocks(module, device_mesh, check)
+        if check:
+            watch_drift(module, device_mesh, changes, shares_samples=replicate)
     if device_mesh.device_type != "cpu" and device_mesh.size() > 1:
         _record_cuts(module)
     if places:
@@ -63,6 +77,16 @@ def parallelize_module(
         if change.finish is not None:
             change.finish()
     return module
+
+
+def _wrap(module: Module, around: Wrapper, style: ParallelStyle) -> None:
+    """A style that gathers the features of the first result or argument ends a split region."""
+    before, after = getattr(style, "prepare_module_input", style), getattr(style, "prepare_module_output", style)
+    if isinstance(after, PrepareModuleOutput) and 0 in after.pairs and after.pairs[0][0] == Shard(-1):
+        wrap_forward(module, Gathering(is_output=True))
+    wrap_forward(module, around)
+    if isinstance(before, PrepareModuleInput) and 0 in before.positional and before.positional[0][0] == Shard(-1):
+        wrap_forward(module, Gathering(is_output=False))
 
 
 def _record_cuts(root: Module) -> None:

@@ -196,6 +196,7 @@ WRONG = {
     "device.rng_state": lambda real: first_of("state", real()),
     "device.set_rng_state": lambda real, state: real(first_of("state", state)),
     "device.repeatable_draws": reseeding,
+    "device.seeded_draws": lambda real, seed: real(seed + 1),
     "device.offload": lambda real, tensor: real(tensor) and real(nudged(tensor)),
     "guards.install": lambda real, to: real(but(to, load=functools.partial(with_nudged(1), to.load))),
     "guards.guard_module": lambda real, m, to: real(m, but(to, load=functools.partial(with_nudged(1), to.load))),

@@ -131,6 +131,25 @@ def test_repeatable_draws_leave_the_generator_alone(platform):
     assert native(platform).generator_state() == before
 
 
+@covers("device.seeded_draws")
+@on_one_rank
+def test_seeded_draws_follow_their_seed_and_move_the_state(platform, device):
+    ones = platform.memory.zeros((256,), "float32", device) + 1
+
+    def drawn(seed):
+        with platform.device.seeded_draws(seed):
+            before = platform.device.rng_state()
+            masks = [platform.memory.to_numpy(native(platform).dropout(0.5)(ones)).tobytes() for _ in range(2)]
+            assert platform.device.rng_state() != before and masks[0] != masks[1]
+        return masks
+
+    assert drawn(5) == drawn(5) != drawn(6)
+    native(platform).seed(5)
+    expected = native(platform).generator_state()
+    with platform.device.seeded_draws(5):
+        assert native(platform).generator_state() == expected
+
+
 @covers("device.offload", "OffloadedTensor.prefetch", "OffloadedTensor.reload")
 @verifies("layout.no-alias")
 @on_one_rank

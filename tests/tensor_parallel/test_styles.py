@@ -222,7 +222,7 @@ def test_the_activation_of_a_dense_cell_follows_the_sum(device):
 @pytest.mark.ranks(2)
 def test_a_bad_plan_is_refused_by_name_and_changes_nothing(platform, device):
     mesh, model = line(device), network(device)
-    model.attention = native.module(None, q_proj=native.linear(4, 6), qkv=native.linear(4, 12), head_dim=2)
+    model.attention = native.module(None, q_proj=native.linear(4, 6), head_dim=2)
     model.narrow = native.linear(4, 1)
     name = platform.modules.forward_name
     model.scaled = native.linear(4, 4)
@@ -236,7 +236,6 @@ def test_a_bad_plan_is_refused_by_name_and_changes_nothing(platform, device):
         ),
         (ValueError, "3 query heads of 'attention.q_proj' do not divide among 2", {"*.q_proj": ColwiseParallel()}),
         (ValueError, "3 query heads of 'first' do not divide", {"first": ColwiseParallel(heads=3)}),
-        (ValueError, "several projections in one", {"attention.qkv": ColwiseParallel()}),
         (ValueError, "'narrow', of shape .1, 4., is too small", {"narrow": ColwiseParallel()}),
         (TypeError, "'norm' is a LayerNorm", {"norm": ColwiseParallel()}),
         (TypeError, "'scaled' is a Scaled, whose forward", {"scaled": RowwiseParallel()}),

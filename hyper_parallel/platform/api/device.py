@@ -94,6 +94,9 @@ class Device(Protocol[T]):
     def repeatable_draws(self) -> AbstractContextManager[object]:
         """Inside, random ops that `rng_state` does not cover repeat in a replay [autograd.recompute-invisible]."""
 
+    def seeded_draws(self, seed: int) -> AbstractContextManager[object]:
+        """Seed this rank's default generators. Inside, random ops that `rng_state` does not cover follow them too."""
+
     def offload(self, tensor: T) -> OffloadedTensor[T] | None:
         """Start copying an activation to the host, leaving the tensor as it is [layout.no-alias].
 

@@ -23,6 +23,8 @@ class LayerFacts(Generic[T]):
     frozen_row: int | None = None  # the row of a table that gets no gradient
     rate: float = 0.0  # of a dropout
     obstacle: str = ""  # an option that needs the whole weight
+    # What a layer casts its operands to before it returns float32. Mixed precision may set that after a plan.
+    product_dtype: Callable[[Module], str | None] | None = None
 
 
 class Modules(Protocol[T]):

@@ -131,6 +131,16 @@ def known_cuts(cuts: Sequence[KnownCut]) -> Iterator[None]:
         _scope.given = outer
 
 
+@contextlib.contextmanager
+def unrecorded_cuts() -> Iterator[None]:
+    """For a call that only one step makes. It must not change the places that the other steps know."""
+    outer, _scope.record_of = _scope.record_of, None
+    try:
+        yield
+    finally:
+        _scope.record_of = outer
+
+
 def note_cut(group: Group, ranges: Ranges) -> None:
     """All ranks call it, where a tensor with these runs goes on as a plain one."""
     if group.device_type != "cpu":

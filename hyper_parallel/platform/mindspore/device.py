@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,13 @@ _SAMPLERS = frozenset(
     "RandomPoisson Randperm RandpermV2 StandardLaplace StandardNormal TruncatedNormal Uniform UniformCandidateSampler "
     "UniformInt UniformReal".split()
 )
+
+
+class _Seeding(threading.local):
+    seeds: np.random.Generator | None = None
+
+
+_seeding = _Seeding()
 
 
 class MindSporeDevice:
@@ -125,6 +133,19 @@ class MindSporeDevice:
                 if not self._drawing:
                     private.set_op_runner(private.run_op)
 
+    @contextlib.contextmanager
+    def seeded_draws(self, seed: int) -> Iterator[None]:
+        outer, counters = _seeding.seeds, dict(private.OP_SEEDS)
+        mindspore.manual_seed(seed)
+        _seeding.seeds = np.random.default_rng(seed)
+        try:
+            with self.repeatable_draws():
+                yield
+        finally:
+            _seeding.seeds = outer
+            private.OP_SEEDS.clear()
+            private.OP_SEEDS.update(counters)
+
     def offload(self, tensor: Tensor) -> _OnHost | _Offloaded | None:
         if private.is_leaf(tensor) or not tensor.is_contiguous() or tensor.storage_offset() or not tensor.size:
             return None
@@ -133,7 +154,18 @@ class MindSporeDevice:
         return _OnHost(tensor) if _MEMORY.device_of(tensor) == "cpu" else _Offloaded(self, tensor.data)
 
 
+def _reseeded(primitive: Any, name: str, args: Any, seed: int) -> tuple[Any, Any]:
+    mindspore.manual_seed(seed)  # so that the state shows the draw
+    primitive = copy.deepcopy(primitive)
+    for key in {"seed", "seed2"} & primitive.attrs.keys():
+        primitive.add_prim_attr(key, seed)
+    primitive.add_prim_attr("random_cache", False)  # a kernel that is kept takes no new seed
+    return primitive, (*args[:2], seed, seed) if name == "Dropout" else args
+
+
 def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
+    if _seeding.seeds is not None and (name in _DROPOUTS or name in _SAMPLERS or name == "RandomShuffle"):
+        primitive, args = _reseeded(primitive, name, args, int(_seeding.seeds.integers(1, 1 << 31)))
     if replay.current_pass() is not None:
         if name in _DROPOUTS:
             return _dropout(primitive, name, args)

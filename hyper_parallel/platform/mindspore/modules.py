@@ -14,7 +14,7 @@ from mindspore.nn.utils import no_init_parameters
 from hyper_parallel.platform.api import Module, Shape
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.backend import ModuleTables
-from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore import amp, private
 from hyper_parallel.platform.mindspore.guards import shard_class
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.placement import on_ascend
@@ -55,6 +55,9 @@ class MindSporeModules(ModuleTables):
     call_name = private.RUN_WITH_HOOKS  # a Cell that is differentiated starts recording only inside `__call__`
     stores_gradients = False
 
+    def __init__(self) -> None:
+        amp.install()
+
     def statistics(self, module: Module) -> Collection[str]:
         if isinstance(module, private.NORMS_WITH_STATISTICS):
             return "moving_mean", "moving_variance"
@@ -69,17 +72,23 @@ class MindSporeModules(ModuleTables):
 
     def facts(self, module: Module) -> LayerFacts[Tensor] | None:
         cell: Any = module
-        if isinstance(module, nn.Dense):
-            mixes = cell.activation is not None and type(cell.activation).__name__.lower() not in _ELEMENTWISE
-            return LayerFacts("linear", nn.Dense, activation=cell.activation, mixes_features=mixes)
-        if isinstance(module, mint.nn.Linear):
-            return LayerFacts("linear", mint.nn.Linear)
-        if isinstance(module, nn.Embedding):  # its padding_idx only sets the initial value
-            return LayerFacts("embedding", nn.Embedding, "embedding_table")
-        if isinstance(module, mint.nn.Embedding):
+        if origin := amp.origin_of(cell, nn.Dense):
+            mixes = cell.activation is not None and _name_of(cell.activation) not in _ELEMENTWISE
+            return LayerFacts(
+                "linear",
+                origin,
+                activation=cell.activation,
+                mixes_features=mixes,
+                product_dtype=amp.product_dtype,
+            )
+        if origin := amp.origin_of(cell, mint.nn.Linear):
+            return LayerFacts("linear", origin)
+        if origin := amp.origin_of(cell, nn.Embedding):  # its padding_idx only sets the initial value
+            return LayerFacts("embedding", origin, "embedding_table")
+        if origin := amp.origin_of(cell, mint.nn.Embedding):
             options = [name for name in ("max_norm", "scale_grad_by_freq") if getattr(cell, name)]
             row = None if cell.padding_idx is None else cell.padding_idx % cell.num_embeddings
-            return LayerFacts("embedding", mint.nn.Embedding, frozen_row=row, obstacle=", ".join(options))
+            return LayerFacts("embedding", origin, frozen_row=row, obstacle=", ".join(options))
         if isinstance(module, nn.Dropout):
             return LayerFacts("dropout", nn.Dropout, rate=1 - cell.keep_prob if cell.p is None else cell.p)
         if isinstance(module, mint.nn.Dropout):
@@ -125,6 +134,10 @@ class MindSporeModules(ModuleTables):
 
     def set_grad(self, parameter: Tensor, grad: Tensor | None) -> None:
         pass
+
+
+def _name_of(activation: object) -> str:
+    return type(activation).__name__.partition("Opt")[0].lower()  # amp level O1 makes a TanhOpt of a Tanh
 
 
 def _parameter(data: Tensor, name: str | None, requires_grad: bool) -> Parameter:

@@ -51,10 +51,12 @@ executor = find("mindspore.graph.api", "_pynative_executor")
 new_empty_graph = find("mindspore.graph.api", "_pynative_executor.new_empty_graph")
 end_empty_graph = find("mindspore.graph.api", "_pynative_executor.end_empty_graph")
 AmpDecorator = find("mindspore.train.amp", "AmpDecorator")
+amp_rewrite, REWRITTEN_FOLDER = find("mindspore.train.amp", "_auto_mixed_precision_rewrite"), "rewritten_network"
 MixedPrecisionType = find("mindspore._c_expression", "MixedPrecisionType")
 is_leaf = find("mindspore._c_expression", "TensorPy._is_leaf").__get__
 set_requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__set__
 run_op = find("mindspore.ops.primitive", "_run_op")
+OP_SEEDS = find("mindspore.common.seed", "_KERNEL_SEED")  # each call of an older random op moves its own on
 run_backward = find("mindspore._c_expression", "run_backward")
 GradientEdge = find("mindspore.graph.api", "_GradientEdge")
 node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
@@ -65,6 +67,11 @@ _primitives = find("mindspore.ops", "primitive")
 def set_op_runner(runner: Any) -> None:
     """Replace `run_op`, through which the older primitives run."""
     _primitives._run_op = runner
+
+
+def set_amp_rewrite(rewrite: Any) -> None:
+    """Replace `amp_rewrite`, through which level O1 runs."""
+    find("mindspore.train", "amp")._auto_mixed_precision_rewrite = rewrite
 
 
 def node_id(node: Any) -> int:

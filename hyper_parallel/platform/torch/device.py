@@ -104,6 +104,11 @@ class TorchDevice:
     def repeatable_draws(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def seeded_draws(self, seed: int) -> AbstractContextManager[object]:
+        for kind in devices_in_use():
+            (torch.default_generator if kind == "cpu" else _generator(kind)).manual_seed(seed)
+        return contextlib.nullcontext()
+
     def offload(self, tensor: Tensor) -> _Offloaded | None:
         if tensor.is_leaf or type(tensor) is not Tensor or tensor.layout is not torch.strided:
             return None

@@ -1,0 +1,51 @@
+"""The modules whose forwards are running. A plan knows only the module that it was given, and not those around it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from types import FrameType
+from typing import NamedTuple
+
+from hyper_parallel.core.wrap import Args, Kwargs, Method, forward_name
+from hyper_parallel.platform import Module, modules
+from hyper_parallel.platform.common.walk import named_modules
+
+_CALLS = ("__call__", "_call_impl", "forward", "construct")  # the methods through which a module runs
+
+
+class RunningCall(NamedTuple):
+    """With its arguments as they are by now."""
+
+    forward: Method
+    args: Args
+    kwargs: Kwargs
+
+
+def outermost(module: Module) -> Module:
+    """The outermost running module that contains this one, or else itself."""
+    for frame in _frames():
+        caller = frame.f_locals.get("self") if frame.f_code.co_name in _CALLS else None
+        if isinstance(caller, modules.base) and any(module is inner for _, inner in named_modules(modules, caller)):
+            module = caller
+    return module
+
+
+def running_call(module: Module) -> RunningCall | None:
+    function = getattr(type(module), forward_name(module))
+    function = inspect.unwrap(getattr(function, "unwrapped", function))
+    for frame in _frames():
+        if frame.f_code is getattr(function, "__code__", None):
+            names, more, keywords, values = inspect.getargvalues(frame)
+            positional = [values.get(name) for name in names[: frame.f_code.co_argcount]]
+            if positional and positional[0] is module:
+                named = {name: values.get(name) for name in names[len(positional) :]} | values.get(keywords or "", {})
+                return RunningCall(partial(function, module), (*positional[1:], *values.get(more or "", ())), named)
+    return None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
