@@ -55,10 +55,12 @@ executor = find("mindspore.graph.api", "_pynative_executor")
 new_empty_graph = find("mindspore.graph.api", "_pynative_executor.new_empty_graph")
 end_empty_graph = find("mindspore.graph.api", "_pynative_executor.end_empty_graph")
 AmpDecorator = find("mindspore.train.amp", "AmpDecorator")
+amp_rewrite, REWRITTEN_FOLDER = find("mindspore.train.amp", "_auto_mixed_precision_rewrite"), "rewritten_network"
 MixedPrecisionType = find("mindspore._c_expression", "MixedPrecisionType")
 is_leaf = find("mindspore._c_expression", "TensorPy._is_leaf").__get__
 set_requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__set__
 run_op = find("mindspore.ops.primitive", "_run_op")
+OP_SEEDS = find("mindspore.common.seed", "_KERNEL_SEED")  # each call of an older random op moves its own on
 run_backward = find("mindspore._c_expression", "run_backward")
 GradientEdge = find("mindspore.graph.api", "_GradientEdge")
 node_of = find("mindspore._c_expression", "TensorPy._grad_node").__get__
@@ -100,6 +102,11 @@ def wrap(place: tuple[str, str], wrapper: Callable[..., object]) -> None:
 def runs_a_primitive(frame: FrameType) -> bool:
     module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
     return name == "run_op_async" or module.startswith(_GENERATED) or (name == "__call__" and ".ops." in module)
+
+
+def set_amp_rewrite(rewrite: Any) -> None:
+    """Replace `amp_rewrite`, through which level O1 runs."""
+    find("mindspore.train", "amp")._auto_mixed_precision_rewrite = rewrite
 
 
 def node_id(node: Any) -> int:

@@ -71,7 +71,7 @@ class TorchModules(ModuleTables):
         with private.disable_subclasses():
             if parameter.is_meta and not data.is_meta:
                 deferred.before_filling(parameter)
-            if parameter.device == data.device:
+            if parameter.device == data.device and parameter.is_inference() == data.is_inference():
                 parameter.data = data
             else:
                 _swap_contents(parameter, data)
