@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
+from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.parts import catch_up, from_first_rank, padded
 from hyper_parallel.platform import Module, Shape, Tensor, get_platform, memory, modules
 
@@ -21,6 +22,9 @@ class ParamOwner(Protocol):
     acts_full: bool  # whether its shards go on acting as full tensors until the next forward
     shown: Sequence[Tensor]  # the whole weights that its modules now compute with
     lookups: int  # how often a module was asked for one of them
+
+    @property
+    def mesh(self) -> DeviceMesh: ...
 
     @property
     def device(self) -> str:

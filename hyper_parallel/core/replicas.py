@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import zlib
+
 import numpy as np
 
-from hyper_parallel.platform import Tensor, memory
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.dtensor.layout import Layout
+from hyper_parallel.platform import Tensor, memory, ops
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
+
+_FOLD = 251  # a prime, so that the rows of a weight do not line up
+_TOLERANCE = 1e-5  # of their mean size. Only kernels that sum in no fixed order need any
 
 
 def leading_values(tensor: Tensor, count: int, *, copy: bool = False) -> Array:
@@ -26,3 +33,20 @@ def fingerprint(tensor: Tensor, count: int, width: int) -> Array:
         folded: Array = values[:in_rows].reshape(-1, width).sum(0, dtype=np.float64)
         folded[: values.size - in_rows] += values[in_rows:].astype(np.float64)
     return folded
+
+
+def folded(parameter: Tensor, layout: Layout | None, device: str) -> Tensor:
+    """Which part this rank holds, then sums over all its elements: a step may move only a few rows of a table."""
+    count = layout.local_count if layout else math.prod(memory.shape_of(parameter))
+    box = np.array([zlib.crc32(repr(layout.box if layout else count).encode()) >> 8], np.float32)
+    if not count or memory.device_of(parameter) == "cpu" or memory.dtype_name(parameter) not in FLOAT_DTYPES:
+        sums = fingerprint(parameter, count, _FOLD).astype(np.float32)
+        return memory.from_numpy(np.concatenate([box, sums]), device)
+    flat = ops.cast(memory.alias(memory.contiguous(parameter), (count,)), "float32")
+    rows = ops.pad(flat, 0, 0, -count % _FOLD).reshape((-1, _FOLD))
+    return ops.cat([memory.from_numpy(box, device), ops.sum(rows, 0)], 0)
+
+
+def differs(values: Array) -> bool:
+    """Whether the rows, one for each rank, do."""
+    return bool(np.isfinite(values).all() and np.ptp(values, 0).sum() > _TOLERANCE * np.abs(values[0]).sum())

@@ -115,7 +115,7 @@ class FSDPParams:
     """The shards of one unit, and the gradients that it holds back from them. It is their `ParamOwner`."""
 
     def __init__(self, options: FSDPOptions) -> None:
-        self.options, self.device = options, options.shard_device
+        self.options, self.device, self.mesh = options, options.shard_device, options.mesh
         self.parameters: list[FSDPParam] = []
         self.shards: list[Tensor] = []
         self.compute_dtypes: list[str] = []

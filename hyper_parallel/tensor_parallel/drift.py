@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import weakref
-import zlib
 from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
 
-from hyper_parallel.core.replicas import fingerprint
+from hyper_parallel.core.replicas import differs, fingerprint, folded
 from hyper_parallel.core.style import Change, Site
 from hyper_parallel.core.wrap import Method, forward_name, wrap_forward
 from hyper_parallel.dtensor.layout import Layout, layout_of
@@ -25,10 +24,8 @@ from hyper_parallel.tensor_parallel.callers import outermost
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 SAMPLE = 1024  # elements of each parameter
-_FOLD = 251  # a prime, so that the rows of a weight do not line up
 _PATIENCE = 15  # forwards. A backward may also pass the watched module by
 _WATCH = "_hyper_parallel_watch"
-TOLERANCE = 1e-5  # of their mean size. Only kernels that sum in no fixed order need any
 
 
 def watch_drift(root: Module, mesh: DeviceMesh, changes: Sequence[tuple[Site, Change]], shares_samples: bool) -> None:
@@ -108,7 +105,7 @@ class DriftWatch:
         inside = {id(p) for name, p in named_parameters(modules, root) if not self._is_cut_by_hand(name, p)}
         # A tensor-parallel plan has made its own replicas equal, and they have one shape.
         samples = [
-            _leading(p, device) if self._is_replica(p) else _folded(p, layout_of(p), device) for p in shared.values()
+            _leading(p, device) if self._is_replica(p) else folded(p, layout_of(p), device) for p in shared.values()
         ]
         notes = [(name, self._is_replica(p), id(p) in inside or self._is_replica(p)) for name, p in shared.items()]
         ends = np.cumsum([sample.shape[0] for sample in samples])
@@ -138,7 +135,7 @@ class DriftWatch:
     def _check(self, notes: Sequence[tuple[str, bool, bool]], ends: Array, table: Array) -> None:
         for (name, is_replica, is_inside), values in zip(notes, np.split(table, ends[:-1], 1)):
             parts = [values] if is_replica else [values[values[:, 0] == box, 1:] for box in set(values[:, 0])]
-            if name not in self._apart and any(map(_differs, parts)):
+            if name not in self._apart and any(map(differs, parts)):
                 if not is_inside and name not in self._seen:
                     self._apart.add(name)
                 else:
@@ -182,19 +179,3 @@ def _leading(parameter: Tensor, device: str) -> Tensor:
     if memory.device_of(parameter) == "cpu" or memory.dtype_name(parameter) not in FLOAT_DTYPES:
         return memory.from_numpy(fingerprint(parameter, count, count).astype(np.float32), device)
     return ops.cast(memory.alias(memory.contiguous(parameter), (count,)), "float32")
-
-
-def _folded(parameter: Tensor, layout: Layout | None, device: str) -> Tensor:
-    """Which part this rank holds, then sums over all its elements: a step may move only a few rows of a table."""
-    count = layout.local_count if layout else math.prod(memory.shape_of(parameter))
-    box = np.array([zlib.crc32(repr(layout.box if layout else count).encode()) >> 8], np.float32)
-    if not count or memory.device_of(parameter) == "cpu" or memory.dtype_name(parameter) not in FLOAT_DTYPES:
-        sums = fingerprint(parameter, count, _FOLD).astype(np.float32)
-        return memory.from_numpy(np.concatenate([box, sums]), device)
-    flat = ops.cast(memory.alias(memory.contiguous(parameter), (count,)), "float32")
-    rows = ops.pad(flat, 0, 0, -count % _FOLD).reshape((-1, _FOLD))
-    return ops.cat([memory.from_numpy(box, device), ops.sum(rows, 0)], 0)
-
-
-def _differs(values: Array) -> bool:
-    return bool(np.isfinite(values).all() and np.ptp(values, 0).sum() > TOLERANCE * np.abs(values[0]).sum())

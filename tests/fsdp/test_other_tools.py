@@ -9,6 +9,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.core.optimizer import step_optimizer
+from hyper_parallel.platform.common.transfers import finish_checks
 from tests.fsdp.twins import *
 
 
@@ -164,6 +165,27 @@ def test_parameters_added_after_sharding_are_trained_like_the_others():
     losses = [lambda model, step=step: energy(model(batch(hp.get_rank(), step))) for step in range(2)]
     found = accumulated(twins.sharded, losses, lambda number: twins.sharded.set_requires_gradient_sync(number == 1))
     twins.check(found, twins.expected(lambda model, rank: sum(energy(model(batch(rank, s))) for s in range(2))))
+
+
+@pytest.mark.ranks(2, links=("default", "simulated"))
+def test_parameters_outside_every_sharded_module_must_stay_equal(device):
+    def stepped(model, reduce):
+        own = list(parameters_of(model).values())
+        optimizer = hp.AdamW(own) if reduce else optimizer_class("Plain", lambda weight, grad, state: grad)(own)
+        for _ in range(2):
+            grads = gradients(model, lambda model: energy(model(batch(hp.get_rank()))))[1]
+            step_optimizer(optimizer, own, [reduce(g) if reduce and "head" in n else g for n, g in grads.items()])
+        finish_checks()
+
+    group = hp.init_device_mesh(device, (2,)).get_group()
+    with pytest.raises(hp.RankDivergenceError, match=r"parameter 8, of shape \(1, 4\), has moved apart.*fully_shard"):
+        stepped(Twins(root=False).sharded, None)
+    with warnings.catch_warnings(action="error"):
+        stepped(Twins(root=False).sharded, lambda grad: group.all_reduce([grad + 0], "reducing by hand")()[0] / 2)
+        model = Twins(root=False).sharded
+        stepped(hp.fully_shard(model, ignored_params=parameters_of(model.head).values()), lambda grad: grad)
+    with pytest.warns(UserWarning, match="differs between the ranks"):
+        stepped(Twins(root=False, seed=hp.get_rank()).sharded, lambda grad: grad)
 
 
 @pytest.mark.ranks(1, 2, backends=("mindspore",), links=LINKS)

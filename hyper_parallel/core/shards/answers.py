@@ -12,6 +12,7 @@ from hyper_parallel.core.params import OWNERS, owner_of
 from hyper_parallel.core.shards.dispatch import dispatch
 from hyper_parallel.core.shards.marks import Part, gradient_mark, mark_of, marked
 from hyper_parallel.core.shards.optimizers import refuse_unless_elementwise
+from hyper_parallel.core.shards.strays import compare_strays
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import gather_whole, padded_part
 from hyper_parallel.platform import Shape, Tensor, autograd, guards, memory, ops
@@ -114,8 +115,11 @@ class Layouts:
 
 
 def before_step(parameters: Sequence[Tensor], check_sync: bool = True) -> None:
-    for owner in filter(None, dict.fromkeys(map(owner_of, parameters))):
+    owners = dict.fromkeys(map(owner_of, parameters))
+    for owner in filter(None, owners):
         owner.before_step(check_sync)
+    if None in owners and (first := next(filter(None, owners), None)):
+        compare_strays(parameters, first)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,8 @@ _WRAPS = "_hyper_parallel_wraps"
 @functools.cache
 def install() -> None:
     """The classes that we derive have no source, so they step aside for the rewrite."""
-    native = private.amp_rewrite
 
-    def rewrite(network: Any, *args: object, **kwargs: object) -> object:
+    def rewrite(native: Callable[..., Any], network: Any, *args: object, **kwargs: object) -> object:
         cells = [cell for _, cell in network.cells_and_names()]
         if any(hasattr(getattr(type(cell), private.RUN_WITH_HOOKS), "unwrapped") for cell in cells):
             raise TypeError(
@@ -36,7 +36,7 @@ def install() -> None:
                     object.__setattr__(cell, "__class__", wrap(type(cell)))
         return network
 
-    private.set_amp_rewrite(rewrite)
+    private.wrap(private.AMP_REWRITE, rewrite)
 
 
 def _unwrap(cell: nn.Cell) -> None:

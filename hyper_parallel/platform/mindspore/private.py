@@ -55,7 +55,7 @@ executor = find("mindspore.graph.api", "_pynative_executor")
 new_empty_graph = find("mindspore.graph.api", "_pynative_executor.new_empty_graph")
 end_empty_graph = find("mindspore.graph.api", "_pynative_executor.end_empty_graph")
 AmpDecorator = find("mindspore.train.amp", "AmpDecorator")
-amp_rewrite, REWRITTEN_FOLDER = find("mindspore.train.amp", "_auto_mixed_precision_rewrite"), "rewritten_network"
+AMP_REWRITE, REWRITTEN_FOLDER = ("mindspore.train.amp", "_auto_mixed_precision_rewrite"), "rewritten_network"
 MixedPrecisionType = find("mindspore._c_expression", "MixedPrecisionType")
 is_leaf = find("mindspore._c_expression", "TensorPy._is_leaf").__get__
 set_requires_grad = find("mindspore._c_expression", "TensorPy._requires_grad").__set__
@@ -102,11 +102,6 @@ def wrap(place: tuple[str, str], wrapper: Callable[..., object]) -> None:
 def runs_a_primitive(frame: FrameType) -> bool:
     module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
     return name == "run_op_async" or module.startswith(_GENERATED) or (name == "__call__" and ".ops." in module)
-
-
-def set_amp_rewrite(rewrite: Any) -> None:
-    """Replace `amp_rewrite`, through which level O1 runs."""
-    find("mindspore.train", "amp")._auto_mixed_precision_rewrite = rewrite
 
 
 def node_id(node: Any) -> int:
