@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 from hyper_parallel.core.grads import backward_stores_gradients, summed
 from hyper_parallel.core.params import KEPT_EQUAL, owner_of
@@ -24,7 +23,7 @@ class LateParameters:
     def __init__(self, options: FSDPOptions, roots: Sequence[Module], boundary: type) -> None:
         """A module of the class `boundary` is another unit's."""
         self._options, self._roots, self._boundary = options, roots, boundary
-        self._tables: list[dict[str, Any]] = []
+        self._tables: list[Iterable[object]] = []  # live views
         self._seen: list[int] = []
         self._known = {id(parameter): parameter for _, parameter in self._scan()}
         self._frozen: list[tuple[str, Tensor]] = []
@@ -42,7 +41,7 @@ class LateParameters:
                 self._replicate(name, parameter)
 
     def _contents(self) -> list[int]:
-        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._tables))))
+        return list(map(id, itertools.chain.from_iterable(self._tables)))
 
     def _scan(self) -> list[tuple[str, Tensor]]:
         found, stack, visited = [], [("", root) for root in self._roots], set()
@@ -52,7 +51,7 @@ class LateParameters:
             if id(module) not in visited:
                 visited.add(id(module))
                 table, children = modules.parameter_table(module), list(modules.children(module))
-                self._tables += [table, modules.child_table(module)]
+                self._tables += [dict.values(table), dict.values(modules.child_table(module))]
                 found += [(join_names(path, name), p) for name, p in table.items() if p is not None]
                 stack += [(join_names(path, n), c) for n, c in children if not isinstance(c, self._boundary)]
         self._seen = self._contents()

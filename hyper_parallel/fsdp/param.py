@@ -125,6 +125,7 @@ class FSDPParams:
         self.acts_full = False
         self.shown: Sequence[Tensor] = ()
         self.lookups = self.edits = 0
+        self.has_lent = False  # whether the user has ever had a gathered weight
         self.overwritten: dict[int, bool] = {}  # by a shard's id: whether its rows are yet to be checked
         self.unsharded_accumulated_grads: ParamGrads = {}  # with sync off
         self.partial_reduce_outputs: ParamGrads = {}  # gradients of shards, with the all-reduce off
@@ -149,7 +150,7 @@ class FSDPParams:
             self.overwritten.setdefault(id(shard), True)
 
     def before_step(self, check_sync: bool) -> None:
-        for shard in self.shards:
+        for shard in self.shards if self.has_lent else ():
             catch_up(shard)
         if check_sync and self.holds_gradients:
             raise RuntimeError(

@@ -102,7 +102,7 @@ class Loans:
 
     def lend(self, index: int, shown: Tensor) -> None:
         if index not in self._digests:
-            self._digests[index] = digest(self._weights[index])
+            self._digests[index], self._params.has_lent = digest(self._weights[index]), True
             vars(self._params.shards[index])[PENDING] = partial(self._settle, index)
         if shown is not self._weights[index] and self._stand_ins.get(index, (None,))[0] is not shown:
             self._settle(index)

@@ -42,7 +42,7 @@ class Layouts:
 
     def mark_gradient(self, grad: Tensor, parameter: Tensor, is_plain: bool = False) -> None:
         if part := gradient_mark(parameter):
-            marked(grad, part.plain() if is_plain else part)
+            marked(grad, part.plain if is_plain else part)
 
     def mark_state(self, state: Tensor, parameter: Tensor) -> None:
         if isinstance(part := mark_of(parameter), Part):

@@ -31,7 +31,7 @@ class ShardShapeError(RuntimeError, ValueError):
 
 def dispatch(call: Call) -> object:
     kind = kind_of(call.name)
-    if kind is Kind.ABOUT:
+    if kind is Kind.ABOUT or (kind is Kind.ELEMENTWISE and _scales_gradients(call)):
         return call.run()
     tensors = tree_leaves((call.args, call.kwargs))
     marks = [(tensor, mark) for tensor in tensors if isinstance(mark := mark_of(tensor), (Part, Joined))]
@@ -58,6 +58,16 @@ def dispatch(call: Call) -> object:
         return _of_gradients(kind, _elementwise(kind, call, strong), marks)
     rearranged = _REARRANGING[kind](call, *strong[0]) if kind in _REARRANGING else None
     return run_on_wholes(call) if rearranged is None else rearranged
+
+
+def _scales_gradients(call: Call) -> bool:
+    """A short cut for clipping, which comes at every step."""
+    if len(call.args) != 2 or call.kwargs or not may_write(call.name):
+        return False
+    targets, factor = call.args
+    marks = map(mark_of, targets if isinstance(targets, (list, tuple)) else [targets])
+    is_number = isinstance(factor, float) or (memory.is_tensor(factor) and not (factor.ndim or mark_of(factor)))
+    return is_number and all(type(mark) is Part and mark.is_gradient for mark in marks)
 
 
 def _is_meant_locally(call: Call, marks: _Marks) -> bool:
@@ -140,7 +150,7 @@ def _of_gradients(kind: Kind, result: object, marks: _Marks) -> object:
         source, mark = marks[0]
         is_alike = math.prod(memory.shape_of(result)) == math.prod(memory.shape_of(source))
         if isinstance(mark, Part) and mark.is_gradient and is_alike:
-            marked(result, mark.plain())
+            marked(result, mark.plain)
     return result
 
 

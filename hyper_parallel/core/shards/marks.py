@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol, TypeVar
 
 from hyper_parallel.core.params import owner_of, write_part
@@ -65,11 +66,13 @@ class Part:
     def acts_whole(self, tensor: Tensor) -> bool:
         return bool(vars(self.parameter(tensor)).get(ACTS_WHOLE))
 
+    @cached_property
     def plain(self) -> Part:
-        if "_plain" not in vars(self):
-            vars(self)["_plain"] = replace(self, home=None, is_plain=True)
-        part: Part = vars(self)["_plain"]
-        return part
+        return replace(self, home=None, is_plain=True)
+
+    @cached_property
+    def is_laid_out(self) -> bool:
+        return not self.is_plain and self.shape == self.layout.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +131,7 @@ def mark_of(tensor: Tensor) -> Part | Joined | Gathered | None:
 def marked(tensor: Tensor, mark: Part | Joined | Gathered) -> Tensor:
     state = vars(tensor)
     state[MARK] = mark
-    if isinstance(mark, Part) and not mark.is_plain and mark.shape == mark.layout.shape:
+    if type(mark) is Part and mark.is_laid_out:
         state[LAYOUT] = mark.layout  # for full_tensor and checkpoints
     guards.intercept(tensor, True)
     return tensor

@@ -65,7 +65,7 @@ class Shard(Tensor):
     def grad(self) -> None:
         self.grad = None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         with _unguarded():
             return repr(own_class(self)(self.detach(), self.requires_grad) if _is_parameter(self) else self.detach())
 
@@ -85,20 +85,22 @@ class Shard(Tensor):
 
 _GET_GRAD: Callable[[Tensor], Tensor | None] = vars(private.TensorBase)["grad"].__get__
 _SET_GRAD = vars(private.TensorBase)["grad"].__set__
-_own_classes: dict[type, type] = {Shard: Tensor}
-_shard_classes: dict[type, type | None] = {Tensor: Shard}
+OWN_CLASSES: dict[type, type] = {Shard: Tensor}
+_shard_classes: dict[type, type | None] = {}
 
 
 def intercept(tensor: Tensor, is_on: bool) -> None:
     kind = type(tensor)
-    if not is_on:
-        tensor.__class__ = _own_classes.get(kind, kind)
-    elif kind not in _own_classes:
+    if kind is Tensor and is_on:
+        tensor.__class__ = Shard
+    elif not is_on:
+        tensor.__class__ = OWN_CLASSES.get(kind, kind)
+    elif kind not in OWN_CLASSES:
         tensor.__class__ = (_shard_classes[kind] if kind in _shard_classes else _shard_class(kind)) or kind
 
 
 def own_class(tensor: Tensor) -> Any:
-    return _own_classes.get(type(tensor), type(tensor))
+    return OWN_CLASSES.get(type(tensor), type(tensor))
 
 
 def mark_gradients(parameters: Sequence[Tensor]) -> None:
@@ -114,7 +116,7 @@ def _shard_class(own: Any) -> type | None:
     is_plain = own.__torch_function__ is nn.Parameter.__torch_function__
     kind = _shard_classes[own] = type(own)(own.__name__, (Shard, own), {}) if is_plain else None
     if kind:
-        _own_classes[kind] = own
+        OWN_CLASSES[kind] = own
         private.foreach_types.append(kind)
     return kind
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 import zlib
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from hyper_parallel.platform.api.guards import Layouts
 from hyper_parallel.platform.common.intercepted import stack
 from hyper_parallel.platform.torch import private, rehearsal
-from hyper_parallel.platform.torch.shards import Shard, own_class
+from hyper_parallel.platform.torch.shards import OWN_CLASSES, Shard
 
 _PARTS = "hyper_parallel_parts"  # in a parameter group, and so in the optimizer's state_dict
 
@@ -31,7 +32,8 @@ def whole_state_is_wanted() -> bool:
 class StepGuard:
     def __init__(self, layouts: Layouts[Tensor]) -> None:
         self._layouts = layouts
-        self._checked: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._checked: weakref.WeakKeyDictionary[Optimizer, tuple[int, ...]] = weakref.WeakKeyDictionary()
+        self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unmarked: dict[int, list[tuple[Tensor, type]]] = {}
 
     def register(self) -> None:
@@ -44,21 +46,23 @@ class StepGuard:
         self._after(optimizer)  # in case its last step has raised
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._layouts.before_step(lambda: parameters)
-        split = [parameter for parameter in parameters if self._layouts.of(parameter) is not None]
-        if split and self._checked.get(optimizer) != (len(split), id(optimizer.state)):
-            self._check(optimizer, split, any(map(callable, (*args[1:], *kwargs.values()))))
+        unmarked: list[tuple[Tensor, type]] = [(p, kind) for p in parameters if (kind := type(p)) in OWN_CLASSES]
+        if self._checked.get(optimizer) != (stamp := (len(parameters), len(unmarked), id(optimizer.state))):
+            self._check(optimizer, parameters, any(map(callable, (*args[1:], *kwargs.values()))))
+            self._checked[optimizer] = stamp
         # The update is elementwise, so the step is local, and spared a few microseconds an op.
-        unmarked: list[tuple[Tensor, type]] = [(p, type(p)) for p in split if isinstance(p, Shard)]
         self._unmarked[id(optimizer)] = unmarked
-        for parameter, _ in unmarked:
-            parameter.__class__ = own_class(parameter)
-        takes_no_norms = type(optimizer).__module__.startswith("torch.optim.")
-        for parameter in parameters:
-            if type(grad := parameter.grad) is Shard and takes_no_norms:
-                cast(Any, grad).__class__ = Tensor
-                unmarked.append((grad, Shard))
-            elif type(grad) is Shard:
-                self._layouts.mark_gradient(grad, parameter, True)
+        for parameter, kind in unmarked:
+            parameter.__class__ = OWN_CLASSES[kind]
+        if type(optimizer).__module__.startswith("torch.optim."):  # these take no norms
+            grads: list[Any] = [grad for parameter in parameters if type(grad := parameter.grad) is Shard]
+            for grad in grads:
+                grad.__class__ = Tensor
+            unmarked += zip(grads, itertools.repeat(Shard))
+        else:
+            for parameter in parameters:
+                if type(grad := parameter.grad) is Shard:
+                    self._layouts.mark_gradient(grad, parameter, True)
 
     def _after(self, optimizer: Optimizer, args: object = (), kwargs: object = None) -> None:
         unmarked = self._unmarked.pop(id(optimizer), ())
@@ -68,7 +72,9 @@ class StepGuard:
             if kind is not Shard and (grad := parameter.grad) is not None:
                 self._layouts.mark_gradient(grad, parameter)
 
-    def _check(self, optimizer: Optimizer, split: list[Tensor], has_closure: bool) -> None:
+    def _check(self, optimizer: Optimizer, parameters: list[Tensor], has_closure: bool) -> None:
+        if not (split := [parameter for parameter in parameters if self._layouts.of(parameter) is not None]):
+            return
         groups, kind = optimizer.param_groups, type(optimizer)
         options = [{k: v != 0 if isinstance(v, float) else v for k, v in g.items() if k != "params"} for g in groups]
         key = (kind, repr(options)) if kind.__module__.startswith("torch.optim.") else object()
@@ -77,9 +83,9 @@ class StepGuard:
         for group in groups:
             self._claim(optimizer, group)
         self._cut_state(optimizer, split)
-        if optimizer not in self._checked:
+        if optimizer not in self._hooked:
+            self._hooked.add(optimizer)
             optimizer.register_state_dict_post_hook(self._mark_state)
-        self._checked[optimizer] = len(split), id(optimizer.state)
 
     def _mark_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         as_wholes = whole_state_is_wanted()
