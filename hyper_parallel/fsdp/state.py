@@ -126,19 +126,25 @@ class _Frame:
 def look_up(parameter: FSDPParam) -> Tensor:
     """What `module.weight` gives while its unit is closed: the whole weight if we can gather it, else the shard."""
     unit = group_of(parameter)
-    unit.params.lookups += 1
     if not (_stack.frames or unit.unsharded.for_user or unit.unsharded.is_open or autograd.backward_id() is not None):
         autograd.untraced(_refuse_lone_call, parameter)
         return parameter.shard
-    weight: Tensor = autograd.untraced(_whole_weight, parameter)
+    weight: Tensor = autograd.untraced(_lent_weight, parameter)
+    return weight
+
+
+def _lent_weight(parameter: FSDPParam) -> Tensor:
+    unit, weight = group_of(parameter), _whole_weight(parameter)
+    unit.params.lookups += 1
     if (held := unit.unsharded.for_user) and not _stack.frames and autograd.backward_id() is None:
-        autograd.untraced(held.loans().lend, unit.parameters.index(parameter), weight)
+        held.loans().lend(unit.parameters.index(parameter), weight)
     return weight
 
 
 def _refuse_lone_call(parameter: FSDPParam) -> None:
     """A part of a unit, called alone, would compute with shards. A hook on each part would slow every forward."""
     unit, frame = group_of(parameter), inspect.currentframe()
+    unit.params.lookups += 1
     names = ("forward", modules.forward_name)
     for _ in range(_CALLERS):
         if frame is None:

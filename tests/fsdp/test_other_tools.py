@@ -237,6 +237,21 @@ def test_jit_on_a_gathered_weight(way):
         model.inner.helper(batch(0)[:, :4]) if way == "outside" else gradients(model, lambda m: energy(m(batch(0))))
 
 
+@pytest.mark.ranks(2, backends=("mindspore",), fresh=True)
+def test_clipping_under_jit_is_refused():
+    from mindspore import jit, ops
+
+    @jit
+    def clipped(grads):
+        return ops.clip_by_global_norm(grads, 0.01)
+
+    twins = Twins()
+    with pytest.raises(RuntimeError, match="clip_by_global_norm would answer for this rank's shards alone"):
+        clipped(tuple(gradients(twins.sharded, lambda model: energy(model(batch(0))))[1].values()))
+    whole = tuple(gradients(twins.plain, lambda model: energy(model(batch(0))))[1].values())
+    close(clipped(whole)[0], ops.clip_by_global_norm(whole, 0.01)[0])
+
+
 @pytest.mark.ranks(3, backends=("mindspore",))
 def test_all_finite_covers_all_ranks():
     amp, twins = framework().amp, Twins()

@@ -10,7 +10,10 @@ from mindspore import Tensor
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.shards import Shard, unguarded
+from hyper_parallel.platform.mindspore.tools import parameters_of
 
+# A graph holds their originals. All that shows is whether the function itself names one.
+_GRADIENT_TOOLS = {"clip_by_global_norm", "clip_by_norm", "all_finite"}
 _shardings = 0
 _running: list[_Watch] = []
 
@@ -66,6 +69,12 @@ def _refuse(function: str) -> NoReturn:
 
 def _compile(native: Callable[..., str], executor: Any, name: str, *args: object, **kwargs: object) -> str:
     vars(executor)[private.CACHE_KEY] += f".{_shardings}"
+    for tool in _GRADIENT_TOOLS.intersection(executor.fn.__code__.co_names):
+        if any(parameters_of(arg, tool) for arg in (*args, *kwargs.values()) if isinstance(arg, (tuple, list))):
+            raise RuntimeError(
+                f"'{name}' is compiled by jit, where {tool} would answer for this rank's shards alone. Call {tool} "
+                "before the compiled function."
+            )
     watch = _Watch((args, kwargs))
     try:
         with unguarded:

@@ -72,7 +72,7 @@ def _flat(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _parameters_of(grads: object, tool: str) -> list[Tensor]:
+def parameters_of(grads: object, tool: str) -> list[Tensor]:
     """Empty unless some of them are the gradients of parameters that other ranks have a share in."""
     tensors = _flat(grads)
     shapes = tuple(map(_MEMORY.shape_of, tensors))
@@ -91,13 +91,13 @@ def _parameters_of(grads: object, tool: str) -> list[Tensor]:
 
 
 def _total_norm(native: Callable[..., object], grads: Sequence[Tensor], order: float) -> object:
-    if not (parameters := _parameters_of(grads, "clip_by_norm")):
+    if not (parameters := parameters_of(grads, "clip_by_norm")):
         return native(grads, order)
     return Shard.layouts.total_norm(parameters, grads, float(order)).to(grads[0].dtype)
 
 
 def _clip_by_global_norm(native: Callable[..., object], cell: Any, grads: Any) -> object:
-    if not (parameters := _parameters_of(grads, "clip_by_global_norm")):
+    if not (parameters := parameters_of(grads, "clip_by_global_norm")):
         return native(cell, grads)
     factor = (cell.clip_norm / Shard.layouts.total_norm(parameters, _flat(grads), 2.0)).clamp(max=1.0)
     clipped = [(grad * factor).to(grad.dtype) for grad in _flat(grads)]
@@ -105,7 +105,7 @@ def _clip_by_global_norm(native: Callable[..., object], cell: Any, grads: Any) -
 
 
 def _clip_by_norm(native: Callable[..., Tensor], cell: object, grad: Tensor, clip_norm: object) -> Tensor:
-    layout = next(map(Shard.layouts.of, _parameters_of(grad, "ClipByNorm")), None)
+    layout = next(map(Shard.layouts.of, parameters_of(grad, "ClipByNorm")), None)
     if layout is None:
         return native(cell, grad, clip_norm)
     return Shard.layouts.cut(native(cell, Shard.layouts.gather(grad, layout), clip_norm), layout, grad)
@@ -113,7 +113,7 @@ def _clip_by_norm(native: Callable[..., Tensor], cell: object, grad: Tensor, cli
 
 def _all_finite(native: Callable[..., Tensor], grads: object, *args: object) -> Tensor:
     is_finite = native(grads, *args)
-    if not (parameters := _parameters_of(grads, "all_finite")):
+    if not (parameters := parameters_of(grads, "all_finite")):
         return is_finite
     flag = Shard.layouts.any(1 - is_finite.to(mindspore.float32).reshape((1,)), parameters)
     return flag.reshape(()) < 1
