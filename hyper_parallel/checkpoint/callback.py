@@ -14,6 +14,8 @@ from hyper_parallel.checkpoint.load import load_checkpoint
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike, as_folder
 from hyper_parallel.checkpoint.save import save_checkpoint
 from hyper_parallel.core.objects import ObjectCollectives
+from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.nn.layer import Layer
 from hyper_parallel.platform import Module, Tensor, memory, modules
 from hyper_parallel.platform.common.walk import named_parameters
 
@@ -120,24 +122,35 @@ class CheckpointCallback:
         path, scalars = self._folder / f"step-{self._step:08d}", self._scalars()
         firsts = [_first(each) for each in (outputs if isinstance(outputs, (tuple, list)) else [outputs])]
         extra = {"step": self._step, "outputs": firsts, "scalars": {name: _first(p) for name, p in scalars.items()}}
-        save_checkpoint(path, self._network, self._optimizer, scheduler=self._scheduler, extra=extra)
+        save_checkpoint(path, self._parts(), self._optimizer, scheduler=self._scheduler, extra=extra)
         self._saved_step = self._step
         if keep := self._keep:
             everyone = ObjectCollectives("removing old checkpoints")
             everyone.on_first(lambda: len(prune_checkpoints(self._folder, keep, _PATTERN, newest=path)))
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        load_checkpoint(checkpoint.path, self._network, self._optimizer, scheduler=self._scheduler)
+        load_checkpoint(checkpoint.path, self._parts(), self._optimizer, scheduler=self._scheduler)
         for name, parameter in self._scalars().items():
             if saved := checkpoint.extra["scalars"].get(name):
                 memory.write(parameter, memory.from_numpy(np.array([saved[0]], saved[1]), "cpu"))
 
     def _scalars(self) -> dict[str, Tensor]:
-        """The numbers that the cell which steps keeps for itself, such as the loss scale."""
+        return {name: p for name, p in self._of_stepper().items() if not _is_array(p)}
+
+    def _parts(self) -> list[Module]:
+        arrays = {f"train_step/{name}": p for name, p in self._of_stepper().items() if _is_array(p)}
+        modules.parameter_table(holder := Layer()).update(arrays)
+        return [self._network, holder]
+
+    def _of_stepper(self) -> dict[str, Tensor]:
+        """What the cell which steps keeps for itself, such as the loss scale or an average of the weights."""
         owners = [each for each in (self._network, self._optimizer) if isinstance(each, modules.base)]
         saved = {id(parameter) for owner in owners for _, parameter in named_parameters(modules, owner)}
-        own = named_parameters(modules, self._stepper)
-        return {name: p for name, p in own if id(p) not in saved and memory.shape_of(p) in ((), (1,))}
+        return {name: p for name, p in named_parameters(modules, self._stepper) if id(p) not in saved}
+
+
+def _is_array(parameter: Tensor) -> bool:
+    return layout_of(parameter) is not None or memory.shape_of(parameter) not in ((), (1,))
 
 
 def _first(value: Any) -> tuple[object, str]:

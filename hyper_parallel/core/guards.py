@@ -14,6 +14,7 @@ from functools import partial
 from hyper_parallel.core.grads import backward_stores_gradients
 from hyper_parallel.core.params import load_value, owner_of, write_part
 from hyper_parallel.core.shards.answers import install_guards
+from hyper_parallel.core.shards.dispatch import IN_PLAN
 from hyper_parallel.core.shards.marks import act_whole, join_pipeline, mark_parameter
 from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
@@ -84,6 +85,7 @@ class _StateDictHooks:
 def guard_split(root: Module) -> None:
     """After a style has laid out parameters in `root` or below it."""
     for _, module in named_modules(modules, root):
+        vars(module)[IN_PLAN] = True
         if module is root or any(p is not None and layout_of(p) for _, p in modules.parameter_table(module).items()):
             guard_module(module)
 

@@ -32,6 +32,9 @@ class ParamOwner(Protocol):
 
     def written(self) -> None: ...
 
+    def lend(self, shard: Tensor) -> Tensor | None:
+        """The gathered weight, if the user holds it for a block. What is written to it reaches the shards."""
+
     def edited(self, shard: Tensor, is_foreign: bool) -> None:
         """The user has changed this rank's part. If `is_foreign`, to values that were not computed from shards."""
 

@@ -45,15 +45,15 @@ def gathering(units: Sequence[FSDPParamGroup]) -> Iterator[None]:
         weights = [hold.weights() for hold in holds]
         versions = [(memory.versions(own), unit.params.stamp()) for unit, own in zip(units, weights)]
         finish_uploads(units)
-        for unit in units:
-            unit.scope, unit.unsharded.reads_shared_pages = scope, False
+        for unit, hold in zip(units, holds):
+            unit.scope, unit.unsharded.reads_shared_pages, unit.params.lender = scope, False, hold.lend
         yield
         loans = [(unit.params, hold.loans(), list(hold.wait())) for unit, hold in zip(units, holds)]
         are_unchanged = [stamp == unit.params.stamp() for unit, (_, stamp) in zip(units, versions)]
     finally:
         scope.unlink()
         for unit in units:
-            unit.scope = None
+            unit.scope = unit.params.lender = None
         with contextlib.ExitStack() as closing:
             for unit in units:
                 closing.callback(unit.reshard)

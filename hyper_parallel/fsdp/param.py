@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -125,6 +125,7 @@ class FSDPParams:
         self.acts_full = False
         self.shown: Sequence[Tensor] = ()
         self.lookups = self.edits = 0
+        self.lender: Callable[[int], Tensor] | None = None  # inside `gathered`
         self.has_lent = False  # whether the user has ever had a gathered weight
         self.overwritten: dict[int, bool] = {}  # by a shard's id: whether its rows are yet to be checked
         self.unsharded_accumulated_grads: ParamGrads = {}  # with sync off
@@ -143,6 +144,11 @@ class FSDPParams:
 
     def written(self) -> None:
         self._writes += 1
+
+    def lend(self, shard: Tensor) -> Tensor | None:
+        if self.lender is None:
+            return None
+        return self.lender(next(index for index, own in enumerate(self.shards) if own is shard))
 
     def edited(self, shard: Tensor, is_foreign: bool) -> None:
         self.edits += 1

@@ -7,6 +7,7 @@ import threading
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from hyper_parallel.core.shards.strays import note_neighbours
 from hyper_parallel.core.wrap import Args, Kwargs, Method
 from hyper_parallel.fsdp.backward import current_backward
 from hyper_parallel.fsdp.forward import Forward
@@ -27,7 +28,7 @@ class FSDPState:
 
     def __init__(self, unit: FSDPParamGroup) -> None:
         self.unit = unit
-        self.is_running = False
+        self.is_running = self.has_run = False
 
     def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
         if self.is_running:  # the call has led to forward
@@ -56,6 +57,9 @@ class _Frame:
 
     def __init__(self, state: FSDPState, args: Args, kwargs: Kwargs) -> None:
         unit, frames = state.unit, _stack.frames
+        if not (frames or state.has_run):
+            state.has_run = True
+            note_neighbours(unit.modules[0], unit.params)
         if not (frames or unit.scope) and autograd.is_recording() and autograd.backward_id() is None:
             unit.adopt_late_parameters()
         if not frames and unit.options.device != "cpu":

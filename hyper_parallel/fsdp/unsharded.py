@@ -85,6 +85,11 @@ class UserHold:
         self._loans = self._loans or Loans(self._params, self.wait(), self._write)
         return self._loans
 
+    def lend(self, index: int) -> Tensor:
+        weight = self.weights()[index]
+        self.loans().lend(index, weight)
+        return weight
+
     def close(self) -> None:
         """Before its weights are dropped."""
         self.wait()

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import math
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -104,6 +106,8 @@ class Loans:
         if index not in self._digests:
             self._digests[index], self._params.has_lent = digest(self._weights[index]), True
             vars(self._params.shards[index])[PENDING] = partial(self._settle, index)
+        if hasattr(self._params.shards[index], "set_data"):  # it stands in for a MindSpore Parameter
+            vars(shown)["set_data"] = partial(_set_data, weakref.ref(shown))
         if shown is not self._weights[index] and self._stand_ins.get(index, (None,))[0] is not shown:
             self._settle(index)
             self._stand_ins[index] = shown, memory.storage_key(shown)
@@ -142,6 +146,14 @@ class Loans:
             self._digests[index] = now
             self.changed.add(index)
             self.store(index, weight)
+
+
+def _set_data(weight: weakref.ref[Tensor], data: Any) -> Tensor:
+    target, values = cast(Tensor, weight()), data.init_data() if data.has_init else data
+    if values.shape != target.shape:
+        raise ValueError(f"A gathered weight of shape {target.shape} cannot take data of shape {values.shape}.")
+    memory.write(target, values)
+    return target
 
 
 def _new_part(parameter: FSDPParam, whole: Tensor) -> Tensor | None:

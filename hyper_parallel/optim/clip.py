@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from hyper_parallel.core.grads import Gradients, Grads, Parameters, joined_norm
+from hyper_parallel.core.shards.answers import is_probe, warn_of_stages
 from hyper_parallel.core.shards.marks import stages_of
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.mesh import as_mesh
@@ -33,7 +34,11 @@ def clip_grad_norm_(
     if not (float(max_norm) >= 0 and float(norm_type) > 0):
         raise ValueError(f"max_norm must not be negative and norm_type must be positive: {max_norm}, {norm_type}.")
     gradients = Gradients(parameters, grads, "clip_grad_norm_")
+    if pp_mesh is None and max_norm != math.inf and stages_of([parameter for parameter, _ in gradients.pairs[:1]]):
+        warn_of_stages("Without pp_mesh, clip_grad_norm_")
     norm = gradients.norm(float(norm_type), pp_mesh and as_mesh(pp_mesh))
+    if any(is_probe(grad) for _, grad in gradients.pairs[:1] if grad is not None):  # an optimizer on trial has called
+        norm = norm * 0 + 1
     if error_if_nonfinite and not math.isfinite(float(norm)):
         raise RuntimeError(f"The norm of the gradients is {float(norm)}, so they cannot be clipped.")
     if max_norm != math.inf:

@@ -9,10 +9,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from hyper_parallel.core.callers import outermost, running_call
 from hyper_parallel.core.wrap import Args, Kwargs, Method, WrapSlot, forward_name, wrap_forward, wrappers_of
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
@@ -21,7 +23,6 @@ from hyper_parallel.platform import Module, Shape, autograd, memory, modules
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.tensor_parallel import draws
-from hyper_parallel.tensor_parallel.callers import outermost, running_call
 from hyper_parallel.tensor_parallel.comparison import Comparison
 from hyper_parallel.tensor_parallel.counts import note_counts
 from hyper_parallel.tensor_parallel.layers import facts_of
@@ -109,7 +110,11 @@ class BlockCheck:
     def _compare(self, kind: _Kind, block: Module, call: Method, args: Args, kwargs: Kwargs) -> None:
         tensors, group = tree_leaves((args, kwargs)), self._mesh.get_group()
         shapes = tuple(tuple(tensor.shape) for tensor in tensors[:1])
-        if shapes in kind.tried or any(memory.device_of(tensor) == "meta" for tensor in tensors):
+        if (
+            shapes in kind.tried
+            or 0 in (*shapes, ())[0]
+            or any(memory.device_of(tensor) == "meta" for tensor in tensors)
+        ):
             return
         if not _keeps_values(group.device_type):
             kind.is_settled = True
@@ -138,6 +143,10 @@ def _settings(module: Module) -> Iterator[tuple[str, object]]:
     for key, value in vars(module).items():
         if type(value) in (bool, int, float, str) and not key.startswith("_"):
             yield key, value == 0 if type(value) is float else value
+        elif isinstance(value, (FunctionType, BuiltinFunctionType)) and not key.startswith(
+            "_"
+        ):  # such as an activation
+            yield key, getattr(value, "__code__", value)
 
 
 def _shapes(module: Module) -> Iterator[object]:

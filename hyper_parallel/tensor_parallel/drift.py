@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from hyper_parallel.core.callers import outermost
 from hyper_parallel.core.replicas import differs, fingerprint, folded
 from hyper_parallel.core.style import Change, Site
 from hyper_parallel.core.wrap import Method, forward_name, wrap_forward
@@ -20,7 +21,6 @@ from hyper_parallel.platform.common.replay import is_replaying
 from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
-from hyper_parallel.tensor_parallel.callers import outermost
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 
 SAMPLE = 1024  # elements of each parameter

@@ -145,13 +145,13 @@ class RowwiseParallel(ParallelStyle):
         mesh, group = site.mesh, site.mesh.get_group()
         source, target, name = self.input_layout or Shard(-1), self.output_layout, site.label
         label, result_label, own = f"the input of {name}", f"the output of {name}", cut.ranges[group.index]
-        linear, finish = _product(facts), _finisher(site, facts, target, self.use_local_output)
+        linear, finish, width = _product(facts), _finisher(site, facts, target, self.use_local_output), len(own)
 
         def compute(module: Any, value: object) -> object:
             part = moved(placed(value, source, mesh, label), Shard(-1), group, label, cut.ranges).local
-            if part.shape[-1] != len(own):
+            if part.shape[-1] != width:
                 raise ValueError(
-                    f"{name} takes {len(own)} of its {cut.ranges[-1].stop} input features on this rank, but got "
+                    f"{name} takes {width} of its {cut.ranges[-1].stop} input features on this rank, but got "
                     f"{part.shape[-1]}. Make the layer before it ColwiseParallel, or pass input_layouts=Replicate()."
                 )
             result = moved(Placed(linear(module, part, module.weight), PARTIAL), target, group, result_label)

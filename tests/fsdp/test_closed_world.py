@@ -72,7 +72,7 @@ class Pair:
         if isinstance(result, (tuple, list)):
             return [self.plain(item) for item in result]
         if hp.get_platform().memory.is_tensor(result):
-            whole = np.array(result.tolist() if is_torch() else result.asnumpy())  # a shard gives its whole
+            whole = np.array(result.tolist() if is_torch() else result)  # a shard gives its whole
             return whole.astype(np.complex128)
         return result
 
@@ -175,6 +175,13 @@ def test_every_initialiser(style):
     assert ran > 15
 
 
+def accumulated_in_clones(parameters, grads):
+    sums = framework().ParameterTuple(parameters).clone("sum", "zeros")
+    for total, grad in zip(sums, grads):
+        framework().ops.assign_add(total, grad)
+    return sums
+
+
 def gradient_utilities():
     """Each takes the parameters and their gradients, and returns its answer or the gradients that it has changed."""
     if not is_torch():
@@ -186,7 +193,10 @@ def gradient_utilities():
             lambda ps, gs: ms.ops.clip_by_norm(gs, 0.01),
             lambda ps, gs: ms.ops.clip_by_norm([g * 2 for g in gs], 0.01, float("inf")),
             lambda ps, gs: [ms.ops.clip_by_norm(g, 0.01, 4.0) for g in gs],
-            lambda ps, gs: [ms.nn.ClipByNorm()(g, tensor([0.01])) for g in gs],
+            lambda ps, gs: [ms.nn.ClipByNorm()(x=g, clip_norm=tensor([0.01])) for g in gs],
+            lambda ps, gs: ms.ops.clip_by_global_norm(accumulated_in_clones(ps, gs), 0.01),
+            lambda ps, gs: ms.ops.clip_by_norm(list(accumulated_in_clones(ps, gs)), 0.01),
+            lambda ps, gs: ms.ops.clip_by_global_norm([g * 2 for g in gs * 2], 0.01)[: len(gs)],
             lambda ps, gs: ms.ops.clip_by_value(gs, -0.01, 0.01),
         ]
     torch, utils = framework(), framework().nn.utils

@@ -68,6 +68,7 @@ def test_an_optimizer_is_judged_by_its_update_and_not_by_its_name():
         lambda weight, grad, state: grad / (1 + (grad * grad).mean(0)),
         lambda weight, grad, state: grad * (weight * weight).sum(),
         lambda weight, grad, state: grad / max(1.0, float(grad.abs().max())),
+        lambda weight, grad, state: grad / grad.shape[0],
         growing_step_size,
     ]
     for update in updates:
@@ -108,6 +109,115 @@ def test_the_frameworks_own_optimizers_are_all_judged():
         except TypeError:
             refused.add(name)
     assert refused == ({"Adafactor", "LBFGS", "Muon"} if is_torch() else {"AdaFactor", "LARS"})
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_the_trial_touches_nothing_that_a_step_can_reach_and_hooks_are_guarded():
+    torch, twins, runs = framework(), Twins(), []
+
+    def built(parameters):
+        averages, calls, norms = [p.detach().clone() for p in parameters], [], []
+
+        class Own(torch.optim.SGD):
+            def step(self):
+                hp.clip_grad_norm_(parameters, 0.5)
+                super().step()
+                self.after()
+                calls.append(None)
+                for average, p in zip(averages, parameters):
+                    average.lerp_(p.detach(), 0.5)
+
+        optimizer = Own(parameters, 0.5)
+        optimizer.after = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9).step
+        optimizer.register_step_pre_hook(lambda *_: norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0)))
+        optimizer.register_step_post_hook(lambda *_: norms.append(parameters[0].detach().std()))
+        runs.append((averages[0], calls, norms))
+        return optimizer
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be tried")
+        train(twins, built)
+    (average, calls, norms), (expected, _, whole_norms) = runs
+    close(hp.full_tensor(average), expected)
+    close(torch.stack(norms), torch.stack(whole_norms))
+    assert len(calls) == 3
+
+
+@pytest.mark.ranks(2, backends=("mindspore",))
+def test_the_trial_of_an_optimizer_touches_nothing_and_needs_no_learning_rate():
+    ms, twins = framework(), Twins()
+    parameters = twins.sharded.trainable_params()
+
+    class Counting(ms.nn.learning_rate_schedule.LearningRateSchedule):
+        def __init__(self):
+            super().__init__()
+            self.calls = ms.Parameter(tensor(0), "calls")
+
+        def construct(self, step):
+            return ms.ops.assign_add(self.calls, tensor(1)) * 0 + 0.1
+
+    class OfNet(ms.nn.SGD):
+        def __init__(self, net):
+            super().__init__(net.trainable_params(), 0.1)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be tried")
+        OfNet(twins.sharded), ms.nn.SGD(parameters, schedule := Counting())
+        ms.nn.Adam(twins.sharded.get_parameters(), (rate for rate in (0.1, 0.2)))
+        ms.nn.Momentum([{"params": parameters[:1], "lr": [0.1]}, {"params": parameters[1:]}], 0.0, 0.9)
+    assert schedule.calls == 0
+    twins.check_weights()
+    with pytest.raises(TypeError, match="AdaFactor looks at a weight as a whole"):
+        ms.nn.AdaFactor(parameters, 0.0, relative_step=False, scale_parameter=False)
+
+
+@pytest.mark.ranks(2, backends=("mindspore",), fresh=True)
+def test_gradients_that_may_be_of_a_whole_net_are_left_alone():
+    ops, sharded, plain = framework().ops, hp.fully_shard(seeded(linear(4, 8))), seeded(linear(4, 4))
+    grads = [g * 2 for g in gradients(plain, lambda model: energy(model(batch(hp.get_rank()))))[1].values()]
+    gradients(sharded, lambda model: energy(model(batch(0))))
+    with pytest.warns(UserWarning, match="cannot tell"):
+        clipped = ops.clip_by_global_norm(grads, 0.01)
+    close(sum(ops.sum(g * g) for g in clipped) * 1e4, np.ones(()))
+
+
+@pytest.mark.ranks(2, backends=("mindspore",))
+def test_the_cell_that_scales_the_loss_sees_an_overflow_on_any_rank():
+    ms, model = framework(), Twins().sharded
+
+    class Step(ms.nn.TrainOneStepWithLossScaleCell):
+        def _get_ascend_overflow_status_on_saturation_mode(self, status, output):  # the CPU has no such kernel
+            return ~ms.ops.isfinite(output).all()
+
+    step = Step(model, ms.nn.SGD(model.trainable_params()), tensor(8))
+    assert not step.get_overflow_status(None, tensor([1]))
+    assert step.get_overflow_status(None, tensor([np.inf if hp.get_rank() else 1]))
+
+
+@pytest.mark.ranks(2)
+def test_a_head_on_a_frozen_sharded_backbone_must_stay_equal():
+    model = Twins(root=False).sharded
+    freeze(model.a), freeze(model.b)
+    optimizer = hp.AdamW(head := list(parameters_of(model.head).values()))
+    with pytest.raises(hp.RankDivergenceError, match="has moved apart"):
+        for _ in range(2):
+            step_optimizer(
+                optimizer, head, list(gradients(model, lambda m: energy(m(batch(hp.get_rank()))))[1].values())
+            )
+
+
+@pytest.mark.ranks(2)
+def test_a_split_weight_is_whole_to_a_module_outside_its_plan(device):
+    plain, split = seeded(block()), seeded(block())
+    hp.parallelize_module(
+        split, hp.init_device_mesh(device, (2,)), {"up": hp.ColwiseParallel(), "down": hp.RowwiseParallel()}
+    )
+    penalised = [
+        net(lambda self, x: energy(self.inner(x)) + self.inner.up.weight.mean() ** 2, inner=m) for m in (split, plain)
+    ]
+    (found, grads), (expected, wholes) = (gradients(model, lambda model: model(batch(0))) for model in penalised)
+    close(found, expected)
+    close(hp.full_grad(split.up.weight, grads["inner.up.weight"]), wholes["inner.up.weight"])
 
 
 @pytest.mark.ranks(2)
@@ -283,6 +393,13 @@ def test_an_overflow_in_one_stage_stops_all(scaler, device):
             assert native.get_scale() == (4 if overflows else 8)
         else:
             assert bool(framework().amp.all_finite(tuple(grads))) != overflows
+    with pytest.warns(UserWarning, match="this pipeline stage alone"):
+        if scaler == "ours":
+            hp.clip_grad_norm_(stage.parameters(), 1.0, grads=grads)
+        elif is_torch():
+            framework().nn.utils.clip_grad_norm_(part.parameters(), 1)
+        else:
+            framework().ops.clip_by_norm(grads, 1)
 
 
 @pytest.mark.ranks(1, 2, backends=("torch",), links=LINKS)

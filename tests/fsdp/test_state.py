@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -156,3 +157,29 @@ def test_a_parameter_can_be_made_from_a_shards_values():
     weight = Twins().sharded.a.up.weight
     for source in (weight, weight.data, weight.data.copy()):
         close(framework().Parameter(source, name="average"), weight)
+
+
+@pytest.mark.ranks(3, backends=("mindspore",))
+def test_copying_shards_into_a_whole_net_and_loading_a_ranks_own_rows(tmp_path):
+    twins, ms = Twins(), framework()
+    assert "up.weight" in str(twins.sharded.trainable_params()) and "shape=(2, 4)" in f"{twins.sharded.a.up.weight}"
+    teacher = seeded(stack(), 3)
+    ms.load_param_into_net(teacher, twins.sharded.parameters_dict())
+    close(teacher(batch(0)), twins.plain(batch(0)))
+    rows = {p.name: ms.Parameter(p.asnumpy().copy(), p.name) for p in twins.sharded.get_parameters()}
+    twins.sharded = Twins(seed=3).sharded
+    ms.load_param_into_net(twins.sharded, rows)
+    twins.train()
+    with pytest.raises(RuntimeError, match="full_state_dict"):
+        ms.save_checkpoint(teacher, str(tmp_path / "a.ckpt"), append_dict={"weight": twins.sharded.a.up.weight})
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_a_copy_of_a_shard_is_sent_as_the_part_and_not_saved_raw():
+    from safetensors.torch import save
+
+    weight = Twins().sharded.a.up.weight
+    if hp.get_rank() == 0:
+        assert pickle.loads(ForkingPickler.dumps(weight.detach().clone())).shape == (3, 4) and "tensor" in f"{weight}"
+    with pytest.raises(TypeError, match="full_state_dict"):
+        save({"weight": weight.detach()})

@@ -22,7 +22,10 @@ def add_to(weight, amount):
 
 
 def rebind(weight, amount):
-    weight.data = (weight.data + amount).data
+    if is_torch():
+        weight.data = weight.data + amount
+    else:
+        weight.set_data(weight + amount)
 
 
 def set_rows(weight, amount):
@@ -58,6 +61,8 @@ def test_one_rank_may_write_for_all_inside_gathered(writer, device):
     with no_grad(), hp.gathered(twins.sharded):
         for model in (twins.plain, twins.sharded)[: 1 + (hp.get_rank() == writer)]:
             add_to(model.b.up.weight, random((7, 4), 1))
+            weight = parameters_of(model)["a.up.weight"]
+            weight[-1] = weight.mean(0)
     twins.train()
 
 
@@ -155,6 +160,16 @@ def flatten_by_hand(model):
         at += p.numel()
 
 
+def index_by_sizes(model):
+    bias, weight = model.b.up.bias, model.a.up.weight
+    bias.data[bias.size(0) // 4 : bias.size(0) // 2].fill_(1)
+    weight[weight.shape[0] - 1] = 0
+    weight.data[:] = weight.data * 0.5
+    buffer = weight.new_zeros(40)
+    buffer[1 : 1 + weight.numel()] = weight.view(-1)
+    weight.copy_(2 * buffer[1 : 1 + weight.numel()].view(weight.shape))
+
+
 def average_with_a_copy(model):
     for p in model.parameters():
         average = p.detach().clone()
@@ -164,7 +179,7 @@ def average_with_a_copy(model):
 
 @on_torch
 @pytest.mark.parametrize(
-    "change", [draw, normalise_and_prune, perturb_as_a_vector, flatten_by_hand, average_with_a_copy]
+    "change", [draw, normalise_and_prune, perturb_as_a_vector, flatten_by_hand, index_by_sizes, average_with_a_copy]
 )
 def test_habits_on_bare_parameters(change):
     twins = Twins().train(steps=1)
@@ -207,3 +222,12 @@ def test_resizing_embeddings_is_refused_before_anything_changes():
             model.resize_token_embeddings(size, mean_resizing=False)
     assert model.config.vocab_size == 10
     close(model(ids).logits, expected)
+
+
+@pytest.mark.ranks(3)
+def test_an_index_from_the_shape_is_one_into_the_whole():
+    twins = Twins()
+    for weight in (twins.plain.b.up.weight, twins.sharded.b.up.weight):
+        with no_grad():
+            weight[weight.shape[0] // 2 : -1 + weight.shape[0]] = 3.0
+    twins.check_weights()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from hyper_parallel.core.grads import any_rank, total_norm, whole_norms
 from hyper_parallel.core.params import OWNERS, owner_of
 from hyper_parallel.core.shards.dispatch import dispatch
-from hyper_parallel.core.shards.marks import Part, gradient_mark, mark_of, marked
+from hyper_parallel.core.shards.marks import Joined, Part, gradient_mark, mark_of, marked
 from hyper_parallel.core.shards.optimizers import refuse_unless_elementwise
 from hyper_parallel.core.shards.strays import compare_strays
 from hyper_parallel.dtensor.layout import Layout, layout_of
@@ -81,18 +82,21 @@ class Layouts:
         return total_norm(list(zip(parameters, grads)), order, None)
 
     def any(self, flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        marks = [
-            mark if isinstance(mark := mark_of(t), Part) and mark.is_gradient else gradient_mark(t) for t in tensors
-        ]
-        groups = [group for part in marks if part for group in part.layout.cutting_groups]
-        return any_rank(flag, [*groups, *(part.stages for part in marks if part and part.stages)])
+        parts = _gradient_parts(tensors)
+        groups = [group for part in parts for group in part.layout.cutting_groups]
+        return any_rank(flag, [*groups, *(part.stages for part in parts if part.stages)])
+
+    def warn_of_stages(self, tensors: Sequence[Tensor], tool: str) -> None:
+        if any(part.stages for part in _gradient_parts(tensors[:1])):
+            warn_of_stages(tool)
 
     def is_spread(self, parameter: Tensor) -> bool:
         return gradient_mark(parameter) is not None
 
     def refuse_mixing(self, tensor: Tensor, ranks: Collection[int], doing: str) -> None:
-        part = mark_of(tensor)
-        for split in part.layout.splits if isinstance(part, Part) and not part.is_plain else ():
+        mark = mark_of(tensor)
+        parts = [part for part, _ in mark.pieces] if isinstance(mark, Joined) else [mark]
+        for split in [s for part in parts if isinstance(part, Part) and not part.is_plain for s in part.layout.splits]:
             own = split.ranges and split.ranges[split.mesh.get_local_rank()]
             if others := [r for r, run in zip(split.mesh.get_group().ranks, split.ranges) if run != own and r in ranks]:
                 raise RuntimeError(
@@ -118,13 +122,31 @@ def before_step(parameters: Sequence[Tensor], check_sync: bool = True) -> None:
     owners = dict.fromkeys(map(owner_of, parameters))
     for owner in filter(None, owners):
         owner.before_step(check_sync)
-    if None in owners and (first := next(filter(None, owners), None)):
-        compare_strays(parameters, first)
+    if None in owners:
+        compare_strays(parameters, next(filter(None, owners), None))
 
 
 @functools.cache
 def install_guards() -> None:
     guards.install(Layouts())
+
+
+def warn_of_stages(tool: str) -> None:
+    warnings.warn(
+        f"{tool} takes the norm of this pipeline stage alone. For that of the whole model, call "
+        "hyper_parallel.clip_grad_norm_ with pp_mesh=.",
+        stacklevel=3,
+    )
+
+
+def is_probe(grad: Tensor) -> bool:
+    return isinstance(mark := mark_of(grad), Part) and mark.layout is _PROBE.layout
+
+
+def _gradient_parts(tensors: Sequence[Tensor]) -> list[Part]:
+    """Of gradients, or of parameters."""
+    marks = [mark if isinstance(mark := mark_of(t), Part) and mark.is_gradient else gradient_mark(t) for t in tensors]
+    return list(filter(None, marks))
 
 
 def _has_local_norm(tensor: Tensor, mark: object) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from hyper_parallel.core.params import owner_of
 from hyper_parallel.core.shards.local import Kind, kind_of, may_write
 from hyper_parallel.core.shards.marks import Gathered, Joined, Part, mark_of, marked
+from hyper_parallel.core.shards.sizes import paired
 from hyper_parallel.core.shards.whole import run_on_wholes
 from hyper_parallel.dtensor.parts import catch_up
 from hyper_parallel.platform import Shape, Tensor, memory, modules
@@ -22,6 +23,7 @@ from hyper_parallel.platform.api.guards import Call, Caller
 from hyper_parallel.platform.common.tree import tree_leaves, tree_map
 
 _Marks = list[tuple[Tensor, Part | Joined]]
+IN_PLAN = "_hyper_parallel_in_plan"  # on each module below one that a plan was applied to
 _ALIASES = ("data", "detach")
 
 
@@ -31,6 +33,8 @@ class ShardShapeError(RuntimeError, ValueError):
 
 def dispatch(call: Call) -> object:
     kind = kind_of(call.name)
+    if call.caller is Caller.SAVER and any(map(_is_strong, tree_leaves(call.args))):
+        raise TypeError("This would store one rank's shard as the whole. Save hyper_parallel.full_state_dict(model).")
     if kind is Kind.ABOUT or (kind is Kind.ELEMENTWISE and _scales_gradients(call)):
         return call.run()
     tensors = tree_leaves((call.args, call.kwargs))
@@ -43,7 +47,7 @@ def dispatch(call: Call) -> object:
     is_step_of_whole = call.within is not None and kind_of(call.within) is Kind.WHOLE
     as_whole = bool(strong) and (as_whole or is_step_of_whole or call.caller is Caller.INITIALIZER)
     if kind is Kind.SHAPE:
-        return _of_whole_shape(call, strong) if as_whole else call.run()
+        return _of_whole_shape(call, strong) if as_whole else _of_own_shape(call, strong)
     if call.name in ("data_", "set_data", "assign_value") and strong and strong[0][0] is call.args[0]:
         return _assigned(call, *strong[0], as_whole)
     if call.name not in _ALIASES and (as_whole or (may_write(call.name) and _has_view(tensors))):
@@ -75,7 +79,7 @@ def _is_meant_locally(call: Call, marks: _Marks) -> bool:
     if call.caller is Caller.AWARE:
         return True
     are_computed_with = all(isinstance(mark, Part) and not mark.is_gathered_to_compute for _, mark in marks)
-    return bool(marks) and are_computed_with and call.is_in_module()
+    return bool(marks) and are_computed_with and call.is_in_module(IN_PLAN)
 
 
 def _has_view(tensors: Sequence[Tensor]) -> bool:
@@ -87,10 +91,17 @@ def _of_whole_shape(call: Call, marks: _Marks) -> object:
     return call.run(lambda t: memory.zeros(shapes[id(t)], memory.dtype_name(t), "meta") if id(t) in shapes else t)
 
 
+def _of_own_shape(call: Call, marks: _Marks) -> object:
+    own = call.run()
+    return paired(own, _of_whole_shape(call, marks)) if marks and call.name in ("shape", "size") else own
+
+
 def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _Marks) -> bool:
     (first, mark), shape_of = marks[0], memory.shape_of
     if kind in (Kind.PAIRED, Kind.SELECT):
         if call.name == "__setitem__" and _is_overflow(mark, call.args[-1]):
+            return True
+        if call.name == "__setitem__" and _is_assigned_its_own_shape(call, first, mark):
             return True
         beside = [t for t in tensors if shape_of(t) == shape_of(first) != mark.shape and not _is_strong(t)]
         if call.name in ("__getitem__", "__setitem__"):
@@ -105,6 +116,16 @@ def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _M
     if call.name.startswith("_foreach"):
         return all(map(_fit, zip(*(arg for arg in call.args if isinstance(arg, (list, tuple))))))
     return _fit(tensors)
+
+
+def _is_assigned_its_own_shape(call: Call, shard: Tensor, mark: Part | Joined) -> bool:
+    """As in `p[:] = p * 2`, or `buffer[at : at + p.numel()] = p.view(-1)`."""
+    (target, index, value), own = call.args, memory.shape_of(shard)
+    if not memory.is_tensor(value) or memory.shape_of(value) != own or own == mark.shape:
+        return False
+    if target is shard:
+        return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+    return value is shard and memory.shape_of(target[index]) == own
 
 
 def _is_overflow(mark: Part | Joined, value: object) -> bool:

@@ -43,13 +43,13 @@ _NAMES = {
         eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose isfinite isinf isnan isposinf isneginf
         isreal is_finite is_inf is_nan is_close and or xor invert logical_and logical_or logical_xor logical_not
         bitwise_and bitwise_or bitwise_xor bitwise_not zeros_like ones_like empty_like full_like assign_add assign_sub
-        mse_loss l1_loss adam adam_w adam_weight_decay sgd
+        clip_by_norm clip_by_global_norm mse_loss l1_loss adam adam_w adam_weight_decay sgd
     """,
     Kind.OVERWRITE: "copy assign assign_value set_data set",
     Kind.PAIRED: "equal allclose max min setitem masked_select masked_scatter index_put select",
     Kind.COPY: """
         data detach stop_gradient value load clone deepcopy contiguous to cpu cuda npu pin_memory move_to type type_as
-        astype cast to_dtype float double half bfloat16 int long short bool byte char
+        asnumpy astype cast to_dtype float double half bfloat16 int long short bool byte char
     """,
     Kind.RESHAPE: "view reshape view_as reshape_as flatten ravel",
     Kind.JOIN: "cat concat concatenate",

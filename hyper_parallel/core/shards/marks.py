@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -16,6 +19,7 @@ from hyper_parallel.platform import Group, Shape, Tensor, guards, memory, ops
 from hyper_parallel.platform.common.backend import ACTS_WHOLE
 
 MARK = "_hyper_parallel_mark"
+_PATIENCE = 20  # seconds
 V = TypeVar("V")
 
 
@@ -48,20 +52,32 @@ class Part:
     def whole(self, tensor: Tensor, doing: str) -> Tensor:
         if memory.device_of(tensor) == "meta":
             return memory.zeros(self.shape, memory.dtype_name(tensor), "meta")
+        if (lent := self._lent(tensor)) is not None:
+            return memory.copy(lent).reshape(self.shape)
         catch_up(self.parameter(tensor))
-        return gather_whole(memory.contiguous(tensor).reshape(self.stored), self.layout, doing).reshape(self.shape)
+        with _reminding(doing):
+            return gather_whole(memory.contiguous(tensor).reshape(self.stored), self.layout, doing).reshape(self.shape)
 
     def own(self, tensor: Tensor, whole: Tensor) -> Tensor:
         like = memory.contiguous(tensor).reshape(self.stored)
         return padded_part(whole.reshape(self.layout.shape), self.layout, like).reshape(memory.shape_of(tensor))
 
     def write(self, tensor: Tensor, whole: Tensor, doing: str) -> None:
-        if memory.device_of(whole) != "meta":
+        if (lent := self._lent(tensor)) is not None:
+            memory.write(lent, whole)
+        elif memory.device_of(whole) != "meta":
             whole = from_first_rank(memory.contiguous(whole).reshape(self.layout.shape), self.layout, doing)
             write_part(self.parameter(tensor), self.layout.cut(whole))
 
     def parameter(self, tensor: Tensor) -> Tensor:
         return tensor if self.home is None else self.home
+
+    def _lent(self, tensor: Tensor) -> Tensor | None:
+        """Inside `gathered` the whole is at hand, so a rank may use it alone."""
+        owner = owner_of(parameter := self.parameter(tensor))
+        lent = owner.lend(parameter) if owner else None
+        is_same = lent is not None and memory.dtype_name(lent) == memory.dtype_name(tensor)
+        return lent if lent is not None and is_same and tuple(lent.shape) == self.layout.shape else None
 
     def acts_whole(self, tensor: Tensor) -> bool:
         return bool(vars(self.parameter(tensor)).get(ACTS_WHOLE))
@@ -73,6 +89,17 @@ class Part:
     @cached_property
     def is_laid_out(self) -> bool:
         return not self.is_plain and self.shape == self.layout.shape
+
+
+@contextlib.contextmanager
+def _reminding(doing: str) -> Iterator[None]:
+    """Ranks that wait in another library's collective cannot be seen to diverge, and our timeout is long."""
+    timer = threading.Timer(_PATIENCE, warnings.warn, [f"For {_PATIENCE} s, this rank has been {doing}."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @dataclass(frozen=True, eq=False)

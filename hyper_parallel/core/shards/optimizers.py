@@ -1,7 +1,7 @@
 """Finds out whether an optimizer may step shards, by trying a twin of it on small parameters.
 
 It may if an element's update does not depend on the elements that other ranks hold. So the twin runs twice, with the
-same values in the first half of each cut dimension and very different ones in the rest.
+same values in the first half of each cut dimension and very different ones in the rest. Then it runs on that half.
 """
 
 from __future__ import annotations
@@ -33,27 +33,33 @@ def refuse_unless_elementwise(
         raise _refusal(name)
     stepped = {position for position, kind in enumerate(kinds) if kinds[:position].count(kind) < 2}
 
-    def kept(is_varied: bool) -> list[Array]:
-        draw = np.random.default_rng(0)
-        weights = [_drawn(draw, shape, dims, 30 if is_varied else 1) for _, shape, dims in kinds]
-        trends = {i: _drawn(draw, *kinds[i][1:], 1e4 if is_varied else 1) for i in stepped}
+    def kept(is_varied: bool = False, is_cut: bool = False, seed: int = 0) -> list[Array]:
+        draw, owns = np.random.default_rng(0), [_own(shape, dims) for _, shape, dims in kinds]
+
+        def drawn(index: int, factor_elsewhere: float) -> Array:
+            values = _drawn(draw, *kinds[index][1:], factor_elsewhere if is_varied else 1)
+            return np.array(values[owns[index]]) if is_cut else values
+
+        weights, trends = [drawn(i, 30) for i in range(len(kinds))], {i: drawn(i, 1e4) for i in stepped}
         steps = [
-            [
-                trends[i] * (1 + _drawn(draw, shape, dims, 1e3 if is_varied else 1)) if i in stepped else None
-                for i, (_, shape, dims) in enumerate(kinds)
-            ]
+            [trends[i] * (1 + drawn(i, 1e3)) if i in stepped else None for i in range(len(kinds))]
             for _ in range(_STEPS)
         ]
-        results = rehearse(weights, steps)
-        return [results[i][_own(*kinds[i][1:])] for i in stepped]
+        results = rehearse(weights, steps, seed)
+        if all(np.array_equal(results[i], weights[i]) for i in stepped):
+            raise RuntimeError("it has moved nothing")
+        return [(results[i] - weights[i])[() if is_cut else owns[i]] for i in stepped]
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            alone = kept(False)
-            is_elementwise = _are_equal(alone, kept(True))
-            if not (is_elementwise or _are_equal(alone, kept(False))):
+            alone = kept()
+            is_elementwise = _are_equal(alone, kept(is_varied=True))
+            if not (is_elementwise or _are_equal(alone, kept())):
                 raise RuntimeError("its steps cannot be repeated")
+            # Nor may it depend on a shape. Random numbers do, and that is no fault.
+            if is_elementwise and not _are_equal(alone, kept(is_cut=True), 1e-3):
+                is_elementwise = not _are_equal(alone, kept(seed=1))
     except Exception as error:
         warnings.warn(
             f"{name} could not be tried on small parameters ({type(error).__name__}: {error!s:.200}). It sees only "
@@ -69,7 +75,8 @@ def refuse_unless_elementwise(
 def _refusal(name: str) -> TypeError:
     return TypeError(
         f"{name} looks at a weight as a whole, but would see only this rank's shard: the update of an element depends "
-        "on elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD for sharded parameters."
+        "on its shape, or on elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD for "
+        "sharded parameters."
     )
 
 
@@ -93,5 +100,6 @@ def _drawn(draw: np.random.Generator, shape: Shape, dims: Sequence[int], factor_
     return np.asarray(draw.standard_normal(shape) * factors / 100, np.float32)
 
 
-def _are_equal(first: Sequence[Array], second: Sequence[Array]) -> bool:
-    return all(np.array_equal(one, other, equal_nan=True) for one, other in zip(first, second))
+def _are_equal(first: Sequence[Array], second: Sequence[Array], tolerance: float = 0) -> bool:
+    margins = [tolerance and tolerance * np.abs(update).max(initial=0) + 1e-8 for update in first]
+    return all(np.allclose(*pair, 0, margin, equal_nan=True) for *pair, margin in zip(first, second, margins))

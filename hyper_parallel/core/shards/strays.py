@@ -1,4 +1,4 @@
-"""Notices parameters that an optimizer steps beside shards, although they lie outside every sharded module.
+"""Notices parameters that are trained beside shards, although they lie outside every sharded module.
 
 The user may reduce their gradients, or want them to differ. So only those that start equal and move apart raise.
 """
@@ -6,28 +6,43 @@ The user may reduce their gradients, or want them to differ. So only those that 
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from hyper_parallel.core.callers import outermost
 from hyper_parallel.core.params import KEPT_EQUAL, ParamOwner, owner_of
 from hyper_parallel.core.replicas import differs, folded
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import RankDivergenceError
-from hyper_parallel.platform import Tensor, autograd, get_platform, memory, ops
+from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops
 from hyper_parallel.platform.common.transfers import check_later
+from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.transport.arrays import Array
 
 _STEPS, _IS_APART = "_hyper_parallel_steps", "_hyper_parallel_is_apart"
+_neighbours: weakref.WeakValueDictionary[int, ParamOwner] = weakref.WeakValueDictionary()  # by a parameter's id
 _ADVICE = (
     "It lies outside every sharded module, so nothing reduces its gradient. Apply fully_shard to the whole model, or "
     "pass it in ignored_params if you look after it yourself."
 )
 
 
-def compare_strays(parameters: Sequence[Tensor], owner: ParamOwner) -> None:
+def note_neighbours(module: Module, owner: ParamOwner) -> None:
+    """In a sharded module's first forward, if no other is around it. They may have an optimizer of their own."""
+    model = outermost(module)
+    for _, parameter in named_parameters(modules, model) if model is not module else ():
+        if owner_of(parameter) is None and id(parameter) not in _neighbours:
+            _neighbours[id(parameter)] = owner
+            weakref.finalize(parameter, _neighbours.pop, id(parameter), None)
+
+
+def compare_strays(parameters: Sequence[Tensor], owner: ParamOwner | None) -> None:
     """Before each step. It compares the ranks of the owner's mesh before steps 1, 2, 4, 8 and so on."""
+    if not (owner := owner or _neighbours.get(id(parameters[0]))):
+        return
     strays = {index: parameter for index, parameter in enumerate(parameters) if _is_stray(parameter)}
     for parameter in strays.values():
         vars(parameter)[_STEPS] = vars(parameter).get(_STEPS, 0) + 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from hyper_parallel.core.shards.local import may_write
 from hyper_parallel.core.shards.marks import Gathered, Joined, Part, mark_of, marked
+from hyper_parallel.core.shards.sizes import in_the_whole
 from hyper_parallel.platform import Tensor, autograd, memory
 from hyper_parallel.platform.api.guards import Call
 from hyper_parallel.platform.common.collectives import LinearMap
@@ -29,6 +30,7 @@ def run_on_wholes(call: Call) -> object:
             copy.values = memory.copy(copy.values) if writes else copy.values  # MindSpore assigns to no view
             stand_ins[id(tensor)] = stand_in = _stand_in(copy, writes)
             copies[copy], originals[id(stand_in)] = memory.version(copy.values), tensor
+    call.args, call.kwargs = list(map(in_the_whole, call.args)), {k: in_the_whole(v) for k, v in call.kwargs.items()}
     try:
         result = call.run(lambda tensor: stand_ins.get(id(tensor), tensor))
     except (RuntimeError, ValueError, IndexError, TypeError) as error:

@@ -10,14 +10,15 @@ from typing import Any, Protocol, TypeAlias
 from hyper_parallel.platform.api.tensor import Module, Shape, T
 from hyper_parallel.transport.arrays import Array
 
-# Steps a twin of an optimizer: from the weights and each step's gradients, in the order of its groups, to new weights.
-Rehearsal: TypeAlias = Callable[[Sequence[Array], Sequence[Sequence[Array | None]]], Sequence[Array]]
+# Steps a twin of an optimizer: from its groups' weights, each step's gradients and a seed, to new weights.
+Rehearsal: TypeAlias = Callable[[Sequence[Array], Sequence[Sequence[Array | None]], int], Sequence[Array]]
 
 
 class Caller(Enum):
     USER = auto()
     AWARE = auto()  # knows that it has a shard, as our own code does
-    INITIALIZER = auto()  # a tool of the framework's that reads the shape and then fills or flattens the whole
+    SAVER = auto()  # reads raw memory, and would store it as the whole
+    INITIALIZER = auto()  # a tool that reads the shape and then fills or flattens the whole
 
 
 class Call(Protocol):
@@ -32,8 +33,8 @@ class Call(Protocol):
     def run(self, substitute: Callable[[Any], Any] | None = None) -> object:
         """As the framework would, after mapping `substitute` over the tensors in the arguments."""
 
-    def is_in_module(self) -> bool:
-        """Whether a module's forward or backward has led to it."""
+    def is_in_module(self, flag: str) -> bool:
+        """Whether a backward has led to it, or the forward of a module with this attribute."""
 
 
 class Layouts(Protocol[T]):
@@ -73,6 +74,9 @@ class Layouts(Protocol[T]):
 
     def any(self, flag: T, tensors: Sequence[T]) -> T:
         """The largest flag among the ranks and stages that these parameters or gradients are spread over."""
+
+    def warn_of_stages(self, tensors: Sequence[T], tool: str) -> None:
+        """If these parameters or gradients are those of one stage, which the tool takes for all."""
 
     def is_spread(self, parameter: T) -> bool:
         """Whether `any` has other ranks to ask."""

@@ -5,6 +5,7 @@ The frameworks pass nothing about the caller, so it is read from the stack.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -50,12 +51,12 @@ class Intercepted:
         args, kwargs = tree_map(substitute, (self.args, self.kwargs)) if substitute else (self.args, self.kwargs)
         return self._function(*args, **kwargs)
 
-    def is_in_module(self) -> bool:
-        return is_in_module(self._frame)
+    def is_in_module(self, flag: str) -> bool:
+        running = (each.f_locals.get("self") for each in stack(self._frame) if each.f_code.co_name in _FORWARDS)
+        return any(flag in getattr(module, "__dict__", ()) for module in running) or autograd.backward_id() is not None
 
-
-def is_in_module(frame: FrameType | None) -> bool:
-    return any(each.f_code.co_name in _FORWARDS for each in stack(frame)) or autograd.backward_id() is not None
+    def is_within(self, function: str) -> bool:
+        return any(each.f_code.co_name == function for each in itertools.islice(stack(self._frame), 8))
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

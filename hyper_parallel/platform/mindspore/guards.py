@@ -12,7 +12,7 @@ from mindspore import Tensor
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
 from hyper_parallel.platform.common.backend import act_whole, guard_state
-from hyper_parallel.platform.mindspore import jit_guard, optimizer_guard, private, shards, tools
+from hyper_parallel.platform.mindspore import gradient_owners, jit_guard, optimizer_guard, private, shards, tools
 
 
 class MindSporeGuards:
@@ -50,7 +50,7 @@ class MindSporeGuards:
         parameter.register_hook(hook)
 
     def mark_gradients(self, parameters: Sequence[Tensor]) -> None:
-        tools.expect_gradients(parameters)
+        gradient_owners.expect_gradients(parameters)
 
     def begin_main_grad(self, parameter: Tensor) -> Callable[[Tensor], None]:
         def add(grad: Tensor) -> None:

@@ -9,8 +9,8 @@ from mindspore import Tensor
 
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore.gradient_owners import parameters_of
 from hyper_parallel.platform.mindspore.shards import Shard, unguarded
-from hyper_parallel.platform.mindspore.tools import parameters_of
 
 # A graph holds their originals. All that shows is whether the function itself names one.
 _GRADIENT_TOOLS = {"clip_by_global_norm", "clip_by_norm", "all_finite"}

@@ -28,6 +28,7 @@ _MEMORY = MindSporeMemory()
 _CALLERS = Callers(
     {
         **dict.fromkeys(("mindspore.ops", "mindspore.mint", "mindspore.common.tensor", "mindspore.graph.api")),
+        "multiprocessing.": Caller.AWARE,
         private.SERIALIZATION: Caller.INITIALIZER,
         **dict.fromkeys(("mindspore.nn.layer", "mindspore.nn.loss", "mindspore.numpy"), Caller.USER),
         "mindspore.": Caller.AWARE,
@@ -80,7 +81,7 @@ def _shard_class(base: Any) -> type:
     members["__copy__"] = _method("__copy__", _copy)
     members["__deepcopy__"] = _method("__deepcopy__", _copy)
     members["__reduce_ex__"] = _reduce
-    members["__repr__"] = members["__str__"] = _method("_repr", base.__repr__)
+    members.update(__repr__=_method("_repr", base.__repr__), __str__=_method("_str", base.__str__))
     if issubclass(base, Parameter):
         members["set_data"] = _guarded_set_data
         members["cache_enable"] = property(_method("_cache_enable", base.cache_enable.fget), base.cache_enable.fset)
@@ -137,13 +138,17 @@ def _fallback(self: Tensor) -> Callable[..., object]:
 
 
 def run_primitive(
-    name: str, function: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any] | None = None
+    name: str,
+    function: Callable[..., object],
+    args: Sequence[Any],
+    kwargs: dict[str, Any] | None = None,
+    is_direct: bool = False,
 ) -> object:
-    """For a hook that MindSpore has called, through one or more functions of this package."""
+    """For a hook that MindSpore has called, through functions of this package. If `is_direct`, as if the user had."""
     if unguarded.depth:
         return function(*args, **kwargs or {})
     frames = itertools.dropwhile(lambda each: each.f_globals.get("__package__") == __package__, stack(sys._getframe()))
-    return _dispatch(name, function, tuple(args), kwargs or {}, next(frames, None))
+    return _dispatch(name, function, tuple(args), kwargs or {}, None if is_direct else next(frames, None))
 
 
 @functools.cache
@@ -184,7 +189,7 @@ def _copy(tensor: Tensor, memo: object = None) -> Tensor:
 
 
 def _reduce(tensor: Tensor, protocol: object) -> object:
-    whole = _dispatch("__reduce_ex__", _MEMORY.to_numpy, (tensor,), {}, None)
+    whole = _dispatch("__reduce_ex__", _MEMORY.to_numpy, (tensor,), {}, sys._getframe(1))
     if isinstance(tensor, Parameter):
         return Parameter, (_MEMORY.host_tensor(np.array(whole)), tensor.name, tensor.requires_grad)
     return Tensor, (whole,)

@@ -1,13 +1,19 @@
-"""Steps a twin of an optimizer on other parameters. Its constructor's arguments are gone, so the twin is a copy."""
+"""Steps a twin of an optimizer on other parameters. Its constructor's arguments are gone, so the twin is a copy.
+
+So is all that its code can reach by a name, a closure or an attribute: its steps must change nothing real.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import logging
 import random
+import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,14 +32,18 @@ def is_twin(optimizer: Optimizer) -> bool:
 
 
 def rehearse(
-    optimizer: Optimizer, has_closure: bool, weights: Sequence[Array], steps: Sequence[Sequence[Array | None]]
+    optimizer: Optimizer,
+    has_closure: bool,
+    weights: Sequence[Array],
+    steps: Sequence[Sequence[Array | None]],
+    seed: int,
 ) -> list[Array]:
     """On the CPU if it can. State that the optimizer has made is left out, unless it cannot make it again."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     ways = [(device, keeps) for device in dict.fromkeys(("cpu", parameters[0].device.type)) for keeps in (False, True)]
     for device, keeps_state in ways:
         probes = [nn.Parameter(torch.tensor(values, device=device)) for values in weights]
-        with contextlib.suppress(*[Exception] * ((device, keeps_state) != ways[-1])), _repeatable():
+        with contextlib.suppress(*[Exception] * ((device, keeps_state) != ways[-1])), _seeded(seed):
             with private.disable_subclasses():
                 twin = _Copier(parameters, probes, keeps_state).copy(optimizer)
             for grads in steps:
@@ -52,20 +62,33 @@ def _step(twin: Any, probes: Sequence[Tensor], grads: Sequence[Array | None], ha
         return torch.ones(())
 
     closure()
-    step = type(twin).step
-    # Past the hooks, which are for the real one.
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(twin, *[closure] * has_closure)
+    twin.step(*[closure] * has_closure)
 
 
 @contextlib.contextmanager
-def _repeatable() -> Iterator[None]:
+def _seeded(seed: int) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+class _OutOfReach:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError("its step uses a module")
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        self.__getattr__("forward")
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 class _Copier:
@@ -74,11 +97,13 @@ class _Copier:
     def __init__(self, parameters: Sequence[Tensor], probes: Sequence[Tensor], keeps_state: bool) -> None:
         self._copies: dict[int, Any] = dict(zip(map(id, parameters), probes))
         self._by_shape = {parameter.shape: probe for parameter, probe in zip(parameters, probes) if parameter.ndim}
+        self._kept: list[object] = []  # so that no id comes twice
         self._keeps_state, self._device = keeps_state, probes[0].device
 
     def copy(self, value: Any, like: Tensor | None = None) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
+        self._kept.append(value)
         if isinstance(value, Tensor):
             if (like := like if like is not None and value.ndim else self._by_shape.get(value.shape)) is None:
                 return value.detach().to(self._device if value.ndim or not value.is_cpu else "cpu", copy=True)
@@ -92,9 +117,50 @@ class _Copier:
             return made
         if type(value) in (list, tuple, set):
             return self._copies.setdefault(id(value), type(value)(self.copy(item, like) for item in value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(self.copy(value.__func__), self.copy(value.__self__))
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, functools.partial):
+            return functools.partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if isinstance(value, nn.Module):
+            return _OutOfReach()
+        if isinstance(value, (type, types.ModuleType, logging.Logger)):
+            return value
+        if isinstance(getattr(value, "optimizer", None), Optimizer):  # a scheduler
+            made = self._copies[id(value)] = copy.copy(value)
+            vars(made).update(self.copy(vars(value)))
+            return made
         with contextlib.suppress(Exception):  # such as a process group
-            return value if callable(value) else copy.deepcopy(value)
+            return copy.deepcopy(value, self._copies)
         return value
+
+    def _function(self, function: Any) -> Any:
+        cells = tuple(types.CellType() for _ in function.__closure__ or ())
+        is_torchs = function.__globals__.get("__name__", "").startswith(("torch.", "hyper_parallel.", "numpy."))
+        names = function.__globals__ if is_torchs else dict(function.__globals__)
+        made = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+        self._copies[id(function)], made.__kwdefaults__ = made, function.__kwdefaults__
+        for name in () if is_torchs else names.keys() & _names(function.__code__):
+            names[name] = self.copy(names[name])
+        for cell, own in zip(cells, function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # it is empty
+                cell.cell_contents = self.copy(own.cell_contents)
+        return made
+
+    def _class(self, kind: type) -> Any:
+        own = [base for base in reversed(kind.__mro__[:-1]) if not base.__module__.startswith(("torch.", "abc"))]
+        methods = {
+            name: getattr(kind, name)
+            for base in own
+            for name, member in vars(base).items()
+            if isinstance(member, types.FunctionType)
+        }
+        step = methods.pop("step", None) or getattr(kind, "step")  # noqa: B009
+        # Past the hooks, which are for the real one.
+        methods = {name: method for name, method in methods.items() if not name.startswith("__")}
+        methods["step"] = step.__wrapped__ if getattr(step, "hooked", False) else step
+        return type(kind.__name__, (kind,), {"__module__": kind.__module__, **self.copy(methods)})
 
     def _optimizer(self, optimizer: Optimizer) -> Optimizer:
         twin = self._copies[id(optimizer)] = object.__new__(type(optimizer))
@@ -103,7 +169,7 @@ class _Copier:
         # A scheduler sets a `step` on the object, which steps the original.
         own = {name: value for name, value in vars(optimizer).items() if name != "step"}
         vars(twin).update({name: {} if name.endswith("_hooks") else self.copy(v) for name, v in own.items()})
-        vars(twin)[_TWIN] = True
+        vars(twin)[_TWIN], twin.__class__ = True, self._class(type(optimizer))
         for group in twin.param_groups:
             if group.get("lr") is not None and not group["lr"]:  # as at the start of a warm-up
                 group["lr"] = group["lr"] + 1e-3

@@ -19,8 +19,11 @@ _CALLERS = Callers(
     {
         **dict.fromkeys(("torch._tensor", "torch.overrides", "torch.functional", "torch.nn.functional", "torch._ops")),
         **dict.fromkeys(("torch._jit_internal", "torch._lowrank", "torch.nn.utils.clip_grad"), Caller.USER),
-        **dict.fromkeys(("torch.nn.init", "torch.nn.utils."), Caller.INITIALIZER),
-        **dict.fromkeys(("torch.distributed.", "torch._dynamo.", "torch._subclasses."), Caller.AWARE),
+        **dict.fromkeys(("torch.nn.init", "torch.nn.utils.", "peft."), Caller.INITIALIZER),
+        "safetensors.": Caller.SAVER,
+        **dict.fromkeys(
+            ("torch.distributed.", "torch._dynamo.", "torch._subclasses.", "multiprocessing."), Caller.AWARE
+        ),
     }
 )
 _PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "shape", "ndim", "nbytes"}  # the others hold no values
@@ -57,9 +60,13 @@ class Shard(Tensor):
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         with _unguarded():
+            if grad is None:
+                return _SET_GRAD(self, None)
+            layout = Shard.layouts.of(self)
+            if layout and self.shape != grad.shape == Shard.layouts.shape(layout):
+                grad = Shard.layouts.cut(grad, layout, self)
             _SET_GRAD(self, grad)
-        if grad is not None:
-            Shard.layouts.mark_gradient(grad, self)
+        return Shard.layouts.mark_gradient(grad, self)
 
     @grad.deleter
     def grad(self) -> None:
@@ -68,6 +75,9 @@ class Shard(Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         with _unguarded():
             return repr(own_class(self)(self.detach(), self.requires_grad) if _is_parameter(self) else self.detach())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         with _unguarded():
@@ -84,7 +94,7 @@ class Shard(Tensor):
 
 
 _GET_GRAD: Callable[[Tensor], Tensor | None] = vars(private.TensorBase)["grad"].__get__
-_SET_GRAD = vars(private.TensorBase)["grad"].__set__
+_SET_GRAD: Callable[[Tensor, Tensor | None], None] = vars(private.TensorBase)["grad"].__set__
 OWN_CLASSES: dict[type, type] = {Shard: Tensor}
 _shard_classes: dict[type, type | None] = {}
 
@@ -161,6 +171,8 @@ def _norm(func: Callable[..., Any], call: Intercepted) -> object:
 
 def _foreach_norm(func: Callable[..., Any], call: Intercepted) -> object:
     order = _order(call.args[1] if call.args[1:] else call.kwargs.get("ord"))
+    if call.is_within("clip_grad_norm_"):
+        Shard.layouts.warn_of_stages(call.args[0], "torch's clip_grad_norm_")
     norms = call.caller is not Caller.AWARE and Shard.layouts.norms(call.args[0], call.run, order)
     return norms or Shard.layouts.dispatch(call)
 
@@ -187,8 +199,8 @@ def _differentiate(func: Callable[..., Any], call: Intercepted) -> object:
 
 
 def _pickle(func: Callable[..., Any], call: Intercepted) -> object:
-    """The whole of a copy, without our mark."""
-    whole = Intercepted("__reduce_ex__", _reduce, call.args, {}, None, Caller.USER)
+    """The whole of a copy, without our mark. On its way to another process, it stays the part."""
+    whole = Intercepted("__reduce_ex__", _reduce, call.args, {}, None, call.caller)
     return Shard.layouts.dispatch(whole)
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
 import weakref
 import zlib
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +19,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from hyper_parallel.platform.api.guards import Layouts
 from hyper_parallel.platform.common.intercepted import stack
 from hyper_parallel.platform.torch import private, rehearsal
+from hyper_parallel.platform.torch.autograd import TorchAutograd
 from hyper_parallel.platform.torch.shards import OWN_CLASSES, Shard
 
+_UNCOMPILED = TorchAutograd().uncompiled
 _PARTS = "hyper_parallel_parts"  # in a parameter group, and so in the optimizer's state_dict
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _takes_no_norms(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def whole_state_is_wanted() -> bool:
@@ -37,24 +50,47 @@ class StepGuard:
         self._unmarked: dict[int, list[tuple[Tensor, type]]] = {}
 
     def register(self) -> None:
-        register_optimizer_step_pre_hook(self._before)
-        register_optimizer_step_post_hook(self._after)
+        register_optimizer_step_pre_hook(partial(_UNCOMPILED, self._before))
+        register_optimizer_step_post_hook(partial(_UNCOMPILED, self._mark))
 
     def _before(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if rehearsal.is_twin(optimizer):
             return
-        self._after(optimizer)  # in case its last step has raised
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._mark(optimizer)  # in case its last step has raised
+        parameters = _parameters(optimizer)
         self._layouts.before_step(lambda: parameters)
-        unmarked: list[tuple[Tensor, type]] = [(p, kind) for p in parameters if (kind := type(p)) in OWN_CLASSES]
-        if self._checked.get(optimizer) != (stamp := (len(parameters), len(unmarked), id(optimizer.state))):
+        count = sum(map(OWN_CLASSES.__contains__, map(type, parameters)))
+        if self._checked.get(optimizer) != (stamp := (len(parameters), count, id(optimizer.state))):
             self._check(optimizer, parameters, any(map(callable, (*args[1:], *kwargs.values()))))
             self._checked[optimizer] = stamp
-        # The update is elementwise, so the step is local, and spared a few microseconds an op.
+        # Ours run innermost, so that the user's hooks are guarded.
+        before, after = (getattr(optimizer, name, {}) for name in private.STEP_HOOKS)
+        if count and isinstance(before, OrderedDict):
+            before[_PARTS], after[_PARTS] = partial(_UNCOMPILED, self._enter), partial(_UNCOMPILED, self._mark)
+            before.move_to_end(_PARTS)
+            after.move_to_end(_PARTS, last=False)
+
+    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        def guarded(closure: Callable[[], object]) -> object:
+            self._mark(optimizer)
+            try:
+                return closure()
+            finally:
+                self._unmark(optimizer)
+
+        self._unmark(optimizer)
+        if inspect.isroutine(closure := kwargs.get("closure")) or isinstance(closure, partial):
+            return args, {**kwargs, "closure": partial(guarded, closure)}
+        return ((args[0], partial(guarded, args[1])), kwargs) if len(args) == 2 and inspect.isroutine(args[1]) else None
+
+    def _unmark(self, optimizer: Optimizer) -> None:
+        """The update is elementwise, so the step is local, and spared a few microseconds an op."""
+        parameters = _parameters(optimizer)
+        unmarked: list[tuple[Tensor, type]] = [(p, kind) for p in parameters if (kind := type(p)) in OWN_CLASSES]
         self._unmarked[id(optimizer)] = unmarked
         for parameter, kind in unmarked:
             parameter.__class__ = OWN_CLASSES[kind]
-        if type(optimizer).__module__.startswith("torch.optim."):  # these take no norms
+        if _takes_no_norms(optimizer):
             grads: list[Any] = [grad for parameter in parameters if type(grad := parameter.grad) is Shard]
             for grad in grads:
                 grad.__class__ = Tensor
@@ -64,12 +100,12 @@ class StepGuard:
                 if type(grad := parameter.grad) is Shard:
                     self._layouts.mark_gradient(grad, parameter, True)
 
-    def _after(self, optimizer: Optimizer, args: object = (), kwargs: object = None) -> None:
+    def _mark(self, optimizer: Optimizer, args: object = (), kwargs: object = None) -> None:
         unmarked = self._unmarked.pop(id(optimizer), ())
         for tensor, kind in unmarked:
             tensor.__class__ = kind
-        for parameter, kind in unmarked if not type(optimizer).__module__.startswith("torch.optim.") else ():
-            if kind is not Shard and (grad := parameter.grad) is not None:
+        for parameter, _ in () if _takes_no_norms(optimizer) else unmarked:
+            if (grad := parameter.grad) is not None:
                 self._layouts.mark_gradient(grad, parameter)
 
     def _check(self, optimizer: Optimizer, parameters: list[Tensor], has_closure: bool) -> None:
@@ -83,7 +119,7 @@ class StepGuard:
         for group in groups:
             self._claim(optimizer, group)
         self._cut_state(optimizer, split)
-        if optimizer not in self._hooked:
+        if optimizer not in self._hooked and hasattr(optimizer, private.STEP_HOOKS[0]):  # some wrappers have no hooks
             self._hooked.add(optimizer)
             optimizer.register_state_dict_post_hook(self._mark_state)
 
