@@ -143,9 +143,7 @@ def _settings(module: Module) -> Iterator[tuple[str, object]]:
     for key, value in vars(module).items():
         if type(value) in (bool, int, float, str) and not key.startswith("_"):
             yield key, value == 0 if type(value) is float else value
-        elif isinstance(value, (FunctionType, BuiltinFunctionType)) and not key.startswith(
-            "_"
-        ):  # such as an activation
+        elif isinstance(value, (FunctionType, BuiltinFunctionType)) and not key.startswith("_"):
             yield key, getattr(value, "__code__", value)
 
 

@@ -102,4 +102,4 @@ def _drawn(draw: np.random.Generator, shape: Shape, dims: Sequence[int], factor_
 
 def _are_equal(first: Sequence[Array], second: Sequence[Array], tolerance: float = 0) -> bool:
     margins = [tolerance and tolerance * np.abs(update).max(initial=0) + 1e-8 for update in first]
-    return all(np.allclose(*pair, 0, margin, equal_nan=True) for *pair, margin in zip(first, second, margins))
+    return all(np.allclose(a, b, 0, margin, equal_nan=True) for a, b, margin in zip(first, second, margins))

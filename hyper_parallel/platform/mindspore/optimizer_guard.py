@@ -95,7 +95,8 @@ def _rehearse(
     try:
         twin = _twin_of(optimizer)
         _building.probes = None
-        if any(isinstance(held, Shard) for held in (*twin.get_parameters(), *tree_leaves(vars(twin), into_objects=1))):
+        kept = [value for name, value in vars(twin).items() if name not in (_ARGUMENTS, "init_params")]
+        if any(isinstance(held, Shard) for held in (*twin.get_parameters(), *tree_leaves(kept))):
             raise RuntimeError("it holds the model itself")
         order = {id(probe): index for index, probe in enumerate(probes)}
         mindspore.manual_seed(seed)
@@ -111,7 +112,10 @@ def _rehearse(
 def _twin_of(value: Any) -> Any:
     probes = _building.probes or {}
     if isinstance(value, _BASES):
-        args, kwargs = _twin_of(vars(value)[_ARGUMENTS])
+        (args, kwargs), rate = vars(value)[_ARGUMENTS], vars(value).get("init_learning_rate")
+        rates = {id(rate): _RATE} if isinstance(rate, Iterator) else {}
+        args = [rates.get(id(arg)) or _twin_of(arg) for arg in args]
+        kwargs = {name: rates.get(id(arg)) or _twin_of(arg) for name, arg in kwargs.items()}
         return type(value)(*args, **kwargs)
     if isinstance(value, dict):
         return {key: _twin_of(item) for key, item in value.items()}
@@ -119,7 +123,7 @@ def _twin_of(value: Any) -> Any:
         kept = [_twin_of(item) for item in value if probes.get(id(item), True) is not None]
         kept = [item for item in kept if not (isinstance(item, dict) and not item.get("params", True))]
         return tuple(kept) if isinstance(value, tuple) else kept
-    if isinstance(value, Iterator):  # it is used up. One of learning rates is replaced anyway
+    if isinstance(value, Iterator):  # it is used up
         return [probe for probe in probes.values() if probe is not None]
     if isinstance(value, nn.Cell) and not any(isinstance(held, Shard) for held in value.get_parameters()):
         return copy.deepcopy(value)

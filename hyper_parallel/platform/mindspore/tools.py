@@ -94,8 +94,9 @@ def _load_parameter(native: Callable[..., object], parameter: Tensor, new: Any, 
 
 def _set_data(native: Callable[..., object], parameter: Tensor, data: object, slice_shape: bool = False) -> object:
     """A whole parameter would shrink to this rank's rows."""
-    if isinstance(data, Shard) and isinstance(data, Tensor) and _MEMORY.shape_of(data) != _MEMORY.shape_of(parameter):
-        data = run_primitive("gather", _MEMORY.copy, (data,), is_direct=True)
+    layout = Shard.layouts.of(data) if isinstance(data, Shard) and isinstance(data, Tensor) else None
+    if layout and Shard.layouts.shape(layout) == _MEMORY.shape_of(parameter):
+        data = run_primitive("gather", lambda whole: Tensor(_MEMORY.to_numpy(whole)), (data,), is_direct=True)
     return native(parameter, data, slice_shape)
 
 

@@ -148,18 +148,12 @@ class _Copier:
                 cell.cell_contents = self.copy(own.cell_contents)
         return made
 
-    def _class(self, kind: type) -> Any:
-        own = [base for base in reversed(kind.__mro__[:-1]) if not base.__module__.startswith(("torch.", "abc"))]
-        methods = {
-            name: getattr(kind, name)
-            for base in own
-            for name, member in vars(base).items()
-            if isinstance(member, types.FunctionType)
-        }
-        step = methods.pop("step", None) or getattr(kind, "step")  # noqa: B009
+    def _class(self, kind: Any) -> Any:
+        own = [base for base in reversed(kind.__mro__) if not base.__module__.startswith(("torch.", "builtins", "abc"))]
+        members = {name: member for base in own for name, member in vars(base).items() if not name.startswith("__")}
+        methods = {name: member for name, member in members.items() if isinstance(member, types.FunctionType)}
         # Past the hooks, which are for the real one.
-        methods = {name: method for name, method in methods.items() if not name.startswith("__")}
-        methods["step"] = step.__wrapped__ if getattr(step, "hooked", False) else step
+        methods["step"] = kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
         return type(kind.__name__, (kind,), {"__module__": kind.__module__, **self.copy(methods)})
 
     def _optimizer(self, optimizer: Optimizer) -> Optimizer:

@@ -7,7 +7,6 @@ import itertools
 import sys
 import weakref
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from hyper_parallel.platform.torch import private, rehearsal
 from hyper_parallel.platform.torch.autograd import TorchAutograd
 from hyper_parallel.platform.torch.shards import OWN_CLASSES, Shard
 
-_UNCOMPILED = TorchAutograd().uncompiled
+_UNCOMPILED: Callable[..., Any] = TorchAutograd().uncompiled
 _PARTS = "hyper_parallel_parts"  # in a parameter group, and so in the optimizer's state_dict
 
 
@@ -64,8 +63,8 @@ class StepGuard:
             self._check(optimizer, parameters, any(map(callable, (*args[1:], *kwargs.values()))))
             self._checked[optimizer] = stamp
         # Ours run innermost, so that the user's hooks are guarded.
-        before, after = (getattr(optimizer, name, {}) for name in private.STEP_HOOKS)
-        if count and isinstance(before, OrderedDict):
+        before, after = (getattr(optimizer, name, None) for name in private.STEP_HOOKS)
+        if count and before is not None and after is not None:
             before[_PARTS], after[_PARTS] = partial(_UNCOMPILED, self._enter), partial(_UNCOMPILED, self._mark)
             before.move_to_end(_PARTS)
             after.move_to_end(_PARTS, last=False)
