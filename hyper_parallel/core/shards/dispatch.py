@@ -6,6 +6,7 @@ gathered copy, on all ranks, and what it writes there goes back to the shards.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -99,7 +100,7 @@ def _of_own_shape(call: Call, marks: _Marks) -> object:
 def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _Marks) -> bool:
     (first, mark), shape_of = marks[0], memory.shape_of
     if kind in (Kind.PAIRED, Kind.SELECT):
-        if call.name == "__setitem__" and _is_overflow(mark, call.args[-1]):
+        if call.name == "__setitem__" and _is_overflow(call, mark):
             return True
         if call.name == "__setitem__" and _is_assigned_its_own_shape(call, first, mark):
             return True
@@ -128,9 +129,14 @@ def _is_assigned_its_own_shape(call: Call, shard: Tensor, mark: Part | Joined) -
     return value is shard and memory.shape_of(target[index]) == own
 
 
-def _is_overflow(mark: Part | Joined, value: object) -> bool:
-    """Wherever it is written, it voids the step. So one rank may do that alone."""
-    return isinstance(mark, Part) and mark.is_gradient and isinstance(value, float) and not math.isfinite(value)
+def _is_overflow(call: Call, mark: Part | Joined) -> bool:
+    """Wherever it is written, it voids the step. So one rank may do that alone, at an index into its part."""
+    target, index, value = call.args
+    if not (isinstance(mark, Part) and mark.is_gradient and isinstance(value, float)) or math.isfinite(value):
+        return False
+    with contextlib.suppress(IndexError):
+        return target[index] is not None
+    return False
 
 
 def _is_strong(tensor: Tensor) -> bool:

@@ -53,6 +53,7 @@ flash_attention_backward = find("torch", "ops.aten._flash_attention_backward")
 efficient_attention = find("torch", "ops.aten._scaled_dot_product_efficient_attention")
 efficient_attention_backward = find("torch", "ops.aten._scaled_dot_product_efficient_attention_backward")
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+STATE_DICT_HOOKS = "_optimizer_state_dict_post_hooks"
 C10D, STATE_DICT_TOOLS = "torch.distributed.distributed_c10d", "torch.distributed.checkpoint.state_dict"
 INNER_SCHEDULERS, LAST_LR = "_schedulers", "_last_lr"
 

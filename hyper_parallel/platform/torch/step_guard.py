@@ -118,7 +118,7 @@ class StepGuard:
         for group in groups:
             self._claim(optimizer, group)
         self._cut_state(optimizer, split)
-        if optimizer not in self._hooked and hasattr(optimizer, private.STEP_HOOKS[0]):  # some wrappers have no hooks
+        if optimizer not in self._hooked and hasattr(optimizer, private.STATE_DICT_HOOKS):  # a wrapper may not
             self._hooked.add(optimizer)
             optimizer.register_state_dict_post_hook(self._mark_state)
 
