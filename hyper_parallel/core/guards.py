@@ -143,7 +143,7 @@ def as_full_tensors(module: Module) -> Iterator[None]:
 
 def _is_cut(parameter: Tensor) -> bool:
     layout = layout_of(parameter)
-    return layout is not None and any(split.dim is not None for split in layout.splits)
+    return layout is not None and layout.is_split
 
 
 def _unowned(module: Module) -> dict[str, Tensor]:

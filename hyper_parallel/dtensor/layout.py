@@ -52,8 +52,7 @@ class Layout:
     @cached_property
     def box(self) -> tuple[slice, ...]:
         """Where this rank's part lies in the whole."""
-        is_cut = any(split.dim is not None for split in self.splits)
-        runs = [range(length) for length in self.shape or ((1,) if is_cut else ())]
+        runs = [range(length) for length in self.shape or ((1,) if self.is_split else ())]
         for split in self.splits:
             if split.dim is not None:
                 own, start = split.ranges[split.mesh.get_local_rank()], runs[split.dim].start
@@ -73,6 +72,11 @@ class Layout:
     def is_first_replica(self) -> bool:
         """True on exactly one of the ranks of `splits` that hold each element: the one that counts or saves it."""
         return all(split.is_first_replica for split in self.splits)
+
+    @cached_property
+    def is_split(self) -> bool:
+        """Also in a group of one."""
+        return any(split.dim is not None for split in self.splits)
 
     @cached_property
     def cutting_groups(self) -> tuple[Group, ...]:

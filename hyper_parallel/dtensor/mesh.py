@@ -247,7 +247,7 @@ def as_mesh(mesh: object) -> DeviceMesh:
     if isinstance(mesh, DeviceMesh):
         return mesh
     if not is_mesh(mesh):
-        raise TypeError(f"Expected a mesh from hyper_parallel.init_device_mesh, or torch's, not {mesh!r:.80}.")
+        raise TypeError(f"A mesh must come from hyper_parallel.init_device_mesh or from torch, not be {mesh!r:.80}.")
     given: Any = mesh
     ranks, places = given.mesh.tolist(), given._get_root_mesh().mesh.flatten().tolist()
     key = repr((given.device_type, ranks, given.mesh_dim_names, places))  # torch makes a new object for each slice

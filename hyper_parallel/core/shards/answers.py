@@ -58,7 +58,7 @@ class Layouts:
         if any(not _has_local_norm(tensor, mark) for tensor, mark in zip(tensors, marks) if mark):
             return None
         if order is None:
-            if any(part.is_gradient and part.layout.cutting_groups for part in parts.values()):
+            if any(part.is_gradient and part.layout.is_split for part in parts.values()):
                 raise RuntimeError(
                     "A shard's gradient has only norms of positive order over all its elements. Take any other norm "
                     "of hyper_parallel.full_grad(parameter)."
@@ -91,7 +91,7 @@ class Layouts:
             warn_of_stages(tool)
 
     def is_spread(self, parameter: Tensor) -> bool:
-        return gradient_mark(parameter) is not None
+        return any(part.layout.cutting_groups or part.stages for part in _gradient_parts([parameter]))
 
     def refuse_mixing(self, tensor: Tensor, ranks: Collection[int], doing: str) -> None:
         mark = mark_of(tensor)

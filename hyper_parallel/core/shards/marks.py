@@ -197,7 +197,7 @@ def gradient_mark(parameter: Tensor) -> Part | None:
         layout = layout_of(parameter) or Layout(stored)
         is_cut = bool(layout.cutting_groups)
         part = Part(layout, stored, layout.shape, True, is_gradient=True, is_plain=not is_cut, stages=stages)
-        _remember(_gradient_marks, parameter, part if is_cut or stages else None)
+        _remember(_gradient_marks, parameter, part if layout.is_split or stages else None)
     return _gradient_marks[key]
 
 
