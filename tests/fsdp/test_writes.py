@@ -190,6 +190,21 @@ def test_habits_on_bare_parameters(change):
     twins.train(steps=1)
 
 
+@pytest.mark.ranks(3, links=("default", "simulated"))
+def test_a_hook_from_after_sharding_sees_the_whole_gradient():
+    def freeze_rows(grad):
+        kept = grad.clone() if is_torch() else grad.copy()
+        kept[:3] = 0.0
+        return kept
+
+    twins = Twins()
+    for model in (twins.plain, twins.sharded):
+        model.a.up.weight.register_hook(freeze_rows)
+        model.b.up.weight.register_hook(lambda grad: grad * random((7, 4), 0) / (1 + grad.max()))
+        model.head.bias.register_hook(lambda grad: None)
+    twins.train()
+
+
 @on_torch
 def test_a_penalty_may_use_whole_norms():
     twins = Twins()

@@ -7,21 +7,20 @@ gathered copy, on all ranks, and what it writes there goes back to the shards.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 from hyper_parallel.core.params import owner_of
 from hyper_parallel.core.shards.local import Kind, kind_of, may_write
-from hyper_parallel.core.shards.marks import Gathered, Joined, Part, mark_of, marked
+from hyper_parallel.core.shards.marks import Gathered, Joined, Part, gradient_mark, is_strong, mark_of, marked
+from hyper_parallel.core.shards.rearranging import REARRANGING, like_first
 from hyper_parallel.core.shards.sizes import paired
 from hyper_parallel.core.shards.whole import run_on_wholes
+from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.parts import catch_up
-from hyper_parallel.platform import Shape, Tensor, memory, modules
+from hyper_parallel.platform import Tensor, memory, modules
 from hyper_parallel.platform.api.guards import Call, Caller
-from hyper_parallel.platform.common.tree import tree_leaves, tree_map
+from hyper_parallel.platform.common.tree import tree_leaves
 
 _Marks = list[tuple[Tensor, Part | Joined]]
 IN_PLAN = "_hyper_parallel_in_plan"  # on each module below one that a plan was applied to
@@ -34,8 +33,10 @@ class ShardShapeError(RuntimeError, ValueError):
 
 def dispatch(call: Call) -> object:
     kind = kind_of(call.name)
-    if call.caller is Caller.SAVER and any(map(_is_strong, tree_leaves(call.args))):
+    if call.caller is Caller.SAVER and any(map(is_strong, tree_leaves(call.args))):
         raise TypeError("This would store one rank's shard as the whole. Save hyper_parallel.full_state_dict(model).")
+    if call.name == "register_hook" and call.caller is Caller.USER and call.args[1:]:
+        call.args = call.args[0], _on_marked_gradient(*call.args)
     if kind is Kind.ABOUT or (kind is Kind.ELEMENTWISE and _scales_gradients(call)):
         return call.run()
     tensors = tree_leaves((call.args, call.kwargs))
@@ -56,13 +57,29 @@ def dispatch(call: Call) -> object:
     for tensor, mark in strong:
         catch_up(mark.parameter(tensor) if isinstance(mark, Part) else tensor)
     if kind is Kind.COPY and marks:
-        return _like_first(call, call.run())
+        return like_first(call, call.run())
     if not strong:
         return run_on_wholes(call) if _has_view(tensors) else _of_gradients(kind, call.run(), marks)
     if _is_elementwise(kind, call, tensors, strong):
         return _of_gradients(kind, _elementwise(kind, call, strong), marks)
-    rearranged = _REARRANGING[kind](call, *strong[0]) if kind in _REARRANGING else None
+    rearranged = REARRANGING[kind](call, *strong[0]) if kind in REARRANGING else None
     return run_on_wholes(call) if rearranged is None else rearranged
+
+
+def _on_marked_gradient(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Callable[..., object]:
+    """The hook's gradient acts as the whole too, and it may return one."""
+    part = gradient_mark(parameter) if is_strong(parameter) and layout_of(parameter) else None
+
+    def run(grad: Tensor | None) -> Tensor | None:
+        if grad is None or part is None:
+            return None
+        if memory.shape_of(grad) != part.stored:  # fully_shard has taken the hook since, and gives it the whole
+            return hook(grad)
+        own = marked(memory.copy(grad), part)
+        result = own if (changed := hook(own)) is None else changed
+        return part.own(grad, result) if memory.shape_of(result) != part.stored else memory.alias(result)
+
+    return hook if part is None else run
 
 
 def _scales_gradients(call: Call) -> bool:
@@ -104,7 +121,7 @@ def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _M
             return True
         if call.name == "__setitem__" and _is_assigned_its_own_shape(call, first, mark):
             return True
-        beside = [t for t in tensors if shape_of(t) == shape_of(first) != mark.shape and not _is_strong(t)]
+        beside = [t for t in tensors if shape_of(t) == shape_of(first) != mark.shape and not is_strong(t)]
         if call.name in ("__getitem__", "__setitem__"):
             return any(t is call.args[1] and memory.dtype_name(t) == "bool" for t in beside)
         are_alike = call.name in ("max", "min") or call.name.startswith("_foreach")
@@ -139,15 +156,10 @@ def _is_overflow(call: Call, mark: Part | Joined) -> bool:
     return False
 
 
-def _is_strong(tensor: Tensor) -> bool:
-    mark = mark_of(tensor)
-    return isinstance(mark, Joined) or (isinstance(mark, Part) and not mark.is_plain)
-
-
 def _fit(operands: Sequence[object]) -> bool:
     """Whether they all broadcast against this rank's part, and all parts are of the same place."""
     tensors = [operand for operand in operands if memory.is_tensor(operand)]
-    marks = [(t, mark) for t in tensors if _is_strong(t) and isinstance(mark := mark_of(t), (Part, Joined))]
+    marks = [(t, mark) for t in tensors if is_strong(t) and isinstance(mark := mark_of(t), (Part, Joined))]
     if not marks:
         return True
     if len({(m.shape, isinstance(m, Part) and str(m.layout.box)) for _, m in marks}) > 1:
@@ -186,7 +198,7 @@ def _assigned(call: Call, target: Tensor, mark: Part | Joined, as_whole: bool) -
     value, own = call.args[1], memory.shape_of(target)
     if not memory.is_tensor(value):
         return call.run()
-    shape, is_shard = memory.shape_of(value), _is_strong(value)
+    shape, is_shard = memory.shape_of(value), is_strong(value)
     is_meant_whole = as_whole and (own == mark.shape or call.name == "data_")
     is_local = is_shard or not math.prod(shape) or (shape == own and not is_meant_whole)
     if is_local and (memory.device_of(target) != "meta" or call.name == "data_"):
@@ -200,79 +212,3 @@ def _assigned(call: Call, target: Tensor, mark: Part | Joined, as_whole: bool) -
         modules.set_data(target, memory.zeros(own, memory.dtype_name(value), memory.device_of(target)))
     mark.write(target, value, "writing a whole value to a sharded parameter, which all ranks must do")
     return target
-
-
-def _like_first(call: Call, result: object, shape: Shape | None = None) -> object:
-    """Marks a copy, an alias or a reshaped form of the first argument."""
-    source = call.args[0] if call.args else None
-    if not (memory.is_tensor(result) and memory.is_tensor(source)) or result is source:
-        return result
-    mark = mark_of(source)
-    if isinstance(mark, Part):
-        is_alias = memory.storage_key(result) == memory.storage_key(source) and not mark.is_plain
-        mark = replace(mark, home=mark.parameter(source) if is_alias else None, shape=shape or mark.shape)
-    return marked(result, mark) if isinstance(mark, (Part, Joined)) else result
-
-
-def _reshaped(call: Call, source: Tensor, mark: Part | Joined) -> object:
-    """Sizes that were read from `shape` are local. The result is a shard if the rows are kept, or it is flat."""
-    try:
-        result: Any = call.run()
-    except (RuntimeError, ValueError):
-        return None
-    own, shape = memory.shape_of(source), memory.shape_of(result)
-    if source is not call.args[0] or shape == own:
-        return _like_first(call, result)
-    if isinstance(mark, Part) and len(shape) == 1:
-        return _like_first(call, result, (math.prod(mark.shape),))
-    if isinstance(mark, Part) and mark.shape and shape[:1] == own[:1] and own[1:] == mark.shape[1:]:
-        return _like_first(call, result, (mark.shape[0], *shape[1:]))
-    sizes = [size for arg in call.args[1:] for size in (arg if isinstance(arg, (tuple, list)) else [arg])]
-    is_explicit = bool(sizes) and all(isinstance(size, int) and size >= 0 for size in sizes)
-    return result if is_explicit and math.prod(own) != math.prod(mark.shape) else None
-
-
-def _joined(call: Call, source: Tensor, mark: Part | Joined) -> object:
-    """Flat shards stay local, because their lengths, which take them apart again, are."""
-    pieces = call.args[0] if call.args else None
-    if not isinstance(pieces, (list, tuple)) or "out" in call.kwargs:
-        return None
-    parts = [mark_of(piece) if _is_strong(piece) else None for piece in pieces]
-    if any(len(memory.shape_of(piece)) != 1 or isinstance(part, Joined) for piece, part in zip(pieces, parts)):
-        return None
-    own = [replace(part, home=None) if isinstance(part, Part) else None for part in parts]
-    result: Any = call.run()
-    return marked(result, Joined(tuple(zip(own, (memory.shape_of(piece)[0] for piece in pieces)))))
-
-
-def _selected(call: Call, source: Tensor, mark: Part | Joined) -> object:
-    """Just the pieces that were joined."""
-    if not isinstance(mark, Joined):
-        return None
-    starts = itertools.accumulate((length for _, length in mark.pieces), initial=0)
-    places = {(start, length): part for start, (part, length) in zip(starts, mark.pieces)}
-    counted = memory.arange(0, memory.shape_of(source)[0], "cpu")
-    try:
-        runs = map(memory.to_numpy, tree_leaves(call.run(lambda tensor: counted if tensor is source else tensor)))
-    except (RuntimeError, ValueError, IndexError):
-        return None
-    keys = [(int(r[0]), r.size) if r.ndim == 1 and r.size and r[-1] - r[0] == r.size - 1 else None for r in runs]
-    parts = [places[key] for key in keys if key in places]
-    if len(parts) != len(keys):
-        return None
-    return tree_map(lambda piece: marked(piece, part) if (part := parts.pop(0)) else piece, call.run())
-
-
-def _drawn(call: Call, source: Tensor, mark: Part | Joined) -> object:
-    """Equally seeded ranks would draw the same rows."""
-    blank = memory.zeros(mark.shape, memory.dtype_name(source), memory.device_of(source))
-    drawn: Any = call.run(lambda tensor: blank if tensor is source else tensor)
-    return mark.own(source, drawn)
-
-
-_REARRANGING: dict[Kind, Callable[[Call, Tensor, Part | Joined], object]] = {
-    Kind.RESHAPE: _reshaped,
-    Kind.JOIN: _joined,
-    Kind.SELECT: _selected,
-    Kind.DRAW_LIKE: _drawn,
-}

@@ -216,3 +216,9 @@ def stages_of(parameters: Sequence[Tensor]) -> Group | None:
 def _remember(table: dict[int, V], parameter: Tensor, value: V) -> None:
     table[id(parameter)] = value
     weakref.finalize(parameter, table.pop, id(parameter), None)
+
+
+def is_strong(tensor: Tensor) -> bool:
+    """Whether all that is not local acts on its whole."""
+    mark = mark_of(tensor)
+    return isinstance(mark, Joined) or (isinstance(mark, Part) and not mark.is_plain)
