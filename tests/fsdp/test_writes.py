@@ -206,6 +206,14 @@ def test_a_hook_from_after_sharding_sees_the_whole_gradient():
 
 
 @on_torch
+def test_a_plain_tensor_that_a_gradient_is_added_to_stays_plain():
+    torch, twins = framework(), Twins()
+    gradients(twins.sharded, lambda model: energy(model(batch(0))))
+    grad = twins.sharded.a.up.weight.grad
+    assert type(torch.zeros(grad.shape, device=grad.device).add_(grad)) is torch.Tensor
+
+
+@on_torch
 def test_a_penalty_may_use_whole_norms():
     twins = Twins()
     twins.sharded.set_allow_shard_gradients(True)

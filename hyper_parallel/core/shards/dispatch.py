@@ -59,9 +59,9 @@ def dispatch(call: Call) -> object:
     if kind is Kind.COPY and marks:
         return like_first(call, call.run())
     if not strong:
-        return run_on_wholes(call) if _has_view(tensors) else _of_gradients(kind, call.run(), marks)
+        return run_on_wholes(call) if _has_view(tensors) else _of_gradients(call, kind, call.run(), marks)
     if _is_elementwise(kind, call, tensors, strong):
-        return _of_gradients(kind, _elementwise(kind, call, strong), marks)
+        return _of_gradients(call, kind, _elementwise(kind, call, strong), marks)
     rearranged = REARRANGING[kind](call, *strong[0]) if kind in REARRANGING else None
     return run_on_wholes(call) if rearranged is None else rearranged
 
@@ -183,9 +183,10 @@ def _elementwise(kind: Kind, call: Call, marks: _Marks) -> object:
     return result
 
 
-def _of_gradients(kind: Kind, result: object, marks: _Marks) -> object:
+def _of_gradients(call: Call, kind: Kind, result: object, marks: _Marks) -> object:
     """What is computed from a gradient on the way to a norm."""
-    if marks and kind in (Kind.ELEMENTWISE, Kind.RESHAPE) and memory.is_tensor(result) and mark_of(result) is None:
+    is_new = kind in (Kind.ELEMENTWISE, Kind.RESHAPE) and not (may_write(call.name) or "out" in call.kwargs)
+    if marks and is_new and memory.is_tensor(result) and mark_of(result) is None:
         source, mark = marks[0]
         is_alike = math.prod(memory.shape_of(result)) == math.prod(memory.shape_of(source))
         if isinstance(mark, Part) and mark.is_gradient and is_alike:

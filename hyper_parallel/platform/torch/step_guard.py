@@ -64,7 +64,7 @@ class StepGuard:
             self._checked[optimizer] = stamp
         # Ours run innermost, so that the user's hooks are guarded.
         before, after = (getattr(optimizer, name, None) for name in private.STEP_HOOKS)
-        if count and before is not None and after is not None:
+        if before is not None and after is not None:
             before[_PARTS], after[_PARTS] = partial(_UNCOMPILED, self._enter), partial(_UNCOMPILED, self._mark)
             before.move_to_end(_PARTS)
             after.move_to_end(_PARTS, last=False)
