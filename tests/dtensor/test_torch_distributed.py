@@ -137,7 +137,7 @@ def test_a_job_of_torch_brings_its_own_objects(tmp_path):
     dist.barrier(dist.new_group([0, 1, 2, 3], use_local_synchronization=True))
     assert dist.get_world_size() == 4 and dist.get_world_size(group=tp.get_group()) == 2
     for adopter, value in (as_mesh, [0, 1]), (as_placement, theirs.placement_types._StridedShard(0, split_factor=2)):
-        with pytest.raises(TypeError, match="or torch's"):
+        with pytest.raises(TypeError, match=r"or (from )?torch"):
             adopter(value)
 
     whole = torch.arange(20.0).reshape(5, 4)
