@@ -32,6 +32,17 @@ def outermost(module: Module) -> Module:
     return module
 
 
+class _Token:
+    pass
+
+
+def outermost_call() -> object:
+    """The same object throughout one call of a model. It is kept in that call's frame, which it must not keep alive."""
+    calls = [frame for frame in _frames() if frame.f_code.co_name in _CALLS]
+    frame = next((each for each in reversed(calls) if isinstance(each.f_locals.get("self"), modules.base)), None)
+    return _Token() if frame is None else frame.f_locals.setdefault("_hyper_parallel_call", _Token())
+
+
 def running_call(module: Module) -> RunningCall | None:
     function = getattr(type(module), forward_name(module))
     function = inspect.unwrap(getattr(function, "unwrapped", function))

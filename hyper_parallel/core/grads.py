@@ -24,6 +24,7 @@ K = TypeVar("K")
 # fully_shard's own division gives the mean over all ranks. An explicit divide factor is the whole one, and removes it.
 AVERAGED_OVER = "_hyper_parallel_averaged_over"
 _HELD = "_hyper_parallel_held_grad"
+_CHECKING = "checking gradients for overflow (all stages must, equally often, or call LossScaler once a step)"
 _DOING = "taking the norm of gradients"
 
 
@@ -210,7 +211,7 @@ def whole_norms(local: Sequence[Tensor], layouts: Sequence[Layout], order: float
 def any_rank(flag: Tensor, groups: Iterable[Group]) -> Tensor:
     """The largest `flag` among the ranks that these groups span."""
     for group in dict.fromkeys(groups):
-        (flag,) = group.all_reduce([_on(flag, group.device_type)], "checking gradients for overflow", "max")()
+        (flag,) = group.all_reduce([_on(flag, group.device_type)], _CHECKING, "max")()
     return flag
 
 

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from typing import Any, NamedTuple
 
+from hyper_parallel.core.callers import outermost_call
 from hyper_parallel.platform import Tensor, autograd, memory, ops
 
 # A program that never asks for the loss must not pile calls up. These many are kept though nothing uses their outputs.
@@ -72,7 +73,8 @@ class _Calls:
                 stacklevel=5,
             )
         calls, self.calls, self._has_overflowed = self.calls, [], False
-        return [call.routed for call in calls]
+        # Beside a forward that the loss comes from, one whose output was dropped is no part of the step.
+        return [call.routed for call in [call for call in calls if not call.is_unused] or calls]
 
 
 class Tally:
@@ -82,6 +84,7 @@ class Tally:
         self._recorded, self._unrecorded = _Calls(), _Calls()  # until `router_loss` takes them
         self.load: Tensor | None = None  # by expert, until `balance_experts` takes it
         self.device: str | None = None  # of the last forward
+        self._call: object = None  # of the model, in the last forward without gradients
         self.was_recorded = False  # whether any forward was
 
     def __reduce__(self) -> Any:
@@ -92,6 +95,9 @@ class Tally:
         self.device = memory.device_of(routed.counts)
         self._recorded.end_step()
         if not autograd.is_recording():
+            if (call := autograd.untraced(outermost_call)) is not self._call:  # as in generation, only the last counts
+                self._call = call
+                self._unrecorded.clear()
             self._unrecorded.add(_Call(routed, memory.alias(weights), is_training))
             return
         self._recorded.add(_Call(routed, weights, is_training))

@@ -17,19 +17,17 @@ from typing import Literal, NamedTuple
 from hyper_parallel import nn
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform import Module, Shape, Tensor, autograd, memory, modules, ops
+from hyper_parallel.platform import Module, Shape, Tensor, memory, modules, ops
 from hyper_parallel.platform.common.walk import join_names, named_modules
 
-FOUND_LABEL = "_hyper_parallel_tie"  # on a parameter, so that a later schedule finds the tie again
 _SAMPLED = 64
-_Kind = Literal["found", "model", "words", "values"]
+_Kind = Literal["model", "words", "values"]
 _Found = tuple[_Kind, str, bool, str]  # the first fields of a clue
 
 
 class Clue(NamedTuple):
     """`kind` says what the weights with one `key` have in common:
 
-    found: an earlier schedule tied them.
     model: their place in a model that the stages were cut from.
     words: a shape, and a model that says that its embedding is its head.
     values: their values.
@@ -72,7 +70,7 @@ class _Weight:
 
 
 def find_clues(stages: Sequence[PipelineStage]) -> list[Clue]:
-    """Of the trained weights that have no label. A stage with `tied_weights={}` has none."""
+    """Of the weights that have no label, frozen ones too. A stage with `tied_weights={}` has none."""
     searched = [stage for stage in stages if stage.tied_weights or not stage.names_its_ties]
     held = {stage.stage_index: _weights(stage.submod) for stage in searched}
     taken = {identity for weights in held.values() for identity in weights}
@@ -82,15 +80,13 @@ def find_clues(stages: Sequence[PipelineStage]) -> list[Clue]:
     for stage in searched:
         words = _word_embeddings(stage.submod, held[stage.stage_index])
         for identity, weight in held[stage.stage_index].items():
-            if identity not in labelled and autograd.requires_grad(weight.tensor):
+            if identity not in labelled:
                 found = [*_own_clues(stage, weight, identity in words), *_model_clues(stage, weight, models)]
                 clues += [Clue(*each, stage.stage_index, weight.names[0], identity) for each in found]
     return clues
 
 
 def _own_clues(stage: PipelineStage, weight: _Weight, is_declared: bool) -> Iterator[_Found]:
-    if label := vars(weight.tensor).get(FOUND_LABEL):
-        yield "found", label, True, ""
     if is_declared := is_declared or len(weight.in_embedding) == 2:
         yield "words", str(weight.shape), True, weight.sample
     # Ranks with one seed give equal layers equal values, so only those of an embedding count.

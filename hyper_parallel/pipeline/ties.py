@@ -12,10 +12,10 @@ import numpy as np
 
 from hyper_parallel.core.grads import changing_gradients, gradient_places, hold_gradient, store_gradient
 from hyper_parallel.core.params import write_part
+from hyper_parallel.core.replicas import differs, folded
 from hyper_parallel.dtensor.layout import Layout, Split, layout_of, set_layout
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.pipeline.tie_clues import FOUND_LABEL
 from hyper_parallel.pipeline.tie_search import Copies, gathered, search
 from hyper_parallel.platform import Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.collectives import zeros_like
@@ -50,6 +50,7 @@ class TiedWeights:
         self._stages, self._group = {stage.stage_index: stage for stage in stages}, stages[0].group
         self._are_equal = False
         self._likely: list[Copies] = []
+        self._steps = 0
         self._connect()
 
     def equalize(self) -> None:
@@ -85,26 +86,42 @@ class TiedWeights:
                 _overwrite(copy.parameter, total)
 
     def refuse_likely_ties(self) -> None:
-        """After the first training step. A copy that its stage never uses has no gradient, and does no harm."""
-        if not self._likely:
+        """After steps 1, 2, 4 and so on, if they differ: the user may keep them equal. An unused copy does no harm."""
+        self._steps += 1
+        if not self._likely or self._steps.bit_count() != 1:
             return
-        own = [each for copies in self._likely for each in copies if self._has_gradient(*each)]
-        trained = [each for report in gathered(own, self._group, "looking for tied weights") for each in report]
+        own = [[*each, self._values(*each)] for copies in self._likely for each in copies if self._has_gradient(*each)]
+        reports = gathered(own, self._group, "looking for tied weights")
+        trained = {(index, name): values for report in reports for index, name, values in report}
         for copies in self._likely:
-            if len(used := [each for each in copies if list(each) in trained]) > 1:
+            used = [(index, name) for index, name in copies if (index, name) in trained]
+            rows = [trained[each] for each in used]
+            if len(used) > 1 and (len({row[0] for row in rows}) > 1 or differs(np.array([row[1:] for row in rows]))):
                 raise ValueError(
-                    f"{_listed(used)} look like copies of one tied weight, which would drift apart. Give each of those "
+                    f"{_listed(used)} look like copies of one tied weight, which drift apart. Give each of those "
                     "stages tied_weights={'label': 'its name there'}, or tied_weights={} if they are separate weights."
                 )
-        self._likely = []
+
+    def _values(self, index: int, name: str) -> list[float]:
+        parameter = _copy(self._stages[index], name).parameter
+        sums = folded(parameter, layout_of(parameter), memory.device_of(parameter))
+        return list(map(float, memory.to_numpy(sums)))
 
     def _has_gradient(self, index: int, name: str) -> bool:
         grads = gradient_places(_copy(self._stages[index], name).parameter) if index in self._stages else ()
         return any(float(ops.norm([memory.alias(grad)], math.inf)) for grad in grads[:1] if all(grad.shape))
 
     def _connect(self) -> None:
-        certain, self._likely, self._was_deferred = search(list(self._stages.values()))
-        group, local = self._group, self._local_copies(certain)
+        certain, likely, self._was_deferred = search(list(self._stages.values()))
+        self._likely, group, local = certain + likely, self._group, self._local_copies()
+        for found in certain:  # not tied unasked, since a user who sums their gradients would then count them twice
+            index, name = found[0]
+            if index in self._stages and autograd.requires_grad(_copy(self._stages[index], name).parameter):
+                warnings.warn(
+                    f"{_listed(found)} are one tied weight. Name them in tied_weights, or if you sum their gradients "
+                    "yourself, pass tied_weights={}.",
+                    stacklevel=2,
+                )
         table = np.zeros((MOST_TIES, 3), np.int64)
         for row, (label, copies) in zip(table, local.items()):
             descriptions = sorted({_description(copy.parameter) for copy in copies})
@@ -142,22 +159,11 @@ class TiedWeights:
                 set_layout(copy.parameter, Layout(layout.shape, (*layout.splits, split)))
         self._ties.append(tie)
 
-    def _local_copies(self, found: Sequence[Copies]) -> dict[str, list[_Copy]]:
+    def _local_copies(self) -> dict[str, list[_Copy]]:
         local: dict[str, list[_Copy]] = {}
         for stage in self._stages.values():
             for label, name in stage.tied_weights.items():
                 local.setdefault(str(label), []).append(_copy(stage, name))
-        for copies in found:
-            label = f"{copies[0][1]} of stage {copies[0][0]}"
-            for copy in [_copy(self._stages[index], name) for index, name in copies if index in self._stages]:
-                if FOUND_LABEL not in vars(copy.parameter) and copy.stage.stage_index == copies[0][0]:
-                    warnings.warn(
-                        f"{_listed(copies)} are one tied weight, so each step sums their gradients. To confirm it, "
-                        "name them in tied_weights. If you sum them yourself, pass tied_weights={}.",
-                        stacklevel=2,
-                    )
-                vars(copy.parameter)[FOUND_LABEL] = label
-                local.setdefault(label, []).append(copy)
         if len(local) > MOST_TIES:
             raise ValueError(f"A rank may tie {MOST_TIES} weights at most, not {len(local)}.")
         return local

@@ -97,6 +97,20 @@ def test_the_loss_covers_each_recorded_call_once(platform, device, recompute):
     assert hp.router_loss(layer) is None
 
 
+@pytest.mark.ranks(1)
+def test_forwards_that_are_no_part_of_the_step_do_not_count(platform, device):
+    layer, (first, second) = mixture(device), (draw(device, seed, 1, 5, HIDDEN) for seed in range(2))
+    repeated = native.module(lambda self, x: self.layer(x) + self.layer(x), layer=layer)
+    with platform.autograd.no_grad():
+        layer(second)
+        alone = to_numpy(hp.router_loss(layer))
+        repeated(first), repeated(second)
+        np.testing.assert_allclose(to_numpy(hp.router_loss(layer)), 2 * alone, rtol=1e-5)
+    if native.is_torch():
+        _, kept = layer(first).sum().item(), layer(second)
+        assert kept.requires_grad and hp.router_loss(layer).item() == pytest.approx(float(alone))
+
+
 @pytest.mark.ranks(1, backends=("torch",))
 def test_forwards_whose_loss_nobody_takes_do_not_pile_up(device):
     layer, inputs = mixture(device), []

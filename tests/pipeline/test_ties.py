@@ -1,5 +1,6 @@
-"""A weight that is tied across stages stays tied without `tied_weights`, or is refused."""
+"""A weight that is tied across stages but not named in `tied_weights` is refused, unless its user keeps it tied."""
 
+import contextlib
 import copy
 import gc
 
@@ -8,7 +9,6 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.models import Llama, LlamaConfig
-from tests import simulator
 from tests.pipeline import toy
 from tests.pipeline.test_compositions import named
 from tests.tensor_parallel import native
@@ -47,9 +47,19 @@ def scheduled(part, **options):
     return hp.Schedule1F1B(stage, 2, toy.summed_loss, scale_grads=False)
 
 
+def assert_refused(schedule, steps=2):
+    with pytest.raises(ValueError, match="look like copies of one tied weight"):
+        for step in range(steps):
+            ids, labels = toy.tokens(step, 4, 3, schedule.stages[0].group.device_type)
+            schedule.step(ids, target=labels)
+            toy.descend(schedule.parameters(), schedule.take_gradients())
+    schedule.take_gradients()
+
+
 @pytest.mark.ranks(2, links=("simulated",))
 @pytest.mark.parametrize("name", ["1f1b", "zbv_zero_bubble"])
-def test_the_parts_of_a_llama_stay_tied(platform, device, name):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_parts_of_a_llama_are_tied_or_refused(device, name, is_named):
     rank, count = hp.get_rank(), 2 if name == "1f1b" else 4
     indices, each = [rank, 3 - rank][: count // 2], 4 // count
     with hp.init_empty_weights():
@@ -57,15 +67,12 @@ def test_the_parts_of_a_llama_stay_tied(platform, device, name):
         parts = [
             Llama(CONFIG, layers=range(i * each, (i + 1) * each), first=i == 0, last=i == count - 1) for i in indices
         ]
-    stages = [hp.PipelineStage(part, index, count, device) for part, index in zip(parts, indices)]
+    ties = dict.fromkeys((0, count - 1) if is_named else (), {"words": "model.embed_tokens.weight"})  # noqa: RUF024
+    stages = [hp.PipelineStage(part, i, count, device, tied_weights=ties.get(i)) for part, i in zip(parts, indices)]
     schedule = toy.SCHEDULES[name](stages, 2, toy.summed_loss, scale_grads=False, static_shapes=True)
     for model in whole, *parts:
         hp.materialize(model, device=device)
-    assert_trains_alike(schedule, whole, named(whole).get)
-    if platform.name == "torch":
-        ids, labels = toy.tokens(0, 4, 3, device)
-        report = simulator.measure(lambda: schedule.step(ids, target=labels))
-        assert not report.faults and all("p2p.py" in why or "memory.py" in why for why in report.syncs), report
+    assert_trains_alike(schedule, whole, named(whole).get) if is_named else assert_refused(schedule)
 
 
 def language_model(tie="head", seed=0):
@@ -94,28 +101,31 @@ def twins(whole):
 
 
 @pytest.mark.ranks(2)
-def test_parts_of_a_live_model_stay_tied_even_if_the_ranks_drew_other_values():
-    for tie in "head", "inner", None:
-        whole, own = language_model(tie), language_model(tie, seed=hp.get_rank() if tie else 0)
-        part = cut(own)
-        for name, parameter in named(part).items():  # only the tied weight keeps this rank's own values
-            if name != {"head": "b.weight", "inner": "a.weight"}.get(tie):
-                hp.get_platform().memory.write(parameter, twins(whole)(name))
-        assert_trains_alike(scheduled(part), whole, twins(whole))
+def test_parts_of_a_live_model_are_refused_if_it_has_a_tie():
+    for tie in "head", "inner":
+        own = language_model(tie, seed=hp.get_rank())
+        assert_refused(scheduled(cut(own)), steps=1)  # the ranks drew other values
+    whole, own = language_model(None), language_model(None)
+    assert_trains_alike(scheduled(cut(own)), whole, twins(whole))
 
 
 @pytest.mark.ranks(2, backends=("torch",))
-def test_copies_of_parts_stay_tied_also_in_a_later_schedule():
+def test_copies_of_parts_are_warned_of_and_refused():
     for tie in "head", "inner":
         whole = language_model(tie)
         part = copy.deepcopy(cut(whole))
-        if hp.get_rank():
+        with contextlib.nullcontext() if hp.get_rank() else pytest.warns(UserWarning, match="are one tied weight"):
             schedule = scheduled(part)
-        else:
-            with pytest.warns(UserWarning, match="are one tied weight"):
-                schedule = scheduled(part)
-        assert_trains_alike(schedule, whole, twins(whole))
-        assert_trains_alike(scheduled(part), whole, twins(whole), steps=1)
+        assert_refused(schedule)
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_a_tie_that_is_frozen_at_first_is_refused_once_it_is_trained():
+    whole = language_model()
+    whole.head.weight.requires_grad_(False)
+    schedule = scheduled(cut(whole))
+    whole.head.weight.requires_grad_(True)
+    assert_refused(schedule)
 
 
 @pytest.mark.ranks(2)
@@ -125,12 +135,34 @@ def test_a_head_that_equals_the_embedding_is_refused_unless_it_is_declared_separ
     ids, labels = toy.tokens(0, 4, 3, "cpu")
     schedule = scheduled(part)
     schedule.eval(ids, target=labels)
-    with pytest.raises(ValueError, match=r"of stage 0 and 'b.weight' of stage 1 look like copies of one tied weight"):
-        schedule.step(ids, target=labels)
-    schedule.take_gradients()
+    before = hp.full_state_dict(part)
+    assert_refused(schedule)
+    hp.load_full_state_dict(part, before)
     schedule, whole = scheduled(part, tied_weights={}), language_model(None, seed=7)
     hp.get_platform().memory.write(whole.head.weight, *toy.trainable(whole.embed))
     assert_trains_alike(schedule, whole, twins(whole))
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+@pytest.mark.parametrize("is_found", [False, True])
+def test_a_tie_that_the_user_sums_counts_once(is_found):
+    import torch.distributed as dist
+
+    kept = language_model(seed=5)
+    part = cut(kept)
+    if not is_found:
+        del kept
+        gc.collect()
+    schedule, group = scheduled(part), hp.init_device_mesh("cpu", (2,)).get_group()
+    whole, tied = language_model(seed=5), (part.b if hp.get_rank() else part.a).weight
+    for step in range(3):
+        ids, labels = toy.tokens(step, 4, 3, "cpu")
+        _, expected = toy.one_process([whole], lambda: toy.summed_loss(whole(ids), labels))  # noqa: B023
+        schedule.step(ids, target=labels)
+        dist.all_reduce(tied.grad.data, group=group)
+        toy.assert_close(tied.grad, expected[id(whole.head.weight)], 1e-4)
+        toy.descend(schedule.parameters(), schedule.take_gradients())
+        toy.descend(toy.trainable(whole), expected.values())
 
 
 @pytest.mark.ranks(2)
@@ -155,7 +187,7 @@ def test_equal_weights_that_are_not_tied_stay_apart(platform):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2, backends=("torch",))
-def test_a_model_of_transformers_stays_tied_when_it_is_cut_in_place():
+def test_a_model_of_transformers_is_refused_when_it_is_cut_in_place():
     import torch
     import transformers
 
@@ -170,11 +202,4 @@ def test_a_model_of_transformers_stays_tied_when_it_is_cut_in_place():
         model.lm_head, model.model.norm, model.model.layers = None, torch.nn.Identity(), model.model.layers[:1]
         part = native.module(lambda self, ids: self.model.model(ids).last_hidden_state, model=model)
     gc.collect()
-    schedule = scheduled(part)
-    torch.manual_seed(0)
-    whole = transformers.LlamaForCausalLM(config)
-
-    def twin_of(name):
-        return whole.get_parameter(name.removeprefix("model.").replace("layers.0", f"layers.{hp.get_rank()}"))
-
-    assert_trains_alike(schedule, whole, twin_of, lambda ids: whole(ids).logits)
+    assert_refused(scheduled(part))

@@ -57,7 +57,7 @@ def stages_of(model, mesh, tied=True):
     for index in range(mesh.get_local_rank("pp"), 4, 2):
         part = Llama(CONFIG, layers=even_ranges(2, 4)[index], first=index == 0, last=index == 3)
         hp.load_full_state_dict(part, hp.full_state_dict(model), strict=False)
-        ties = {"words": "model.embed_tokens.weight"} if tied and index in (0, 3) else {}
+        ties = {"words": "model.embed_tokens.weight"} if tied and index in (0, 3) else None
         stages.append(hp.PipelineStage(part, index, 4, group=mesh["pp"], tied_weights=ties))
     return hp.ScheduleZeroBubble(stages, 2, toy.mean_loss)
 
