@@ -19,9 +19,9 @@ from hyper_parallel.transport.arrays import Array
 def router_loss(model: Module) -> Tensor | None:
     """The routers' weighted losses since the last call, to add to the loss. None if no router has run since.
 
-    It is the sum, over all calls of all layers, of the mean over this rank's sequences. Forwards without gradients
-    count only if there are no others, or if it is called without gradients too. Tensor- and context-parallel ranks all
-    get the same value, and the latter must all call it.
+    It is the sum, over all calls of all layers, of the mean over this rank's sequences. A call whose output was dropped
+    counts only if all were. The model's last forward without gradients counts only if there is no other, or if this is
+    called without gradients too. Tensor- and context-parallel ranks get the same value; the latter must all call it.
     """
     alike: dict[tuple[RouterOptions, DeviceMesh | None, tuple[int, ...]], list[Routed]] = {}
     for _, router in routers_of(model):
