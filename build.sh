@@ -3,13 +3,16 @@ set -euo pipefail
 
 usage() {
     cat <<'TEXT'
-usage: bash build.sh [--custom-ops on|off] [--strict on|off] [--output DIR] [--in-place]
+usage: bash build.sh [--multicore all|off] [--shmem all|off] [--custom-ops on|off] [--strict on|off] [--output DIR]
+                     [--in-place]
 
 Builds the wheel.
-  --custom-ops  compile the C kernels into it (default: on)
-  --strict      fail if they do not compile, and do not build the wheel without them (default: off)
+  --multicore   compile the threaded kernels that take tokens to experts and back (default: all)
+  --shmem       compile the signalling and reduction of the shm transport (default: all)
+  --custom-ops  compile the kernels of the layers, the loss and AdamW (default: on)
+  --strict      fail if one of these does not compile, and do not build the wheel without it (default: off)
   --output      where the wheel goes (default: dist)
-  --in-place    build no wheel: add the kernels to this source tree, or with --custom-ops off remove them
+  --in-place    build no wheel: add the libraries to this source tree, and remove those that are off
 PYTHON, CC and CFLAGS choose the tools.
 TEXT
 }
@@ -20,10 +23,17 @@ refuse() {
 }
 
 root=$(cd "$(dirname "$0")" && pwd)
-custom_ops=on strict=off output=$root/dist in_place=off
+multicore=all shmem=all custom_ops=on strict=off output=$root/dist in_place=off
 while (($#)); do
     case $1 in
-    --custom-ops=* | --strict=* | --output=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    --multicore=* | --shmem=* | --custom-ops=* | --strict=* | --output=*)
+        set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue
+        ;;
+    --multicore | --shmem)
+        [[ ${2:-} == all || ${2:-} == off ]] || refuse "$1 takes all or off, not '${2:-}'."
+        if [[ $1 == --shmem ]]; then shmem=$2; else multicore=$2; fi
+        shift
+        ;;
     --custom-ops | --strict)
         [[ ${2:-} == on || ${2:-} == off ]] || refuse "$1 takes on or off, not '${2:-}'."
         if [[ $1 == --strict ]]; then strict=$2; else custom_ops=$2; fi
@@ -43,21 +53,27 @@ done
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-library=
-if [[ $custom_ops == on ]]; then
-    if bash "$root/csrc/compile.sh" "$work/library.so"; then
-        library=$work/library.so
-    elif [[ $strict == on ]]; then
-        echo "build.sh: the custom ops did not compile. Set CC to gcc or clang, or use --custom-ops off." >&2
-        exit 1
-    else
-        echo "build.sh: warning: the custom ops did not compile, so the build goes on without them." >&2
+mkdir "$work/libraries"
+
+# build COMPONENT OPTION CHOICE
+build() {
+    local name=libhyper_parallel_$1.so
+    if [[ $3 != off ]] && ! bash "$root/csrc/compile.sh" "$work/libraries/$name" "$1"; then
+        if [[ $strict == on ]]; then
+            echo "build.sh: $name did not compile. Set CC to gcc or clang, or use $2 off." >&2
+            exit 1
+        fi
+        echo "build.sh: warning: $name did not compile, so the build goes on without it." >&2
     fi
-fi
+}
+
+build multicore --multicore "$multicore"
+build shmem --shmem "$shmem"
+build ops --custom-ops "$custom_ops"
 
 if [[ $in_place == on ]]; then
-    target=$root/hyper_parallel/custom_ops/libhyper_parallel_ops.so
-    if [[ -n $library ]]; then mv -f "$library" "$target"; else rm -f "$target"; fi
+    rm -f "$root"/hyper_parallel/custom_ops/libhyper_parallel_*.so
+    cp -R "$work/libraries/." "$root/hyper_parallel/custom_ops"
     exit
 fi
 
@@ -74,7 +90,7 @@ isolation=
 if "$PYTHON" -c 'import sys, setuptools; sys.exit(int(setuptools.__version__.split(".")[0]) < 77)' 2>/dev/null; then
     isolation=--no-build-isolation
 fi
-HYPER_PARALLEL_BUNDLE_LIBRARY=$library "$PYTHON" -m pip wheel --quiet --disable-pip-version-check --no-deps $isolation \
+HYPER_PARALLEL_BUNDLE=$work/libraries "$PYTHON" -m pip wheel --quiet --disable-pip-version-check --no-deps $isolation \
     --wheel-dir "$work/wheel" "$work/source"
 mkdir -p "$output"
 wheel=$(basename "$work"/wheel/*.whl)

@@ -1,24 +1,58 @@
-"""Adds the custom ops to the wheel when build.sh asks for them. An ordinary install compiles nothing."""
+"""Compiles the C libraries into the package wherever there is a compiler. Without one the install goes on."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Command, Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
-from setuptools.command.build_py import build_py
+from setuptools.command.build import build
 
-LIBRARY = os.environ.get("HYPER_PARALLEL_BUNDLE_LIBRARY")
+FOLDER = Path("hyper_parallel", "custom_ops")
+COMPONENTS = ["ops", *sorted({path.parent.name for path in Path("csrc").glob("*/*.c")})]
+# build.sh compiles the components that it was asked for, and names the folder that holds them.
+BUNDLE = os.environ.get("HYPER_PARALLEL_BUNDLE")
 
 
-class BuildWithLibrary(build_py):
+class BuildLibraries(Command):
+    editable_mode = False
+
+    def initialize_options(self) -> None:
+        self.build_lib = None
+        self.built: list[str] = []
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build_py", ("build_lib", "build_lib"))
+
     def run(self) -> None:
-        super().run()
-        self.copy_file(LIBRARY, str(Path(self.build_lib, "hyper_parallel", "custom_ops", "libhyper_parallel_ops.so")))
+        folder = FOLDER if self.editable_mode else Path(self.build_lib, FOLDER)
+        if BUNDLE:
+            self.copy_tree(BUNDLE, str(folder))
+            return
+        for component in COMPONENTS:
+            library = folder / f"libhyper_parallel_{component}.so"
+            library.unlink(missing_ok=True)  # one from other sources must not pass for this one
+            try:
+                subprocess.run(["bash", "csrc/compile.sh", library, component], check=True)
+                self.built.append(library.name)
+            except (OSError, subprocess.CalledProcessError) as error:
+                print(f"warning: going on without {library.name}, which did not compile: {error}", file=sys.stderr)
+
+    def get_output_mapping(self) -> dict[str, str]:
+        return {str(Path(self.build_lib, FOLDER, name)): str(FOLDER / name) for name in self.built}
+
+    def get_outputs(self) -> list[str]:
+        return list(self.get_output_mapping())
+
+
+class Build(build):
+    sub_commands = (*build.sub_commands, ("build_libraries", None))
 
 
 class PlatformWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]  # the library does not use Python's C API
+        return "py3", "none", super().get_tag()[2]  # the libraries do not use Python's C API
 
 
 class BinaryDistribution(Distribution):
@@ -26,7 +60,8 @@ class BinaryDistribution(Distribution):
         return True
 
 
-if LIBRARY:
-    setup(cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": PlatformWheel}, distclass=BinaryDistribution)
-else:
+if BUNDLE and not os.listdir(BUNDLE):
     setup()
+else:
+    commands = {"build": Build, "build_libraries": BuildLibraries, "bdist_wheel": PlatformWheel}
+    setup(cmdclass=commands, distclass=BinaryDistribution)

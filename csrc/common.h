@@ -83,7 +83,19 @@ typedef struct {
     i64 row, column;
 } Matrix;
 
-/* c[m, n] = a[m, k] b[k, n], or += with `add`. The rows of c are `stride` apart, and k is at least 1. */
-void NAME(gemm)(float *c, i64 stride, Matrix a, Matrix b, i64 m, i64 n, i64 k, int add);
+/* [batch, heads, rows, width], whose last stride is 1. */
+typedef struct {
+    float *data;
+    i64 batch, head, row;
+} Heads;
+
+static inline float *row_of(Heads x, i64 b, i64 h, i64 row) { return x.data + b * x.batch + h * x.head + row * x.row; }
+
+/* The rows of `out` are `stride` apart. */
+void NAME(copy_matrix)(float *restrict out, i64 stride, Matrix x, i64 rows, i64 columns);
+
+/* c[m, n] = a[m, k] b[k, n], or += with `add`. The rows of c are `stride` apart, and m and k are at least 1.
+ * `scratch` holds matmul_scratch() floats. It may be NULL, which suits operands that are in the cache. */
+void NAME(gemm)(float *c, i64 stride, Matrix a, Matrix b, i64 m, i64 n, i64 k, int add, float *scratch);
 
 #endif

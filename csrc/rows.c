@@ -37,22 +37,32 @@ EXPORT void NAME(swiglu_backward)(float *restrict dgate, float *restrict dup, co
     }
 }
 
-/* x is [batch, heads, length, width] with the three given strides, and y is contiguous. The tables of successive
- * samples are `table_stride` apart. The transposed rotation is the backward. */
-EXPORT void NAME(rotary)(float *restrict y, const float *x, i64 batch_stride, i64 head_stride, i64 row_stride,
-                         const float *cosines, const float *sines, i64 table_stride, i64 batch, i64 heads, i64 length,
-                         i64 width, i64 transposed) {
+/* The tables of successive samples are `table_stride` apart. The transposed rotation is the backward. */
+EXPORT void NAME(rotary)(const Heads *out, const Heads *x, const float *cosines, const float *sines, i64 table_stride,
+                         i64 batch, i64 heads, i64 length, i64 width, i64 transposed) {
     i64 half = width / 2;
     float sign = transposed ? -1 : 1;
     for (i64 b = 0; b < batch; b++)
-        for (i64 h = 0; h < heads; h++)
-            for (i64 t = 0; t < length; t++, y += width) {
-                const float *row = x + b * batch_stride + h * head_stride + t * row_stride;
-                const float *c = cosines + b * table_stride + t * width, *s = sines + b * table_stride + t * width;
-                const float *first = transposed ? s + half : s, *second = transposed ? s : s + half;
-                for (i64 j = 0; j < half; j++) y[j] = row[j] * c[j] - sign * row[half + j] * first[j];
-                for (i64 j = 0; j < half; j++) y[half + j] = row[half + j] * c[half + j] + sign * row[j] * second[j];
+        for (i64 t = 0; t < length; t++) {
+            const float *c = cosines + b * table_stride + t * width, *s = sines + b * table_stride + t * width;
+            const float *first = transposed ? s + half : s, *second = transposed ? s : s + half;
+            for (i64 h = 0; h < heads; h++) {
+                const float *row = row_of(*x, b, h, t);
+                float *y = row_of(*out, b, h, t);
+#pragma omp simd
+                for (i64 j = 0; j < half; j++) {
+                    float low = row[j], high = row[half + j];
+                    y[j] = low * c[j] - sign * high * first[j];
+                    y[half + j] = high * c[half + j] + sign * low * second[j];
+                }
             }
+        }
+}
+
+/* table[indices[i]] += rows[i]. Indices may repeat. */
+EXPORT void NAME(add_rows)(float *restrict table, const float *rows, const i64 *indices, i64 count, i64 width) {
+    for (i64 i = 0; i < count; i++, rows += width)
+        for (i64 j = 0; j < width; j++) table[indices[i] * width + j] += rows[j];
 }
 
 /* Writes the summed loss, and returns -1 or the first row whose label is out of range. `scratch` holds one row. */

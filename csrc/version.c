@@ -2,7 +2,7 @@
 #include "common.h"
 
 /* Raise it, here and in custom_ops/library.py, whenever a signature or a meaning changes. */
-EXPORT i64 hp_abi_version(void) { return 1; }
+EXPORT i64 hp_abi_version(void) { return 2; }
 
 /* The variants that this processor runs, the fastest first. */
 EXPORT const char *hp_variants(void) {

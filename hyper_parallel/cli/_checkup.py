@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from hyper_parallel.cli._libraries import check_libraries
 from hyper_parallel.cli._trial import Finding, try_framework
 from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.runtime.process_group import timeout_seconds, transport_name
@@ -35,6 +36,7 @@ def check_up(frameworks: Sequence[str]) -> Iterator[Finding]:
             yield from known
         else:
             yield from try_framework(name, _version(name))
+    yield from check_libraries()
     yield _optional_libraries()
     yield from _limits()
     yield _settings()

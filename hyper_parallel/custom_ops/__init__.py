@@ -1,4 +1,7 @@
-"""Prebuilt kernels that replace members of `platform.ops`. Importing this loads none, and nothing here compiles."""
+"""Prebuilt kernels that replace members of `platform.ops`. Ours load at the first use of a framework.
+
+Importing this loads none, and nothing here compiles.
+"""
 
 from hyper_parallel.custom_ops.library import (
     ExtensionError,

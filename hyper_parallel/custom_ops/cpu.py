@@ -8,14 +8,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hyper_parallel.custom_ops import kernels
+from hyper_parallel.custom_ops import kernels, moves
 from hyper_parallel.custom_ops.library import Library
 from hyper_parallel.custom_ops.registry import Registry
 from hyper_parallel.platform import Platform, Tensor
 from hyper_parallel.platform.api.ops import AdamWStep
 
-OPS = ("adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu")
-# Multiplications. The kernels use one thread, and a larger product gains more from the framework's several.
+OPS = (
+    *("adamw", "attention", "cat", "cross_entropy", "embedding", "index_select", "linear", "matmul", "rms_norm"),
+    *("rotary", "split", "swiglu"),
+)
+# Multiplications. The kernels use one thread, and a larger product gains more from the framework's several,
+# unless it has only one itself. A backend says so by naming `matmul` among its slow ops.
 LARGEST_PRODUCT = 1 << 28
 
 
@@ -23,6 +27,7 @@ class CpuOps:
     def __init__(self, platform: Platform, library: Library) -> None:
         self._platform, self._host = platform, kernels.Host(platform, library)
         self._is_plain = platform.memory.is_plain
+        self._largest_product = math.inf if "matmul" in platform.ops.slow_on_host else LARGEST_PRODUCT
 
     def add(self, registry: Registry) -> None:
         for op in OPS:
@@ -35,9 +40,44 @@ class CpuOps:
         shape, matrix = tensor.shape, weight.shape
         if len(matrix) != 2 or shape[-1:] != matrix[1:] or (bias is not None and bias.shape != matrix[:1]):
             return NotImplemented
-        if math.prod(shape) * matrix[0] > LARGEST_PRODUCT:
+        if math.prod(shape) * matrix[0] > self._largest_product:
             return NotImplemented
         return self._apply(kernels.Linear(self._host), inputs)
+
+    def matmul(self, left: Tensor, right: Tensor, transpose_right: bool = False) -> object:
+        if not self._is_plain((left, right), "float32") or not left.ndim == right.ndim == 2:
+            return NotImplemented
+        terms, columns = right.shape[:: -1 if transpose_right else 1]
+        if left.shape[1] != terms or math.prod(left.shape) * columns > self._largest_product:
+            return NotImplemented
+        return self._apply(kernels.Matmul(self._host, transpose_right), (left, right))
+
+    def embedding(self, ids: Tensor, weight: Tensor) -> object:
+        return self._rows(weight, ids) if weight.ndim == 2 else NotImplemented
+
+    def index_select(self, tensor: Tensor, dim: int, indices: Tensor) -> object:
+        return self._rows(tensor, indices) if indices.ndim == 1 and tensor.ndim and dim == 0 else NotImplemented
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> object:
+        if not self._is_plain((tensor,), "float32") or not -tensor.ndim <= dim < tensor.ndim:
+            return NotImplemented
+        autograd = self._platform.autograd
+        if not (autograd.is_recording() and autograd.requires_grad(tensor)):  # views then cost nothing
+            return NotImplemented
+        if sum(sizes) != tensor.shape[dim] or min(sizes) < 1:
+            return NotImplemented
+        return autograd.apply(moves.Split(self._host, sizes, dim), (tensor,))
+
+    def cat(self, tensors: Sequence[Tensor], dim: int) -> object:
+        if not self._is_plain(tensors, "float32") or not tensors or not -tensors[0].ndim <= dim < tensors[0].ndim:
+            return NotImplemented
+        dim %= tensors[0].ndim
+        if len({(tensor.ndim, *tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in tensors}) > 1:
+            return NotImplemented
+        if not all(map(self._host.is_token_major, tensors)):
+            return self._apply(moves.Cat(self._host, dim), tensors)
+        stored = [self._swapped(tensor) for tensor in tensors]
+        return self._swapped(self._apply(moves.Cat(self._host, (0, 2, 1, 3)[dim]), stored))
 
     def rms_norm(self, tensor: Tensor, weight: Tensor, eps: float) -> object:
         if not self._is_plain((tensor, weight), "float32") or weight.ndim != 1 or tensor.shape[-1:] != weight.shape:
@@ -84,7 +124,8 @@ class CpuOps:
             if any(size not in (1, full) for size, full in zip(mask.shape[::-1], (*q[:3], k[2])[::-1])):
                 return NotImplemented
             inputs.append(mask)
-        return self._apply(kernels.Attention(self._host, causal, q[3] ** -0.5 if scale is None else scale), inputs)
+        kernel = kernels.Attention(self._host, causal, q[3] ** -0.5 if scale is None else scale)
+        return self._swapped(self._apply(kernel, inputs))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, ignore_index: int = -100) -> object:
         if not (self._is_plain((logits,), "float32") and self._is_plain((labels,), "int64")):
@@ -113,6 +154,18 @@ class CpuOps:
             kernels.adamw(self._host, *row, step)
         self._platform.memory.mark_changed(parameters)
         return None
+
+    def _rows(self, table: Tensor, indices: Tensor) -> object:
+        if not (self._is_plain((table,), "float32") and self._is_plain((indices,), "int64")):
+            return NotImplemented
+        numbers = self._platform.memory.to_numpy(indices)
+        if numbers.min() < 0 or numbers.max() >= table.shape[0]:
+            return NotImplemented
+        return self._apply(moves.Rows(self._host, numbers), (table,))
+
+    def _swapped(self, tensor: Tensor) -> Tensor:
+        """Outside the node, since torch forbids changing a view that was made inside one."""
+        return self._platform.ops.transpose(tensor, 1, 2)
 
     def _apply(self, kernel: kernels.Kernel, inputs: Sequence[Tensor]) -> Tensor:
         return self._platform.autograd.apply(kernel, inputs)[0]

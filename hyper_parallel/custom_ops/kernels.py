@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.custom_ops import library
+from hyper_parallel.custom_ops import library, recorded
 from hyper_parallel.platform import Platform, SavingNode, Shape, Tensor
 from hyper_parallel.platform.api.ops import AdamWStep
+from hyper_parallel.platform.common.strided import strided_array
+from hyper_parallel.transport.arrays import Array
 
 
 class Host:
@@ -20,6 +23,21 @@ class Host:
     def __init__(self, platform: Platform, opened: library.Library) -> None:
         self.functions = opened.functions
         self.memory, self.ops = platform.memory, platform.ops
+        self._own = threading.local()
+
+    def matmul_scratch(self) -> int:
+        """One for each thread, since a call lets go of the GIL. It is kept, and so stays in the cache."""
+        if not hasattr(self._own, "address"):
+            self._own.array = np.empty(self.functions["matmul_scratch"](), np.float32)
+            self._own.address = self._own.array.ctypes.data
+        return int(self._own.address)
+
+    def is_token_major(self, tensor: Tensor) -> bool:
+        """Whether it is [batch, heads, rows, width] over memory that is [batch, rows, heads, width], as projected."""
+        if tensor.ndim != 4:
+            return False
+        _, head, row, column = self.memory.strides(tensor)
+        return column == 1 and head < row and not self.memory.is_contiguous(tensor)
 
 
 class Call:
@@ -42,19 +60,36 @@ class Call:
         """MindSpore does not cast a gradient to its output's dtype."""
         return self._host.ops.cast(tensor, "float32")
 
-    def heads(self, tensor: Tensor) -> tuple[int, int, int, int]:
+    def array(self, tensor: Tensor) -> Array:
+        self._alive.append(tensor)
+        return strided_array(self._host.memory, tensor)
+
+    def matrix(self, tensor: Tensor, transposed: bool = False) -> tuple[int, int, int]:
+        """An address and two strides, so that no view needs a copy."""
+        self._alive.append(tensor)
+        row, column = self._host.memory.strides(tensor)[:: -1 if transposed else 1]
+        return self._host.memory.address(tensor), row, column
+
+    def heads(self, tensor: Tensor) -> library.Heads:
         """An address and three strides, so that a view with its heads transposed needs no copy."""
         memory = self._host.memory
         if (strides := memory.strides(tensor))[3] == 1:
             self._alive.append(tensor)
-            return memory.address(tensor), strides[0], strides[1], strides[2]
+            return library.Heads(memory.address(tensor), *strides[:3])
         _, heads, rows, width = tensor.shape
-        return self.read(tensor), heads * rows * width, rows * width, width
+        return library.Heads(self.read(tensor), heads * rows * width, rows * width, width)
 
     def result(self, shape: Shape, needed: bool = True) -> int | None:
         array = np.empty(shape, np.float32) if needed else None
         self.results.append(None if array is None else self._host.memory.host_tensor(array))
         return None if array is None else array.ctypes.data
+
+    def result_array(self, shape: Shape, token_major: bool = False) -> Array:
+        """A gradient that lies in memory as its input did passes back through `transpose` and `reshape` uncopied."""
+        array = np.empty((shape[0], shape[2], shape[1], shape[3]) if token_major else shape, np.float32)
+        tensor = self._host.memory.host_tensor(array)
+        self.results.append(self._host.ops.transpose(tensor, 1, 2) if token_major else tensor)
+        return array.swapaxes(1, 2) if token_major else array
 
     def scratch(self, count: int) -> int:
         array = np.empty(count, np.float32)
@@ -65,9 +100,15 @@ class Call:
         return self._host.functions[name](*arguments)
 
 
+def _heads_of(array: Array) -> object:
+    batch, head, row, _ = array.strides
+    return ctypes.byref(library.Heads(array.ctypes.data, batch // 4, head // 4, row // 4))
+
+
 class Kernel(SavingNode[Tensor]):
     compute: Callable[..., Sequence[Tensor]]
     gradients: Callable[..., Sequence[Tensor | None]]
+    records_backward = True
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -80,6 +121,8 @@ class Kernel(SavingNode[Tensor]):
         return self.compute(*inputs)
 
     def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        if grads[0] is not None and recorded.is_needed(self, grads[0]):
+            return recorded.gradients(self, grads[0])
         return self.gradients(grads[0], self.saved)
 
 
@@ -91,16 +134,41 @@ class Linear(Kernel):
         call, (x, weight, *bias) = Call(self.host), inputs
         leading, (outputs, width) = x.shape[:-1], weight.shape
         operands = call.read(x), call.read(weight), call.read(bias[0]) if bias else None
-        call.run("linear", call.result((*leading, outputs)), *operands, math.prod(leading), width, outputs)
+        result, scratch = call.result((*leading, outputs)), self.host.matmul_scratch()
+        call.run("linear", result, scratch, *operands, math.prod(leading), width, outputs)
         return call.results
 
     def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call, (x, weight) = Call(self.host), saved
         shape, (outputs, width) = x.shape, weight.shape
         results = map(call.result, (shape, (outputs, width), (outputs,)), (*self.needed, False))
-        operands = map(call.read, (call.grad(grad), x, weight))
+        operands = self.host.matmul_scratch(), *map(call.read, (call.grad(grad), x, weight))
         call.run("linear_backward", *results, *operands, math.prod(shape[:-1]), width, outputs)
         return call.results[: len(self.needed)]
+
+
+class Matmul(Kernel):
+    def __init__(self, host: Host, transpose_right: bool) -> None:
+        self.host, self.transposed = host, transpose_right
+
+    def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [self._product(inputs[0], False, inputs[1], self.transposed)]
+
+    def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        grad, (left, right) = Call(self.host).grad(grad), saved
+        first, second = (grad, left) if self.transposed else (left, grad)
+        return (
+            self._product(grad, False, right, not self.transposed) if self.needed[0] else None,
+            self._product(first, True, second, False) if self.needed[1] else None,
+        )
+
+    def _product(self, left: Tensor, transpose_left: bool, right: Tensor, transpose_right: bool) -> Tensor:
+        call, (rows, terms) = Call(self.host), left.shape[:: -1 if transpose_left else 1]
+        columns = right.shape[0 if transpose_right else 1]
+        operands = *call.matrix(left, transpose_left), *call.matrix(right, transpose_right)
+        call.run("matmul", call.result((rows, columns)), self.host.matmul_scratch(), *operands, rows, columns, terms)
+        product: Tensor = call.results[0]
+        return product
 
 
 class RMSNorm(Kernel):
@@ -137,6 +205,7 @@ class Rotary(Kernel):
         return inputs[1:]
 
     def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.token_major = self.host.is_token_major(inputs[0])
         return self._rotate(Call(self.host), inputs[0], inputs[1:], transposed=False)
 
     def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -146,26 +215,32 @@ class Rotary(Kernel):
     def _rotate(self, call: Call, x: Tensor, tables: Sequence[Tensor], transposed: bool) -> Sequence[Tensor]:
         shape = x.shape
         stride = shape[2] * shape[3] if tables[0].shape[0] > 1 else 0
-        call.run("rotary", call.result(shape), *call.heads(x), *map(call.read, tables), stride, *shape, transposed)
+        result = _heads_of(call.result_array(shape, transposed and self.token_major))
+        call.run("rotary", result, ctypes.byref(call.heads(x)), *map(call.read, tables), stride, *shape, transposed)
         return call.results
 
 
 class Attention(Kernel):
+    """Its output is [batch, queries, heads, width], in which order the next projection reads it."""
+
     def __init__(self, host: Host, causal: bool, scale: float) -> None:
         self.host, self.causal, self.scale = host, bool(causal), scale
 
     def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         call = Call(self.host)
         problem, scratch = self._describe(call, inputs)
-        call.run("attention", call.result((*inputs[0].shape[:3], inputs[2].shape[3])), scratch, problem)
+        batch, heads, queries, _ = inputs[0].shape
+        result = call.result_array((batch, queries, heads, inputs[2].shape[3]))
+        call.run("attention", _heads_of(result.swapaxes(1, 2)), scratch, problem)
         return call.results
 
     def gradients(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
         call = Call(self.host)
         problem, scratch = self._describe(call, saved)
-        results = [call.result(tensor.shape) for tensor in saved[:3]]
-        incoming = ctypes.byref(library.Heads(*call.heads(call.grad(grad))))
-        call.run("attention_backward", *results, scratch, incoming, problem)
+        results = [_heads_of(call.result_array(x.shape, self.host.is_token_major(x))) for x in saved[:3]]
+        incoming = call.heads(call.grad(grad))
+        incoming.head, incoming.row = incoming.row, incoming.head
+        call.run("attention_backward", *results, scratch, ctypes.byref(incoming), problem)
         return [*call.results, None][: len(saved)]
 
     def _describe(self, call: Call, inputs: Sequence[Tensor]) -> tuple[object, int]:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from pathlib import Path
-from typing import Any
+
+from hyper_parallel import native
 
 BUILD_COMMAND = "bash build.sh --custom-ops on --strict on"
-ABI_VERSION = 1
-INSTALLED = Path(__file__).with_name("libhyper_parallel_ops.so")
+ABI_VERSION = 2
+INSTALLED = native.path_of("ops")
 
 _REBUILD = f"Run `{BUILD_COMMAND}` in the source tree, and install the wheel from dist/."
-_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "": None}
 # Arguments and result: p is a pointer, i an int64 and f a float.
 _SIGNATURES = {
-    "linear": ("ppppiii", ""),
-    "linear_backward": ("ppppppiii", ""),
+    "matmul_scratch": ("", "i"),
+    "matmul": ("pppiipiiiii", ""),
+    "linear": ("pppppiii", ""),
+    "linear_backward": ("pppppppiii", ""),
     "rms_norm": ("pppiif", ""),
     "rms_norm_backward": ("pppppiif", ""),
     "swiglu": ("pppi", ""),
     "swiglu_backward": ("pppppi", ""),
-    "rotary": ("ppiiippiiiiii", ""),
+    "rotary": ("ppppiiiiii", ""),
+    "add_rows": ("pppii", ""),
     "cross_entropy": ("ppppiii", "i"),
     "cross_entropy_backward": ("ppppiii", "i"),
     "adamw": ("ppppifffff", ""),
@@ -67,7 +69,7 @@ class Library:
 
     def __init__(self, path: Path, variant: str | None = None) -> None:
         try:
-            _check_complete(path)
+            native.check_complete(path)
             handle = ctypes.CDLL(str(path.resolve()))
         except FileNotFoundError as error:
             raise ExtensionMissingError(f"The custom ops are not built: there is no {path}. {_REBUILD}") from error
@@ -76,37 +78,20 @@ class Library:
         try:
             self._declare(handle, path, variant)
         except BaseException:
-            # Otherwise a library that is rebuilt at this path would never be read.
-            _function(ctypes.CDLL(None), "dlclose", "p", "")(handle._handle)
+            native.close(handle)
             raise
 
     def _declare(self, handle: ctypes.CDLL, path: Path, variant: str | None) -> None:
         try:
-            if (found := _function(handle, "hp_abi_version", "", "i")()) != ABI_VERSION:
+            if (found := native.declare(handle, "hp_abi_version", "", "i")()) != ABI_VERSION:
                 cause = ValueError(f"its interface is version {found}, and this package needs {ABI_VERSION}")
                 raise ExtensionVersionError(f"The custom ops in {path} do not fit: {cause}. {_REBUILD}") from cause
-            self.variants = ctypes.string_at(_function(handle, "hp_variants", "", "p")()).decode().split()
+            self.variants = ctypes.string_at(native.declare(handle, "hp_variants", "", "p")()).decode().split()
             if variant is not None and variant not in self.variants:
                 raise ValueError(f"This processor runs the variants {self.variants}, and not {variant!r}.")
             self.variant = variant or self.variants[0]
             self.functions = {
-                name: _function(handle, f"hp_{name}_{self.variant}", *types) for name, types in _SIGNATURES.items()
+                name: native.declare(handle, f"hp_{name}_{self.variant}", *types) for name, types in _SIGNATURES.items()
             }
         except AttributeError as error:
             raise ExtensionLoadError(f"{path} lacks one of the custom ops: {error}. {_REBUILD}") from error
-
-
-def _function(handle: ctypes.CDLL, name: str, arguments: str, result: str) -> Any:
-    function = handle[name]
-    function.argtypes, function.restype = [_TYPES[code] for code in arguments], _TYPES[result]
-    return function
-
-
-def _check_complete(path: Path) -> None:
-    """The system's loader maps a truncated library without a word, and the process then dies of SIGBUS."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if len(header) == 64 and header.startswith(b"\x7fELF\x02\x01"):
-        sections_at, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
-        if path.stat().st_size < sections_at + entry_size * entries:
-            raise OSError("the file is truncated")

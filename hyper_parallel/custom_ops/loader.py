@@ -1,4 +1,4 @@
-"""Finds, loads and unloads extensions: our own, named "cpu", and those of vendors."""
+"""Finds, loads and unloads extensions: our own, named "cpu" and "multicore", and those of vendors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 
-from hyper_parallel.custom_ops import library
+from hyper_parallel.custom_ops import library, multicore
 from hyper_parallel.custom_ops.cpu import CpuOps
 from hyper_parallel.custom_ops.library import (
     BUILD_COMMAND,
@@ -19,15 +19,19 @@ from hyper_parallel.custom_ops.library import (
     ExtensionVersionError,
 )
 from hyper_parallel.custom_ops.registry import Registry, Replacement, overlay
-from hyper_parallel.platform import get_platform
+from hyper_parallel.native import SWITCH
+from hyper_parallel.platform import get_platform, on_default
 
-OWN = "cpu"
+OWN, MULTICORE = "cpu", "multicore"
+OURS = (OWN, MULTICORE)
 ENTRY_POINTS = "hyper_parallel.custom_ops"
 API_VERSION = 1
-_SWITCH, _LIBRARY = "HYPER_PARALLEL_CUSTOM_OPS", "HYPER_PARALLEL_CUSTOM_OPS_LIBRARY"
+_LIBRARY = "HYPER_PARALLEL_CUSTOM_OPS_LIBRARY"
 
 _lock = threading.RLock()  # a vendor's `register` may load another extension
 _extensions: dict[str, dict[str, Replacement]] = {}
+_unasked: set[str] = set()  # loaded by default. A call chooses again, by the threads and variables of its time
+_declined: set[str | None] = set()  # an `unload` may come before the first use of a framework
 
 
 def load(
@@ -35,21 +39,23 @@ def load(
 ) -> tuple[str, ...]:
     """Replace portable ops by an extension's kernels, and return the names of those replaced.
 
-    `path` is another build of our own library. `ops` chooses among the kernels; by default they are all of a vendor's,
-    and those of ours that beat the framework's. Loading again does nothing unless one of the two is given. After an
+    `path` is another build of the "cpu" library. `ops` chooses among the kernels; by default they are all, but
+    of "cpu" only those that beat the framework's. Loading again does nothing unless one of the two is given. After an
     `ExtensionError`, what was loaded before is as it was.
     """
     if path is not None and name != OWN:
-        raise ValueError(f"`path` is for the {OWN!r} extension. {name!r} is found through its entry point.")
+        raise ValueError(f"`path` is for the {OWN!r} extension. {name!r} is found where it is installed.")
     if isinstance(ops, str):
         raise TypeError(f"`ops` is a list of names, such as [{ops!r}].")
     with _lock:
-        if name in _extensions and path is None and ops is None:
-            return tuple(_extensions[name])
         platform = get_platform()
+        if name in _extensions and name not in _unasked and path is None and ops is None:
+            return tuple(_extensions[name])
         registry = Registry(platform)
         if name == OWN:
             CpuOps(platform, library.Library(Path(path or os.environ.get(_LIBRARY) or library.INSTALLED))).add(registry)
+        elif name == MULTICORE:
+            multicore.MulticoreOps(multicore.open_library()).add(registry)
         else:
             _register_vendor(name, registry)
         if ops is None:
@@ -63,6 +69,7 @@ def load(
 def unload(name: str | None = None) -> None:
     """Go back to the portable ops, for one extension or for all."""
     with _lock:
+        _declined.add(name)
         for each in list(_extensions):
             if name in (None, each):
                 _replace(each, None)
@@ -77,23 +84,51 @@ def loaded() -> dict[str, tuple[str, ...]]:
 def enable_if_available() -> dict[str, tuple[str, ...]]:
     """Load every installed extension, warn of those that fail, and return `loaded()`.
 
-    With HYPER_PARALLEL_CUSTOM_OPS=off it loads none. With "on", a failure or a missing library of ours is an error.
+    With HYPER_PARALLEL_CUSTOM_OPS=off it loads none. With "on", a failure or a missing "cpu" library is an error.
     """
-    setting = os.environ.get(_SWITCH) or "auto"
-    if setting not in ("auto", "on", "off"):
-        raise ValueError(f"{_SWITCH} must be auto, on or off, not {setting!r}.")
-    for name in () if setting == "off" else (OWN, *_vendors()):
-        try:
-            load(name)
-        except ExtensionError as error:
-            if setting == "on":
-                raise
-            if name != OWN or os.environ.get(_LIBRARY) or not isinstance(error, ExtensionMissingError):
-                warnings.warn(f"{error} The portable ops are used.", RuntimeWarning, stacklevel=2)
+    setting = _setting()
+    for name in list(_unasked) if setting == "off" else ():
+        unload(name)
+    for name in () if setting == "off" else (*OURS, *_vendors()):
+        _try_to_load(name, is_required=setting == "on")
     return loaded()
 
 
+def _load_by_default() -> None:
+    """Ours only, and never an error: the script has asked for nothing yet."""
+    try:
+        setting = _setting()
+    except ValueError as error:
+        warnings.warn(f"{error} The portable ops are used.", RuntimeWarning, stacklevel=3)
+        return
+    with _lock:
+        for name in OURS:
+            if setting != "off" and not _declined & {None, name} and _try_to_load(name, is_required=False):
+                _unasked.add(name)
+
+
+def _setting() -> str:
+    setting = os.environ.get(SWITCH) or "auto"
+    if setting not in ("auto", "on", "off"):
+        raise ValueError(f"{SWITCH} must be auto, on or off, not {setting!r}.")
+    return setting
+
+
+def _try_to_load(name: str, *, is_required: bool) -> bool:
+    try:
+        load(name)
+    except ExtensionError as error:
+        is_expected = name not in OURS or (name == OWN and (os.environ.get(_LIBRARY) or _setting() == "on"))
+        if is_expected or not isinstance(error, ExtensionMissingError):
+            if is_required:
+                raise
+            warnings.warn(f"{error} The portable ops are used.", RuntimeWarning, stacklevel=3)
+        return False
+    return True
+
+
 def _replace(name: str, kernels: dict[str, Replacement] | None) -> None:
+    _unasked.discard(name)
     before = _extensions.pop(name, {})
     if kernels is not None:
         _extensions[name] = kernels
@@ -111,7 +146,7 @@ def _register_vendor(name: str, registry: Registry) -> None:
         entry = vendors[name]
     except KeyError as error:
         raise ExtensionMissingError(
-            f"No installed package offers custom ops named {name!r}; the choices are {[OWN, *vendors]}. Install the "
+            f"No installed package offers custom ops named {name!r}; the choices are {[*OURS, *vendors]}. Install the "
             f"vendor's package, or build {OWN!r} with `{BUILD_COMMAND}`."
         ) from error
     fix = f"Reinstall {entry.dist.name if entry.dist else entry.module}"
@@ -125,3 +160,6 @@ def _register_vendor(name: str, registry: Registry) -> None:
         raise ExtensionLoadError(f"The {name!r} custom ops do not load: {error!r}. {fix}.") from error
     cause = ValueError(f"its API_VERSION is {found}, and this package needs {API_VERSION}")
     raise ExtensionVersionError(f"The {name!r} custom ops do not fit: {cause}. {fix}.") from cause
+
+
+on_default(_load_by_default)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -32,12 +34,13 @@ def overlay(platform: Platform, op: str, extensions: Iterable[Mapping[str, Repla
     if not kernels:
         vars(platform.ops).pop(op, None)
         return
-    portable = getattr(type(platform.ops), op).__get__(platform.ops)
+    portable = getattr(type(platform.ops), op)
 
-    def dispatch(*args: object, **kwargs: object) -> object:
+    @functools.wraps(portable)  # MindSpore's compiler reads the source of the original
+    def dispatch(ops: object, /, *args: object, **kwargs: object) -> object:
         for kernel in kernels:
             if (result := kernel(*args, **kwargs)) is not NotImplemented:
                 return result
-        return portable(*args, **kwargs)
+        return portable(ops, *args, **kwargs)
 
-    vars(platform.ops)[op] = dispatch
+    vars(platform.ops)[op] = types.MethodType(dispatch, platform.ops)

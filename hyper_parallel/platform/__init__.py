@@ -55,6 +55,7 @@ _platforms: dict[str, Platform] = {}
 _default: Platform | None = None
 _roles: dict[int, str] = {}
 _start_world: Callable[[], World]
+_on_default: list[Callable[[], None]] = []
 
 
 class _DefaultRole:
@@ -87,7 +88,10 @@ def get_platform(name: str | None = None) -> Platform:
     if name is None and _default is not None:
         return _default
     platform = _load(_choose() if name is None else _checked(name, "get_platform"))
-    _default = _default or platform
+    if _default is None:
+        _default = platform
+        for callback in _on_default:
+            callback()
     return platform
 
 
@@ -122,6 +126,11 @@ def set_world_starter(starter: Callable[[], World]) -> None:
     """Called by the runtime, which lies above this package and knows how to start ranks."""
     global _start_world
     _start_world = starter
+
+
+def on_default(callback: Callable[[], None]) -> None:
+    """Call back once the default platform is chosen. For the custom ops, which lie above this package."""
+    _on_default.append(callback)
 
 
 def _choose() -> str:

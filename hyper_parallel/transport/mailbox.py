@@ -18,7 +18,7 @@ import termios
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from hyper_parallel.transport import segments
 from hyper_parallel.transport.arrays import Array
@@ -30,7 +30,7 @@ from hyper_parallel.transport.wire import close_on_fork
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 _NOTE = struct.Struct("iiqqq")  # kind, sender, tag, and two numbers
-_DATA, _DONE, _DROPPED, _SET, _ADD = range(5)
+_DATA, _DONE, _DROPPED, _SET, _ADD, _WAKE = range(6)
 _READ_BYTES = 256 * _NOTE.size
 _PIPE_BYTES = 1 << 18
 _PROMPT_BYTES = 1 << 16  # the sender hears at once that a block this large is free; else with the next note
@@ -69,7 +69,7 @@ class Mailbox:
         self._arrived: dict[tuple[int, int], tuple[int, int]] = {}
         self._handed: dict[int, tuple[str, list[int]]] = {}
         self._reading = threading.Lock()
-        crowded = len(ranks) > usable_cores()
+        crowded = self.is_crowded = len(ranks) > usable_cores()
         self._spin, self._eager_reads = (_CROWDED_SPIN_SECONDS, range(1)) if crowded else (_SPIN_SECONDS, range(16))
         self._swept = time.monotonic()
         self._aborted = self.closed = False
@@ -124,6 +124,17 @@ class Mailbox:
         if key not in arrived:
             self.wait_until(lambda: key in arrived, (peer,))
         return arrived.pop(key)
+
+    def take(self, peer: int, tag: int) -> tuple[int, int] | None:
+        """What `collect` would return, if its note has been read."""
+        return self._arrived.pop((peer, tag), None)
+
+    def wake(self, peers: Iterable[int]) -> None:
+        """Make those that sleep in `wait_until` look again."""
+        note = _NOTE.pack(_WAKE, self.rank, 0, 0, 0)
+        for peer in peers:
+            with contextlib.suppress(BrokenPipeError):  # it has seen what it waited for, and left
+                self._write(peer, note)
 
     def view(self, peer: int, offset: int, nbytes: int) -> Array:
         """The peer's block, until `release`."""
@@ -216,7 +227,7 @@ class Mailbox:
                         self._outbox.blocks[first].release()
                     elif kind == _DROPPED:
                         self._mapped[peer].pop(first, None)
-                    elif (values := self.signals.get(tag)) is not None:
+                    elif kind != _WAKE and (values := self.signals.get(tag)) is not None:
                         values.change(first, second, kind == _ADD)
                 if len(notes) < _READ_BYTES:
                     break

@@ -60,6 +60,7 @@ class Plan:
 
     def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[DType], counts: Sequence[int], runs: int):
         self.sizes = [math.prod(shape) for shape in shapes]
+        self.counts, self.runs = counts, runs
         self.payload = sum(size * dtype.itemsize for size, dtype in zip(self.sizes, dtypes))
         self.digest = zlib.crc32(repr((self.sizes, [dtype.name for dtype in dtypes])).encode())
         self.bundles: list[Bundle] = []

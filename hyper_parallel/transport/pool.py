@@ -13,7 +13,7 @@ import numpy as np
 
 from hyper_parallel.transport.arrays import Array, DType
 
-_SMALLEST = 1 << 16  # malloc already reuses anything smaller
+SMALLEST_LOAN = 1 << 16  # malloc already reuses anything smaller
 _ALIGNMENT = 64
 _IDLE_SECONDS = 5.0
 
@@ -23,12 +23,13 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self.is_needed = True  # not where malloc keeps its pages: a gradient can then take a freed activation's place
         self._last_taken: dict[int, float] = {}
         self._loans: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
 
     def take(self, nbytes: int) -> Array:
         """Uninitialised bytes."""
-        if nbytes < _SMALLEST:
+        if nbytes < SMALLEST_LOAN or not self.is_needed:
             return np.empty(nbytes, np.uint8)
         size = size_class(nbytes)
         self._last_taken[size] = time.monotonic()

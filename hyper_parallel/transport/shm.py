@@ -2,7 +2,8 @@
 
 Starting a call packs this rank's data into a block of its own outbox, and posts a note (tag, offset, size) to each
 reader. Waiting collects the peers' notes, copies or reduces straight out of their blocks, and releases them. `mailbox`
-carries the notes, `segments` owns the blocks, and `plan` says where each tensor lies in one.
+carries the notes, `segments` owns the blocks, and `plan` says where each tensor lies in one. Where all
+ranks have the C library, `slots` takes the small collectives.
 
 What must stay true:
 - A collective is one round, and starting it waits for no peer's data. So calls may be waited for in any order.
@@ -13,7 +14,7 @@ What must stay true:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from hyper_parallel.transport.monitor import Monitor
 from hyper_parallel.transport.plan import LARGE_BYTES, Bundle, GatherPlan, Move, Plan, unpack
 from hyper_parallel.transport.pool import POOL
 from hyper_parallel.transport.segments import block_size
+from hyper_parallel.transport.shmem import Boards, open_boards
+from hyper_parallel.transport.slots import Slots
 
 _BEYOND_CACHE = 4 << 20
 
@@ -32,10 +35,18 @@ _BEYOND_CACHE = 4 << 20
 class ShmTransport:
     def __init__(self, monitor: Monitor) -> None:
         self.mailbox = Mailbox(monitor, range(monitor.size))
+        self.boards: Boards | None = None
         self._monitor = monitor
 
+    def open_library(self) -> None:
+        """All ranks call it together, before any makes a channel."""
+        self.boards = open_boards(self._monitor, self.mailbox)
+
     def channel(self, ranks: tuple[int, ...]) -> Channel:
-        return ShmChannel(self.mailbox, ranks)
+        return ShmChannel(self.mailbox, ranks, self.boards.reduce_into if self.boards else reduce_into)
+
+    def slots(self, ranks: tuple[int, ...]) -> Slots | None:
+        return Slots(self.boards, self.mailbox, self._monitor, ranks) if self.boards else None
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
         mailbox = self.mailbox
@@ -69,10 +80,13 @@ class ShmTransport:
 
     def close(self) -> None:
         self.mailbox.close()
+        if self.boards:
+            self.boards.memory = None
 
 
 class ShmChannel:
-    def __init__(self, mailbox: Mailbox, ranks: tuple[int, ...]) -> None:
+    def __init__(self, mailbox: Mailbox, ranks: tuple[int, ...], reduce: Callable[..., None]) -> None:
+        self._reduce_into = reduce
         self._mailbox, self._ranks, self._index = mailbox, ranks, ranks.index(mailbox.rank)
         self._peers = [rank for rank in ranks if rank != mailbox.rank]
         self._others = [(ranks.index(peer), peer) for peer in self._peers]
@@ -142,7 +156,7 @@ class ShmChannel:
             for _, _, parcel in arrivals:
                 parts.append(np.ndarray(length, dtype, parcel, start))
             parts.insert(self._index, own)
-            reduce_into(np.ndarray(length, dtype, results, start), parts, op, scale)
+            self._reduce_into(np.ndarray(length, dtype, results, start), parts, op, scale)
         for peer, offset, _ in arrivals:
             mailbox.release(peer, offset, nbytes)
 

@@ -44,6 +44,8 @@ class World:
             self._transport = self._open_transport()
             self.monitor.on_failure(self._transport.abort)
             self.on_close(self._transport.close)
+            if isinstance(self._transport, ShmTransport):
+                self._transport.open_library()  # it waits for the others, so a failure must be able to abort it
         return self._transport
 
     def mailbox(self, ranks: tuple[int, ...]) -> Mailbox:

@@ -5,6 +5,7 @@ python -m tests.contract.mutants --backend=NAME guards. ops.cat     # only the m
 
 import argparse
 import contextlib
+import os
 import sys
 import tempfile
 import threading
@@ -159,6 +160,7 @@ def main():
     parser.add_argument("--backend", action="append", choices=NAMES)
     parser.add_argument("--verbose", action="store_true", help="name the test that kills each mutant")
     options, start = parser.parse_args(), time.monotonic()
+    os.environ["HYPER_PARALLEL_CUSTOM_OPS"] = "off"  # a kernel would hide the member that it replaces
     backends, collector, folder = options.backend or NAMES, Collector(), Path(__file__).parent
     mutants = [mutant for mutant in all_mutants() if mutant.member.startswith(tuple(options.prefixes))]
     if not mutants:

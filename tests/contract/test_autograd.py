@@ -52,6 +52,21 @@ def test_a_node_replaces_the_gradient(platform, device):
 
 
 @on_one_rank
+def test_an_output_after_a_constant_may_go_into_another_node(platform, device):
+    autograd, x = platform.autograd, leaf(platform, VALUES, device)
+
+    class Last(Scaling):
+        def backward(self, *grads):
+            return (grads[2],)
+
+    def loss():
+        *_, used = autograd.apply(Last(platform), [x], constant=[0, 1])
+        return platform.ops.sum(autograd.apply(Scaling(platform), [used])[0])
+
+    assert (gradient(platform, loss, x) == 7).all()
+
+
+@on_one_rank
 def test_an_unused_leaf_gets_nothing(platform, device):
     used, unused = leaf(platform, VALUES, device), leaf(platform, VALUES, device)
     _, (_, grad) = platform.autograd.value_and_grad(lambda: platform.ops.sum(used * used), [used, unused])
@@ -284,3 +299,15 @@ def test_hidden_calls_give_their_results_out_of_the_compilers_sight(platform, de
         np.testing.assert_allclose(platform.memory.to_numpy(tools.traced(outer)(x)), 3 * VALUES, 1e-6)
         assert compiling == [False]
         assert tools.ops_seen(outer, x) == (tools.ops_seen(lambda x: x * 3, x) if is_profiled else [])
+
+
+@covers("autograd.compiled", "autograd.uncompilable")
+@on_one_rank
+def test_a_function_is_compiled_if_the_compiler_takes_gathered_weights(platform, device):
+    tools, x = compiler(platform), platform.memory.from_numpy(VALUES, device)
+    hidden = platform.autograd.uncompilable(lambda x: x * (5 if tools.is_compiling() else 1))
+    np.testing.assert_allclose(platform.memory.to_numpy(hidden(x)), VALUES, 1e-6)
+    compiled = platform.autograd.compiled(lambda x: hidden(x) * (3 if tools.is_compiling() else 2), "eager")
+    assert (compiled is not None) == tools.takes_sharded_modules
+    if compiled:
+        np.testing.assert_allclose(platform.memory.to_numpy(compiled(x)), 3 * VALUES, 1e-6)

@@ -34,6 +34,37 @@ def test_keys_are_counted_found_and_grouped(platform, device):
         assert_equal(platform, first, keys[0], "layout.no-alias")
 
 
+@covers("ops.permute_tokens", "ops.unpermute_tokens")
+@verifies(CONTRACT)
+@on_one_rank
+def test_tokens_go_to_their_experts_and_back(platform, device):
+    ops, memory = platform.ops, platform.memory
+    for count, top_k in (5, 3), (4, 1), (0, 2):
+        order = np.random.default_rng(count).permutation(count * top_k)
+        indices = [memory.from_numpy(array, device) for array in (order, np.argsort(order))]
+        x, w = noise(0, shape=(count, 6)), noise(1, shape=(count, top_k))
+        factors, grad = noise(2, shape=(count * top_k, 6)), noise(3, shape=(count, 6))
+        leaves, results = [leaf(platform, x, device), leaf(platform, w, device)], []
+
+        def loss(top_k=top_k, indices=indices, factors=factors, grad=grad, leaves=leaves, results=results):
+            results.append(ops.permute_tokens(leaves[0], *indices, top_k))
+            results.append(ops.unpermute_tokens(results[0] * memory.from_numpy(factors, device), leaves[1], *indices))
+            return ops.sum(ops.transpose(results[1], 0, 1) * memory.from_numpy(grad.T, device))
+
+        _, grads = platform.autograd.value_and_grad(loss, leaves)
+        by_token = factors[np.argsort(order)].reshape(count, top_k, 6)
+        mixed = np.einsum("tk,tkh->th", w, by_token)
+        expected = [x[order // top_k], x * mixed, grad * mixed, np.einsum("th,tkh->tk", x * grad, by_token)]
+        for tensor, array in zip([*results, *grads], expected, strict=True):
+            assert_equal(platform, tensor, array, CONTRACT, 1e-5)
+
+
+@covers("ops.host_threads")
+@on_one_rank
+def test_a_rank_of_the_harness_has_one_thread(platform):
+    assert platform.ops.host_threads == 1
+
+
 def check_products(platform, device, dtype="float32", tolerance=1e-5):
     ops, memory = platform.ops, platform.memory
 

@@ -94,7 +94,7 @@ def test_contiguous_copies_only_when_it_must(platform, device):
         require(copied != expected.flags.c_contiguous, contract, "a contiguous tensor was copied")
 
 
-@covers("memory.write", "memory.scale", "memory.alias")
+@covers("memory.write", "memory.scale", "memory.add", "memory.alias")
 @verifies("layout.write-through")
 @on_one_rank
 def test_writes_reach_every_reader(platform, device):
@@ -108,6 +108,9 @@ def test_writes_reach_every_reader(platform, device):
     expected[2, 1:4] = 0
     memory.scale([start], memory.from_numpy(np.array(0.5, np.float32), device))
     expected[:2] *= 0.5
+    term = np.arange(12, dtype=np.float16).reshape(6, 2)
+    memory.add([start], [platform.ops.transpose(memory.from_numpy(term, device), 0, 1)])
+    expected[:2] += term.T
     for reader, values in ((parameter, expected), (alias, expected), (start, expected[:2]), (alias * 2, expected * 2)):
         assert_equal(platform, reader, values, contract)
 
@@ -132,6 +135,22 @@ def test_host_arrays_and_tensors_share_memory(platform):
     ones = memory.from_numpy(np.ones((300, 300), np.float32), "cpu")
     product = ones @ ones @ ones
     require((memory.host_array(product) == 300**2).all(), "layout.stream-safe", "it was read before it was computed")
+
+
+@covers("memory.host_addresses")
+@verifies("layout.stream-safe")
+@on_one_rank
+def test_only_contiguous_host_tensors_have_addresses(platform, device):
+    memory, contract = platform.memory, "layout.stream-safe"
+    tensors = [memory.from_numpy(VALUES, "cpu"), memory.from_numpy(-VALUES, "cpu")]
+    if ops_stay_on_host(memory):
+        tensors += [tensors[0] * 2, platform.ops.narrow(tensors[0], 0, 1, 2)]
+    for address, values in zip(memory.host_addresses(tensors) or [], (VALUES, -VALUES, VALUES * 2, VALUES[1:3])):
+        require(ctypes.string_at(address, values.nbytes) == values.tobytes(), contract, "other values lie there")
+    assert len(memory.host_addresses(tensors)) == len(tensors)
+    elsewhere = memory.from_numpy(VALUES, device)
+    assert memory.host_addresses([tensors[0], platform.ops.transpose(elsewhere, 0, 1)]) is None
+    assert (memory.host_addresses([elsewhere]) is None) == (device != "cpu")
 
 
 @covers("memory.storage_key", "memory.locate", "memory.view_at")

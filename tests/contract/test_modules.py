@@ -159,6 +159,17 @@ def test_facts_describe_the_frameworks_layers(platform):
     assert facts(make.norm(3)) is None
 
 
+@covers("modules.has_hooks")
+@on_one_rank
+def test_hooks_are_seen_until_they_are_removed(platform):
+    module = native(platform).dropout(0.5)
+    for register in (module.register_forward_hook, module.register_forward_pre_hook, module.register_backward_hook):
+        assert not platform.modules.has_hooks(module)
+        handle = register(lambda *arguments: None)
+        assert platform.modules.has_hooks(module)
+        handle.remove()
+
+
 @covers("modules.set_training")
 @on_one_rank
 def test_training_mode_reaches_the_dropout_below(platform, device):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from hyper_parallel.platform.api import Ops
+from hyper_parallel import custom_ops
+from hyper_parallel.custom_ops.cpu import OPS
 from hyper_parallel.platform.api.ops import AdamWStep
 
 from .support import assert_equal, covers, leaf, on_one_rank, require, verifies
@@ -71,6 +72,7 @@ REFERENCES = {
     "cos": np.cos,
     "sin": np.sin,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
     "softmax": softmax,
     "logsumexp": logsumexp,
     "equal": np.equal,
@@ -107,6 +109,7 @@ CASES = {
     "exp": [(X,), (NONE,)],
     "log": [(X * X + 1,), (NONE,)],
     "sigmoid": [(X,), (NONE,)],
+    "tanh": [(X,), (X * 4,), (X * 100,), (NONE,)],
     "softmax": [(X, 0), (CUBE, -1), (NONE, -1)],
     "logsumexp": [(X, 0), (CUBE, -1, True), (CUBE, -1), (NONE, 1)],
     "equal": [(ints(1, 2, 1), 1), (ints(1, 2)[:, None], ints(2, 1, 2)), (ints(), 1)],
@@ -197,6 +200,8 @@ def check(platform, device, name, arguments, dtype, tolerance):
 
     def loss():
         results = listed(op(*tensors))
+        for result, value in zip(results, expected):  # a recorded op may take another path
+            assert_equal(platform, result, value, CONTRACT, tolerance)
         return sum(weighted(ops.cast(results[i], "float32"), w) for i, w in weights.items())
 
     def weighted(result, weight):
@@ -231,6 +236,23 @@ def test_op_matches_numpy(platform, device, name):
             except Exception as error:
                 error.args = (f"{error}\n(case {number} in {dtype})",)
                 raise
+
+
+@verifies(CONTRACT)
+@pytest.mark.ranks(1, fresh=True)
+def test_a_first_call_on_one_element_does_not_spoil_later_ones(platform, device):
+    """A framework may keep the backward that it has simplified for the first shapes it met."""
+    custom_ops.unload()
+    names = "sum", "mean", "max", "softmax", "logsumexp", "matmul", "linear", "rms_norm", "attention", "cross_entropy"
+    cases = [(name, arguments) for name in names for arguments in CASES[name]]
+
+    def smallest(value):
+        if not isinstance(value, np.ndarray):
+            return value
+        return value[(slice(1),) * value.ndim] * (value.dtype.kind != "i")
+
+    for name, arguments in [*((name, list(map(smallest, given))) for name, given in cases), *cases]:
+        check(platform, device, name, arguments, "float32", 1e-4)
 
 
 @on_one_rank
@@ -308,7 +330,5 @@ def test_adamw_follows_its_formula_in_place(platform, device):
 
 @covers("ops.slow_on_host")
 @on_one_rank
-def test_the_slow_ops_are_among_those_with_fused_kernels(platform):
-    members = list(vars(Ops))
-    fused = members[members.index("linear") : members.index("slow_on_host")]
-    assert set(platform.ops.slow_on_host) <= {*fused, "attention"}
+def test_the_slow_ops_are_among_those_with_kernels(platform):
+    assert set(platform.ops.slow_on_host) <= set(OPS)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel import custom_ops
 from hyper_parallel.platform import NAMES
 from hyper_parallel.platform.api.contracts import CONTRACTS
 from tests.harness.pool import ROOT, RankFailure
@@ -30,6 +31,7 @@ def applies(name):
 
 def run_broken(name):
     platform, breakage = hp.get_platform(), BREAKAGES[name]
+    custom_ops.unload()  # as for any test of a contract
     breakage.apply(platform)
     arguments = {"platform": platform, "device": "cpu", **breakage.arguments}
     breakage.caught_by(**{key: arguments[key] for key in inspect.signature(breakage.caught_by).parameters})

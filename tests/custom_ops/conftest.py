@@ -1,18 +1,10 @@
 """These tests compile a library of their own, so it does not matter whether one is installed."""
 
-import shutil
 import subprocess
 
 import pytest
 
-from tests.custom_ops.support import COMPILER
 from tests.harness.pool import ROOT
-
-
-@pytest.fixture(scope="session")
-def compiler():
-    if shutil.which(COMPILER[0]) is None:
-        pytest.skip("there is no C compiler, and the package works without one")
 
 
 @pytest.fixture(scope="session")

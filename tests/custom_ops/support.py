@@ -1,18 +1,17 @@
 import contextlib
-import os
+from unittest import mock
 
-from hyper_parallel import custom_ops
-
-COMPILER = (os.environ.get("CC") or "cc").split()
+from hyper_parallel import custom_ops, native
 
 
 @contextlib.contextmanager
-def nothing_loaded():
-    """Ranks are shared with other tests, which get back what they had."""
+def nothing_loaded(components=None):
+    """Ranks are shared with other tests, which get back what they had. No component is installed but those given."""
     before = custom_ops.loaded()
     custom_ops.unload()
     try:
-        yield
+        with mock.patch.object(native, "FOLDER", components or native.FOLDER / "nothing"):
+            yield
     finally:
         custom_ops.unload()
         for name in before:

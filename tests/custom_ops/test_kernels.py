@@ -1,6 +1,8 @@
 """Each kernel against the portable op, forward and backward, for each instruction set that this processor has."""
 
 import functools
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hyper_parallel.custom_ops.cpu import OPS, CpuOps
 from hyper_parallel.custom_ops.library import Library
 from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.llama import Llama
+from hyper_parallel.nn import AttentionCore, AttentionMask
 from hyper_parallel.platform.api.ops import AdamWStep
 from hyper_parallel.platform.common.walk import named_parameters
 from tests.custom_ops.support import nothing_loaded
@@ -34,6 +37,52 @@ def _linear(rng, size):
     rows, inputs, outputs = rng.choice((*SIZES, 500)), size(), size()
     shapes = [(*[2][: rng.integers(2)], rows, inputs), (outputs, inputs), (outputs,)][: rng.integers(2, 4)]
     return shapes, lambda op, *inputs: op(*inputs)
+
+
+def _matmul(rng, size):
+    rows, terms, columns = rng.choice((size(), size(), 600), 3, replace=False)
+    left_is_view, right_is_view, transpose_right = map(bool, rng.integers(2, size=3))
+    ops, right_shape = hp.get_platform().ops, (terms, columns)[:: -1 if transpose_right != right_is_view else 1]
+
+    def call(op, left, right):
+        left = ops.narrow(ops.transpose(left, 0, 1) if left_is_view else left, 1, 1, int(terms))
+        return op(left, ops.transpose(right, 0, 1) if right_is_view else right, transpose_right)
+
+    return [(rows, terms + 1)[:: -1 if left_is_view else 1], right_shape], call
+
+
+def _embedding(rng, size):
+    ids = _tensor(rng.integers(rows := size(), size=(2, size())))
+    return [(rows, size())], lambda op, weight: op(ids, weight)
+
+
+def _index_select(rng, size):
+    indices, ops = _tensor(rng.integers(rows := size(), size=size())), hp.get_platform().ops
+    return [(3, rows, size())], lambda op, x: op(ops.transpose(x, 0, 1), 0, indices)
+
+
+def _runs(rng, size):
+    """Shapes that differ along one dim, that dim after `view`, and `view`, which may swap heads and tokens."""
+    shape, dim, swaps, ops = [2, 3, size(), 5], int(rng.integers(4)), rng.integers(2), hp.get_platform().ops
+    shapes = [(*shape[:dim], int(length), *shape[dim + 1 :]) for length in rng.integers(1, 5, rng.integers(1, 4))]
+    seen = ((0, 2, 1, 3)[dim] if swaps else dim) - 4 * int(rng.integers(2))
+    return shapes, dim, seen, lambda x: ops.transpose(x, 1, 2) if swaps else x * 1
+
+
+def _cat(rng, size):
+    shapes, _, seen, view = _runs(rng, size)
+    return shapes, lambda op, *inputs: op(list(map(view, inputs)), seen)
+
+
+def _split(rng, size):
+    (shapes, dim, seen, view), ops = _runs(rng, size), hp.get_platform().ops
+    sizes = [shape[dim] for shape in shapes]
+
+    def call(op, x):
+        first, *others = op(view(x), sizes, seen)
+        return ops.cat([*others[1:], first * 2], seen)  # the second part is unused
+
+    return [(*shapes[0][:dim], sum(sizes), *shapes[0][dim + 1 :])], call
 
 
 def _rms_norm(rng, size):
@@ -144,7 +193,16 @@ def test_calls_that_do_not_fit_are_left_to_the_portable_op(platform, built):
         kernels.linear(ones(2, 3), ones(4, 3), ones(3)),
         kernels.linear(ones(0, 3), ones(4, 3)),
         kernels.linear(ones(2, 3, dtype="float16"), ones(4, 3, dtype="float16")),
-        kernels.linear(ones(1024, 1024), ones(1024, 1024)),
+        kernels.matmul(ones(2, 3), ones(3, 4), True),
+        kernels.matmul(ones(2, 2, 3), ones(2, 3, 4)),
+        kernels.embedding(_tensor(np.array([0, 2])), ones(2, 3)),
+        kernels.embedding(_tensor(np.array([0, -1])), ones(2, 3)),
+        kernels.index_select(ones(2, 3), 1, ones(1, dtype="int64")),
+        kernels.cat([ones(2, 3), ones(2, 4)], 0),
+        kernels.cat([ones(2, 3), ones(2)], 1),
+        kernels.cat([ones(2, 3)], 2),
+        kernels.cat([], 0),
+        kernels.split(ones(2, 3), [1, 1], 0),
         kernels.rms_norm(ones(2, 3), ones(4), 1e-6),
         kernels.swiglu(ones(2, 3), ones(3)),
         kernels.rotary(heads, ones(1, 1, 2, 2), ones(1, 1, 2, 2)),
@@ -160,6 +218,45 @@ def test_calls_that_do_not_fit_are_left_to_the_portable_op(platform, built):
     for label in (3, -1):
         with pytest.raises(IndexError, match=f"Label {label} is out of bounds for 3 classes"):
             kernels.cross_entropy(ones(2, 3), _tensor(np.array([0, label])))
+
+
+@pytest.mark.ranks(1)
+def test_a_large_product_is_left_to_a_framework_that_may_have_more_threads(platform, built):
+    square = platform.memory.zeros((700, 700), "float32", "cpu")
+    for threads in ("1", "2"):
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS=threads):
+            kernels = CpuOps(platform, Library(built))
+        for result in (kernels.linear(square, square), kernels.matmul(square, square)):
+            assert (result is not NotImplemented) == (platform.name == "mindspore" and threads == "1")
+
+
+@pytest.mark.ranks(1)
+def test_heads_stay_in_the_order_of_the_projections(platform, built):
+    """Otherwise the reshapes around attention would copy, forward and backward."""
+    ops, contiguous = platform.ops, []
+    x, table = platform.modules.new_parameter(_tensor(np.ones((2, 6, 3, 4)))), _tensor(np.ones((1, 1, 6, 4)))
+
+    class Watch:
+        def forward(self, tensor):
+            return [tensor * 1]
+
+        def backward(self, grad):
+            contiguous.append(platform.memory.is_contiguous(grad))
+            return [grad]
+
+    def loss(sizes):
+        query, key, value = (ops.transpose(platform.autograd.apply(Watch(), [x])[0], 1, 2) for _ in range(3))
+        inputs = ops.rotary(query, table, table), ops.rotary(key, table, table), value
+        mask = AttentionMask(document_lengths=sizes)
+        output = ops.transpose(AttentionCore()(*inputs, mask), 1, 2)
+        contiguous.append(platform.memory.is_contiguous(output))
+        return ops.sum(output)
+
+    with nothing_loaded():
+        custom_ops.load(path=built, ops=OPS)
+        for sizes in (None, [[2, 4], [3]]):
+            platform.autograd.value_and_grad(functools.partial(loss, sizes), [x])
+    assert contiguous == [True] * 8
 
 
 def _train(platform, prepare):

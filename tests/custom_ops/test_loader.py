@@ -16,7 +16,8 @@ import pytest
 
 from hyper_parallel import custom_ops
 from hyper_parallel.custom_ops import ExtensionLoadError, ExtensionMissingError, ExtensionVersionError, library
-from tests.custom_ops.support import COMPILER, nothing_loaded
+from tests.custom_ops.support import nothing_loaded
+from tests.harness.libraries import COMPILER
 
 SWITCH, LIBRARY = "HYPER_PARALLEL_CUSTOM_OPS", "HYPER_PARALLEL_CUSTOM_OPS_LIBRARY"
 

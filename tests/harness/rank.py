@@ -1,7 +1,6 @@
 """What runs on a rank around a test body."""
 
 import importlib
-import os
 
 import hyper_parallel as hp
 from hyper_parallel import custom_ops
@@ -18,23 +17,7 @@ def simulate(link, **options):
     if hp.get_platform().name == "torch":
         simulator.start(**links.SIMULATED[link], **options)
     else:
-        _use_one_thread(importlib.import_module("tests.harness.stand_in_device").start)
-
-
-def _use_one_thread(before_any_op=lambda: None):
-    import mindspore
-
-    mindspore.runtime.launch_blocking()
-    mindspore.device_context.cpu.op_tuning.threads_num(1)
-    # Its matmul ignores that, and counts the cores at the first op. Waiting for a second thread on a busy machine makes
-    # a small one twenty times as slow.
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [sorted(cores)[int(os.environ.get("RANK", 0)) % len(cores)]])
-    before_any_op()
-    square = mindspore.Tensor([[1.0]])
-    mindspore.ops.dense(square, square).asnumpy()
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), cores)
+        importlib.import_module("tests.harness.stand_in_device").start()
 
 
 def join(link, device):
@@ -44,8 +27,6 @@ def join(link, device):
     platform = hp.get_platform()
     if link in links.SIMULATED:
         simulate(link)
-    elif platform.name == "mindspore" and device == "cpu":
-        _use_one_thread()
     hp.init_process_group(None if link in ("default", "stand-in", *links.SIMULATED) else link)
     platform.comm.attach(DEVICE)
     if link == "stand-in":
@@ -53,7 +34,8 @@ def join(link, device):
 
 
 def run_test(module, name, kwargs, wanted):
-    custom_ops.unload()  # an earlier test's trainer has loaded any that are installed
+    custom_ops.unload()  # whatever an earlier test chose
+    custom_ops.enable_if_available()
     if hp.get_platform().name == "mindspore":  # an exception in an earlier test's value_and_grad leaves it recording
         importlib.import_module("hyper_parallel.platform.mindspore.private").executor.clear_res()
     on_rank = {"platform": hp.get_platform, "device": lambda: DEVICE}

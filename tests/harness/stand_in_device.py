@@ -113,6 +113,7 @@ def _waited(what):
 def _patch_tensors():
     Tensor.device = property(lambda self: "Ascend:0" if on_device(self) else _REAL.device(self))
     Tensor.data_ptr, Tensor.asnumpy, Tensor.to, Tensor.copy_, Tensor.mul_ = _data_ptr, _asnumpy, _to, _copy_, _mul_
+    Tensor.add_ = _add_
     Tensor.pin_memory = lambda self: _host_tensor(raw(self).copy(), pin=True)
     Tensor.is_pinned = lambda self: _address(self) in _pinned
     mint.empty = _empty
@@ -199,12 +200,18 @@ def _copy_(self, src, non_blocking=False):
     return _changed(self)
 
 
-def _mul_(self, other):
-    if not on_device(self):
-        raise Refused("an in-place op would move this host tensor, and miss its memory")
-    with np.errstate(all="ignore"):
-        raw(self)[...] = raw(self) * (raw(other) if isinstance(other, Tensor) else other)
-    return _changed(self)
+def _in_place(operation):
+    def method(self, other):
+        if not on_device(self):
+            raise Refused("an in-place op would move this host tensor, and miss its memory")
+        with np.errstate(all="ignore"):
+            raw(self)[...] = operation(raw(self), raw(other) if isinstance(other, Tensor) else other)
+        return _changed(self)
+
+    return method
+
+
+_mul_, _add_ = _in_place(np.multiply), _in_place(np.add)
 
 
 def _changed(tensor):

@@ -53,6 +53,11 @@ def _checked(real, body):
     return call
 
 
+@kernel(mint)
+def tanh(input):
+    return mint.sigmoid(input * 2) * 2 - 1  # the CPU's own is less exact than Ascend's
+
+
 def _wide(tensor):
     return tensor.to(mindspore.float32)
 

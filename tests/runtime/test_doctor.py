@@ -35,6 +35,7 @@ def problems(capsys, backend):
 def test_a_sound_installation_passes_and_a_broken_extension_is_a_warning(backend, tmp_path):
     (tmp_path / "ops.so").write_text("not a library")
     environment = clean_environment(HYPER_PARALLEL_CUSTOM_OPS_LIBRARY=str(tmp_path / "ops.so"))
+    environment.pop("HYPER_PARALLEL_CUSTOM_OPS", None)
     command = [sys.executable, "-m", "hyper_parallel", "doctor", "--backend", backend]
     doctor = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     text = " ".join(doctor.stdout.split())

@@ -94,3 +94,13 @@ def test_mindspore_runs_ops_at_once_and_leaves_the_script_its_say(platform):
     assert float(mindspore.Tensor(1.0) + 1) == 2
     threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
     assert "frontend_queue" not in threads
+
+
+@pytest.mark.ranks(1, backends=("mindspore",))
+def test_mindspore_on_one_thread_has_no_kernel_thread_to_spin(platform):
+    import mindspore
+
+    square = mindspore.Tensor([[1.0] * 256] * 256)
+    assert float(mindspore.ops.dense(square, square).sum()) == 256**3
+    threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    assert [name for name in threads if name.startswith(("ActorThread", "KernelThread"))] == ["ActorThread_0"]

@@ -107,6 +107,7 @@ class _StreamContext:
 def _bypass_cuda_bindings():
     """What a CPU build of torch has compiled out. The answers are an H100's."""
     properties = types.SimpleNamespace(name="simulated cuda", major=9, minor=0, total_memory=80 * 2**30)
+    vars(properties).update(memory_clock_rate=2_619_000, memory_bus_width=5120)
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         empty_cache=lambda: None,

@@ -24,10 +24,16 @@ NPU_SCHEMA = (
 
 
 def register(flavour):
+    kernel("aten::histc")(_histc)
     if flavour == "cuda":
         kernel("aten::_grouped_mm", flops=lambda a, b, *_, **__: _flops(a, b))(_grouped_mm)
     else:
         kernel(NPU_SCHEMA, flops=lambda x, weight, **_: _flops(x[0], weight[0]))(_npu_grouped_matmul)
+
+
+def _histc(values, bins=100, min=0, max=0):
+    """Unlike the CPU's, it takes integers."""
+    return torch.histc(values.double(), bins, min, max).to(values.dtype)
 
 
 def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):

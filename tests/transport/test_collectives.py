@@ -30,10 +30,10 @@ def assert_bits(platform, tensors, expected):
     assert [platform.memory.to_numpy(t).tobytes() for t in tensors] == [array.tobytes() for array in expected]
 
 
-def start_random_case(platform, group, seed):
+def start_random_case(platform, group, seed, sizes=(0, 1, 3, 16, 17, 1000, 70_001, 140_000)):
     """Start four collectives on the same random tensors, and return their waits with what they must give."""
     random, size, own = np.random.default_rng(seed), group.size, group.index
-    pieces = random.choice([0, 1, 3, 16, 17, 1000, 70_001, 140_000], random.integers(0, 7)).tolist()
+    pieces = random.choice(sizes, random.integers(0, 7)).tolist()
     counts = [max(0, piece * size - int(random.choice([0, 0, 1, piece + 1]))) for piece in pieces]
     dtypes = random.choice(NAMES, len(pieces)).tolist()
     data = [[values(seed + i, r, pieces[i] * size, dtypes[i]) for r in range(size)] for i in range(len(pieces))]

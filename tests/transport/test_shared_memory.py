@@ -51,27 +51,29 @@ def test_nothing_is_shared_over_gloo_or_alone(platform):
 @pytest.mark.ranks(2, fresh=True)
 def test_the_last_tensor_over_shared_pages_frees_them(platform):
     group, descriptors = platform.comm.group(None, "cpu"), len(os.listdir("/proc/self/fd"))
+    for_good = mapped_bytes()  # the C library's slots
     wholes, pieces = group.share([(0,), (16 * MIB,)], [(0,), (8 * MIB,)], ["uint8"] * 2, "sharing")
     assert len(os.listdir("/proc/self/fd")) == descriptors
     platform.memory.host_array(pieces[1])[:] = 1
     group.barrier("writing")
     assert platform.memory.host_array(wholes[1]).all()
     del wholes
-    assert mapped_bytes() >= 16 * MIB
+    assert mapped_bytes() - for_good >= 16 * MIB
     del pieces
     gc.collect()
-    assert mapped_bytes() == 0
+    assert mapped_bytes() == for_good
 
 
 @pytest.mark.ranks(2, fresh=True, backends=("torch",))
 def test_blocks_are_reused_and_idle_ones_are_freed(platform):
+    for_good = mapped_bytes()
     for _ in range(20):
         sum_of_ones(platform, MIB)
-    assert 8 * MIB <= mapped_bytes() <= 16 * MIB
+    assert 8 * MIB <= mapped_bytes() - for_good <= 16 * MIB
     mailbox._IDLE_SECONDS, deadline = 0.1, time.monotonic() + 20
-    while mapped_bytes() and time.monotonic() < deadline:
+    while mapped_bytes() > for_good and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert mapped_bytes() == 0
+    assert mapped_bytes() == for_good
     hp.barrier()
     assert (sum_of_ones(platform, MIB) == 2).all()
 

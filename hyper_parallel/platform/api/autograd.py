@@ -34,6 +34,8 @@ class SavingNode(Generic[T]):
 
     saved: Sequence[T] = ()
     needed: Sequence[bool] = ()  # for each input
+    runs_last = False  # a wish: that backward comes to it only when nothing else is ready
+    records_backward = False  # whether backward, when it is itself recorded, gives a true second derivative
 
 
 class Autograd(Protocol[T]):
@@ -73,6 +75,15 @@ class Autograd(Protocol[T]):
 
     def uncompiled(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `function` out of sight of the framework's compiler, but not of its profilers and dispatch modes."""
+
+    def compiled(self, function: Callable[P, R], backend: str) -> Callable[P, R] | None:
+        """The function under the framework's compiler, or None if that cannot take gathered weights.
+
+        It compiles at the first call, and leaves out what `uncompiled` calls. An unknown backend is a `ValueError`.
+        """
+
+    def uncompilable(self, function: Callable[P, R]) -> Callable[P, R]:
+        """The function, as `uncompiled` calls it. A compiled caller then traces nothing on the way to it."""
 
     def autocast_state(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
         """Notes the mixed-precision state. The result, entered in backward, records ops under that state."""

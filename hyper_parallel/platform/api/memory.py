@@ -57,11 +57,20 @@ class Memory(Protocol[T]):
         Every later reader of that memory sees it [layout.write-through].
         """
 
+    def add(self, targets: Sequence[T], terms: Sequence[T]) -> None:
+        """Add to each contiguous target, in place, a term of its shape in any float dtype [layout.write-through]."""
+
     def scale(self, tensors: Sequence[T], factor: T) -> None:
         """Multiply each tensor in place by a scalar tensor [layout.write-through]."""
 
     def host_array(self, tensor: T) -> Array:
         """A flat view of a contiguous CPU tensor, taken after its pending ops [layout.stream-safe]."""
+
+    def host_addresses(self, tensors: Sequence[T]) -> list[int] | None:
+        """Where each lies, after its pending ops, or None unless all are ordinary contiguous CPU tensors.
+
+        It takes a fraction of the time of `host_array`, which serves for the others.
+        """
 
     def host_tensor(self, array: Array) -> T:
         """A CPU tensor over the memory of a contiguous array, which it keeps alive [layout.write-through]."""

@@ -66,6 +66,9 @@ class Modules(Protocol[T]):
     def facts(self, module: Module) -> LayerFacts[T] | None:
         """None unless the module is one of the framework's linear, embedding or dropout layers."""
 
+    def has_hooks(self, module: Module) -> bool:
+        """Whether a hook of its own would see its arguments, its results or their gradients."""
+
     def set_training(self, module: Module, is_training: bool) -> None:
         """Switch the framework's own dropout and norms, in a module and all below it."""
 

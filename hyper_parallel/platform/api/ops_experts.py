@@ -29,6 +29,19 @@ class ExpertOps(Protocol[T]):
     def group_by(self, keys: T, groups: int) -> tuple[T, T, T]:
         """For one dim of keys below `groups`: the stable order that sorts them, its inverse, and the groups' ends."""
 
+    def permute_tokens(self, tokens: T, order: T, inverse: T, top_k: int) -> T:
+        """From [tokens, width], a row for each choice of an expert: row r is token `order[r] // top_k`.
+
+        `order` and `inverse` are what `group_by` gives for the flattened [tokens, top_k] choices.
+        """
+
+    def unpermute_tokens(self, rows: T, weights: T, order: T, inverse: T) -> T:
+        """Back again: for each token, the sum of its rows times its `weights`, which are [tokens, top_k]."""
+
+    @property
+    def host_threads(self) -> int:
+        """How many threads a CPU kernel of this rank may use."""
+
     def has_grouped_kernel(self, matrices: T) -> bool:
         """Whether one kernel multiplies by these [groups, k, n] matrices, in the dtype that a product would take now.
 

@@ -24,6 +24,7 @@ from hyper_parallel.platform.api import (
 )
 from hyper_parallel.platform.api.memory import Memory
 from hyper_parallel.platform.common import collectives
+from hyper_parallel.platform.common.backend import term_of
 from hyper_parallel.platform.common.collectives import LinearMap, chunk_ranges, ranges_of, reordered, scaled
 from hyper_parallel.platform.common.comm import RoutedComm, as_group
 from hyper_parallel.transport.world import World
@@ -81,7 +82,7 @@ class BasePlatform(Platform[T]):
         reduce = partial(
             collectives.all_reduce, group=members, doing="all-reducing a tensor", scale=_scale(op, members)
         )
-        return self._record(data, members, reduce, reduce)
+        return self._record(term_of(data, members.ranks, op == "sum"), members, reduce, reduce)
 
     def differentiable_reduce_scatter(self, data: T, group: object, scatter_dim: int = 0, op: str = "sum") -> T:
         members = self._group(data, group)

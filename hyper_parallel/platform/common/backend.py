@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeAlias
 
@@ -11,7 +12,24 @@ from hyper_parallel.platform.api import Module, Node, SavingNode, Shape, T
 from hyper_parallel.platform.api.guards import StateDictHooks
 from hyper_parallel.transport.arrays import DTYPES
 
-ACTS_WHOLE = "_hyper_parallel_acts_whole"
+ACTS_WHOLE, MARK = "_hyper_parallel_acts_whole", "_hyper_parallel_mark"
+HELD = "_hyper_parallel_held_grad"  # on a parameter: a gradient that waits for the user to take it
+DRAW_COUNTERS: list[object] = []  # the live counts of random ops that do not move the generators
+
+
+class Total(ABC):
+    """The mark of a number that was computed from the whole of a shard, such as its sum."""
+
+    @abstractmethod
+    def term(self, tensor: Any, ranks: Collection[int], is_sum: bool) -> Any:
+        """What this rank brings to a collective among these ranks."""
+
+
+def term_of(tensor: T, ranks: Collection[int], is_sum: bool = True) -> T:
+    """What to add up over ranks in place of a tensor that the user has given."""
+    mark = getattr(tensor, MARK, None)
+    term: T = mark.term(tensor, ranks, is_sum) if mark and isinstance(mark, Total) else tensor
+    return term
 
 
 def private_names(framework: str, version: str, advice: str) -> Callable[[str, str], Any]:
@@ -65,6 +83,10 @@ class NodeCall(Generic[T]):
 
     def __init__(self, node: Node[T], constant: Collection[int]) -> None:
         self._node, self._constant, self._has_saved = node, constant, False
+
+    @property
+    def records_backward(self) -> bool:
+        return isinstance(self._node, SavingNode) and self._node.records_backward
 
     def forward(self, ctx: Any, inputs: Sequence[T]) -> tuple[T, ...]:
         ctx.call, node = self, self._node

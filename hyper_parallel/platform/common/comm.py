@@ -9,7 +9,7 @@ from typing import Generic, cast
 
 from hyper_parallel.platform.api import DEVICE_TYPES, Comm, Device, Group, Link, Memory, Ops, T
 from hyper_parallel.platform.common.group import SoloGroup
-from hyper_parallel.platform.common.host_group import HostLink
+from hyper_parallel.platform.common.host_link import HostLink
 from hyper_parallel.platform.common.staged_group import StagedLink
 from hyper_parallel.platform.common.traced_group import TracedGroup
 from hyper_parallel.transport.world import World

@@ -89,7 +89,7 @@ class DeviceGroup(GroupBase[T]):
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
-        self._check_inputs(tensors, doing)
+        self._check_inputs(tensors := self._terms(tensors, op, scale), doing)
         return self._reduce(tensors, self._whole_slots(tensors), doing, op, scale, (), scatter=False)
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:

@@ -8,6 +8,7 @@ from typing import Generic, cast
 
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.platform.api import Device, Incoming, Memory, Ops, Shape, T
+from hyper_parallel.platform.common.backend import MARK, term_of
 from hyper_parallel.platform.common.streams import SideCopy
 from hyper_parallel.transport.arrays import ReduceOp
 from hyper_parallel.transport.world import World
@@ -56,6 +57,12 @@ class GroupBase(Generic[T]):
                 raise ValueError(
                     f"{self!r} got a tensor on '{device}' while {doing}. Move it, or make the mesh on '{device}'."
                 )
+
+    def _terms(self, tensors: Sequence[T], op: ReduceOp, scale: float) -> Sequence[T]:
+        for tensor in tensors if op == "sum" else ():
+            if hasattr(tensor, MARK):  # it seldom has
+                return [term_of(each, self.ranks, scale == 1.0) for each in tensors]
+        return tensors
 
     def _cast(self, tensors: Sequence[T], dtypes: Sequence[str]) -> list[T]:
         return list(map(self._ops.cast, map(self._memory.contiguous, tensors), dtypes))  # with no history

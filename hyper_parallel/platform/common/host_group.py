@@ -8,11 +8,11 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 
-from hyper_parallel.platform.api import Group, Incoming, Memory, Ops, Shape, T
+from hyper_parallel.platform.api import Incoming, Memory, Ops, Shape, T
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.transport.api import Message, Wait
 from hyper_parallel.transport.arrays import DTYPES, Array, DType, ReduceOp
@@ -21,18 +21,9 @@ from hyper_parallel.transport.plan import GatherPlan, Place, Plan
 from hyper_parallel.transport.pool import POOL, pack_offsets
 from hyper_parallel.transport.world import World
 
-_MOST_PLANS = 1024  # sizes that change with every call must not fill the memory
+GATHERING, SCATTERING, REDUCING, BROADCASTING = 1, 2, 3, 4
+MOST_PLANS = 1024  # sizes that change with every call must not fill the memory
 _SIZE_AND_DTYPE = operator.attrgetter("size", "dtype")
-
-
-class HostLink(Generic[T]):
-    def __init__(self, world: World, memory: Memory[T], ops: Ops[T]) -> None:
-        self._world, self._roles = world, (memory, ops)
-        self._messages: Counter[tuple[int, int]] = Counter()
-        world.transport()
-
-    def group(self, ranks: tuple[int, ...], name: str) -> Group[T]:
-        return HostGroup(self._world, ranks, name, *self._roles, self._messages)
 
 
 class HostGroup(GroupBase[T]):
@@ -59,8 +50,8 @@ class HostGroup(GroupBase[T]):
         pieces = self._cast(pieces, dtypes) if dtypes else pieces
         inputs = self._arrays(pieces, doing)
         plan = self._plan(self._plan_gather, inputs, shapes, doing)
-        self._count(plan.payload * (self.size - 1))
-        return self._run(self._channel.all_gather, plan, pieces, inputs, doing, 1)
+        self._count(self._bytes_sent(plan, GATHERING))
+        return self._run(self._channel.all_gather, plan, pieces, inputs, doing, GATHERING)
 
     def reduce_scatter(
         self,
@@ -72,20 +63,13 @@ class HostGroup(GroupBase[T]):
         dtypes: Sequence[str] = (),
         result_dtypes: Sequence[str] = (),
     ) -> Callable[[], list[T]]:
-        wholes = self._cast(wholes, dtypes) if dtypes else wholes
-        inputs = self._arrays(wholes, doing)
-        plan = self._plan(self._plan_scatter, inputs, shapes, doing)
-        self._count(plan.payload * (self.size - 1))
-        wait = self._run(self._channel.reduce_scatter, plan, wholes, inputs, doing, 2, op, scale)
+        wait = self._reduce_scatter(self._cast(wholes, dtypes) if dtypes else wholes, shapes, doing, op, scale)
         return (lambda: self._cast(wait(), result_dtypes)) if result_dtypes else wait
 
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
-        inputs = self._arrays(tensors, doing)
-        plan = self._plan(self._plan_whole, inputs, [tensor.shape for tensor in tensors], doing)
-        self._count(2 * plan.payload * (self.size - 1) // self.size)
-        return self._run(self._channel.all_reduce, plan, tensors, inputs, doing, 3, op, scale)
+        return self._all_reduce(self._terms(tensors, op, scale), doing, op, scale)
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
         self._check_peers([source], may_be_self=True)
@@ -93,7 +77,7 @@ class HostGroup(GroupBase[T]):
         plan = self._plan(self._plan_whole, inputs, [tensor.shape for tensor in tensors], doing)
         if source == self.index:
             self._count(plan.payload * (self.size - 1))
-        return self._run(self._start_broadcast, plan, tensors, inputs, doing, 4 + source, source)
+        return self._run(self._start_broadcast, plan, tensors, inputs, doing, BROADCASTING + source, source)
 
     def all_to_all(
         self, tensor: T, send_rows: Sequence[int], receive_rows: Sequence[int], doing: str
@@ -148,6 +132,24 @@ class HostGroup(GroupBase[T]):
     def note(self, doing: str) -> None:
         self._ledger.note(doing)
 
+    def _reduce_scatter(
+        self, wholes: Sequence[T], shapes: Sequence[Shape], doing: str, op: ReduceOp, scale: float
+    ) -> Callable[[], list[T]]:
+        inputs = self._arrays(wholes, doing)
+        plan = self._plan(self._plan_scatter, inputs, shapes, doing)
+        self._count(self._bytes_sent(plan, SCATTERING))
+        return self._run(self._channel.reduce_scatter, plan, wholes, inputs, doing, SCATTERING, op, scale)
+
+    def _all_reduce(self, tensors: Sequence[T], doing: str, op: ReduceOp, scale: float) -> Callable[[], list[T]]:
+        inputs = self._arrays(tensors, doing)
+        plan = self._plan(self._plan_whole, inputs, [tensor.shape for tensor in tensors], doing)
+        self._count(self._bytes_sent(plan, REDUCING))
+        return self._run(self._channel.all_reduce, plan, tensors, inputs, doing, REDUCING, op, scale)
+
+    def _bytes_sent(self, plan: Plan, kind: int) -> int:
+        nbytes = plan.payload * (self.size - 1)
+        return 2 * nbytes // self.size if kind == REDUCING else nbytes
+
     def _arrays(self, tensors: Sequence[T], doing: str) -> list[Array]:
         self._check_inputs(tensors, doing)
         return list(map(self._memory.host_array, tensors))
@@ -161,7 +163,7 @@ class HostGroup(GroupBase[T]):
         try:
             return self._plans[key]
         except KeyError:
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             dtypes, counts = [array.dtype for array in inputs], [array.size for array in inputs]
             return self._plans.setdefault(key, make(list(map(tuple, shapes)), dtypes, counts, doing))

@@ -50,7 +50,7 @@ class StagedGroup(GroupBase[T]):
     def all_reduce(
         self, tensors: Sequence[T], doing: str, op: ReduceOp = "sum", scale: float = 1.0
     ) -> Callable[[], list[T]]:
-        return self._up(self._hosts.all_reduce(self._down(tensors, doing), doing, op, scale))
+        return self._up(self._hosts.all_reduce(self._down(self._terms(tensors, op, scale), doing), doing, op, scale))
 
     def broadcast(self, tensors: Sequence[T], source: int, doing: str) -> Callable[[], list[T]]:
         return self._up(self._hosts.broadcast(self._down(tensors, doing), source, doing))

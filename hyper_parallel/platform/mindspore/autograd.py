@@ -52,8 +52,10 @@ class MindSporeAutograd:
     def apply(self, node: Node[Tensor], inputs: Sequence[Tensor], constant: Collection[int] = ()) -> Sequence[Tensor]:
         if not private.is_recording():
             return node.forward(*inputs)
-        outputs = HyperParallel.apply(NodeCall(node, constant), *inputs)
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+        outputs = HyperParallel.apply(NodeCall(node, ()), *inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        # `mark_non_differentiable` misnumbers the later outputs, and backward fails if another node has taken one.
+        return [each.data if index in constant else each for index, each in enumerate(outputs)] if constant else outputs
 
     def no_grad(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = private.no_grad()
@@ -106,6 +108,12 @@ class MindSporeAutograd:
 
     def untraced(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return function(*args, **kwargs)
+
+    def compiled(self, function: Callable[P, R], backend: str) -> Callable[P, R] | None:
+        return None  # `jit` reads a cell's Parameters, which are the shards
+
+    def uncompilable(self, function: Callable[P, R]) -> Callable[P, R]:
+        return function
 
     uncompiled = untraced  # PyNative mode has no compiler or dispatch modes
 

@@ -15,28 +15,49 @@ def tune_cpu_runtime() -> None:
     if os.environ.get("HYPER_PARALLEL_TUNE_CPU") == "0" or private.device_target() != "CPU":
         return
     mindspore.runtime.launch_blocking()  # handing each op through three threads makes a small step 7 times slower
-    ranks = _number("LOCAL_WORLD_SIZE", "WORLD_SIZE", "MS_WORKER_NUM", "SLURM_STEP_NUM_TASKS") or 1
-    threads = _number("OMP_NUM_THREADS") or (max(1, usable_cores() // ranks) if ranks > 1 else None)
+    ranks, threads = _local_ranks(), kernel_threads()
     if threads:
         _suggest_threads(threads)
     rank = _number("LOCAL_RANK", "DEVICE_ID", "SLURM_LOCALID")
     if threads == 1 and ranks > 1 and rank is not None:
-        # Two idle threads of each rank spin. They yield to their own rank, but push another off its core.
+        # A script may still ask for threads, which spin when idle. They yield to their own rank, but not to another.
         bind_to_core(rank, ranks)
 
 
+def kernel_threads() -> int | None:
+    """This rank's share of the cores, or None if it has all of several."""
+    ranks, cores = _local_ranks(), usable_cores()
+    return _number("OMP_NUM_THREADS") or (max(1, cores // ranks) if ranks > 1 or cores == 1 else None)
+
+
+def _local_ranks() -> int:
+    return _number("LOCAL_WORLD_SIZE", "WORLD_SIZE", "MS_WORKER_NUM", "SLURM_STEP_NUM_TASKS") or 1
+
+
 def _suggest_threads(count: int) -> None:
-    """Set the number of kernel threads, but leave the script the one call to `threads_num` that MindSpore allows."""
-    if private.RuntimeConf.get_instance().is_op_threads_num_configured():
+    """Set the number of kernel threads, unless the script has."""
+    settings = private.RuntimeConf.get_instance()
+    if settings.is_op_threads_num_configured():
         return
-    mindspore.device_context.cpu.op_tuning.threads_num(count)
-    is_configured = vars(private.RuntimeConf)["is_op_threads_num_configured"]
+    if count == 1 and not settings.is_dispatch_threads_num_configured():
+        # `threads_num(1)` gives a pool of two, which spin after each product or sum. A pool of one is never woken,
+        # since the caller then runs the kernel itself.
+        settings.set_dispatch_threads_num(1)
+        _allow_once_more("is_dispatch_threads_num_configured")
+        count = 0
+    settings.set_op_threads_num(count)
+    _allow_once_more("is_op_threads_num_configured")
+
+
+def _allow_once_more(check: str) -> None:
+    """MindSpore allows one call for each setting. This leaves that call to the script."""
+    is_configured = vars(private.RuntimeConf)[check]
 
     def not_yet(_: object) -> bool:
-        private.RuntimeConf.is_op_threads_num_configured = is_configured
+        setattr(private.RuntimeConf, check, is_configured)
         return False
 
-    private.RuntimeConf.is_op_threads_num_configured = not_yet
+    setattr(private.RuntimeConf, check, not_yet)
 
 
 def _number(*names: str) -> int | None:

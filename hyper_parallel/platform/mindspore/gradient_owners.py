@@ -6,6 +6,7 @@ as after scaling or adding them.
 
 from __future__ import annotations
 
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 from mindspore import Tensor
 
 from hyper_parallel.platform.api import Shape
+from hyper_parallel.platform.common.backend import HELD
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.shards import Shard
@@ -47,6 +49,13 @@ def note_gradients(native: Callable[..., Any], function: object, op: object, wei
     return result
 
 
+def note_held_gradients(parameters: Sequence[Tensor]) -> None:
+    """Those that a pipeline will hand out."""
+    for parameter in parameters:
+        if (grad := vars(parameter).get(HELD)) is not None:
+            vars(grad)[_OWNER] = _Owner(parameter)
+
+
 def flat(value: object) -> list[Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in flat(item)]
@@ -76,6 +85,8 @@ def _by_shapes(shapes: tuple[Shape, ...], tool: str) -> list[Tensor]:
     else:
         return found
     of_shards = {shape for listed, is_spread in alive if is_spread for shape in listed}
+    of_shards |= {(math.prod(shape),) for shape in of_shards}  # flattened, or all of them joined
+    of_shards |= {(sum(map(math.prod, listed)),) for listed, is_spread in alive if is_spread}
     if of_shards.issuperset(shapes) and not private.is_recording():  # in a forward, it is an activation
         warnings.warn(
             f"{tool} cannot tell whether these are gradients of shards, and answers for this rank alone. If they are, "

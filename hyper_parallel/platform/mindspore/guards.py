@@ -11,7 +11,7 @@ from mindspore import Tensor
 
 from hyper_parallel.platform.api import Module
 from hyper_parallel.platform.api.guards import Layouts, StateDictHooks
-from hyper_parallel.platform.common.backend import act_whole, guard_state
+from hyper_parallel.platform.common.backend import DRAW_COUNTERS, act_whole, guard_state
 from hyper_parallel.platform.mindspore import gradient_owners, jit_guard, optimizer_guard, private, shards, tools
 
 
@@ -21,6 +21,7 @@ class MindSporeGuards:
         tools.install(lambda module: self.refresh(module))
         optimizer_guard.install()
         jit_guard.install()
+        DRAW_COUNTERS.append(private.OP_SEEDS)
 
     def intercept(self, tensor: Tensor, is_on: bool) -> None:
         shards.intercept(tensor, is_on)
@@ -51,6 +52,7 @@ class MindSporeGuards:
 
     def mark_gradients(self, parameters: Sequence[Tensor]) -> None:
         gradient_owners.expect_gradients(parameters)
+        gradient_owners.note_held_gradients(parameters)
 
     def begin_main_grad(self, parameter: Tensor) -> Callable[[Tensor], None]:
         def add(grad: Tensor) -> None:

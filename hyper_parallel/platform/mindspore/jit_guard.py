@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ from mindspore import Tensor
 from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.gradient_owners import parameters_of
-from hyper_parallel.platform.mindspore.shards import Shard, unguarded
+from hyper_parallel.platform.mindspore.shards import Shard, holds_a_part, unguarded
 
 # A graph holds their originals. All that shows is whether the function itself names one.
 _GRADIENT_TOOLS = {"clip_by_global_norm", "clip_by_norm", "all_finite"}
@@ -75,6 +77,7 @@ def _compile(native: Callable[..., str], executor: Any, name: str, *args: object
                 f"'{name}' is compiled by jit, where {tool} would answer for this rank's shards alone. Call {tool} "
                 "before the compiled function."
             )
+    _warn_of_shards(name, executor.fn)
     watch = _Watch((args, kwargs))
     try:
         with unguarded:
@@ -85,6 +88,20 @@ def _compile(native: Callable[..., str], executor: Any, name: str, *args: object
         private.compiled_phases.discard(phase)
         _refuse(repr(name))
     return phase
+
+
+def _warn_of_shards(name: str, function: Any) -> None:
+    """A graph is not intercepted. All that shows is whether the function itself names a shard."""
+    named = [function.__globals__.get(each) for each in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is still empty
+            named.append(cell.cell_contents)
+    if holds_a_part(each for each in named if isinstance(each, Shard)):
+        warnings.warn(
+            f"'{name}' is compiled by jit, where a sharded tensor is only this rank's part. Unless the function is "
+            "elementwise, remove jit or give it hyper_parallel.full_tensor(parameter).",
+            stacklevel=2,
+        )
 
 
 def _begin(native: Callable[..., object], *args: object, **kwargs: object) -> object:

@@ -17,6 +17,7 @@ from mindspore import Tensor, mint
 from hyper_parallel.platform.api import DTypeLike, Shape
 from hyper_parallel.platform.api.tensor import Location
 from hyper_parallel.platform.common.backend import unknown_dtype
+from hyper_parallel.platform.common.strided import strided_array
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.placement import is_bound_for_npu, keep_on_host, on_ascend, settled, uploaded
 from hyper_parallel.transport.arrays import DTYPES, Array, array_at
@@ -76,6 +77,8 @@ class MindSporeMemory:
         return tensor if device == "cpu" else self._moved(tensor, device)
 
     def to_numpy(self, tensor: Tensor) -> Array:
+        if self._is_strided_host(tensor):
+            return np.array(strided_array(self, tensor), order="C")
         # MindSpore has a bfloat16 of its own for numpy; ours is that of ml_dtypes.
         return np.array(tensor.data.asnumpy().view(DTYPES[self.dtype_name(tensor)]), order="C")
 
@@ -108,7 +111,9 @@ class MindSporeMemory:
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         alias = settled(tensor).data
-        return alias if alias.is_contiguous() else alias.contiguous()  # it would copy a run of rows too
+        if alias.is_contiguous():  # it would copy a run of rows too
+            return alias
+        return self.host_tensor(self.to_numpy(alias)) if self._is_strided_host(alias) else alias.contiguous()
 
     def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
         if target.device == "CPU":
@@ -118,6 +123,15 @@ class MindSporeMemory:
             # Only between tensors on the NPU does `copy_` take another dtype or order.
             moved = self.copy(source, "npu") if source.device == "CPU" else source.data
             target.data.view(-1).narrow(0, start, source.size).view(source.shape).copy_(moved)
+
+    def add(self, targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+        for target, term in zip(targets, terms):
+            if self.device_of(target) == "cpu":
+                array, term = self.host_array(target), self.contiguous(term)
+                with np.errstate(all="ignore"):
+                    np.add(array, self.host_array(term), out=array, casting="unsafe")
+            else:
+                self.alias(target).add_(self.alias(term).to(target.dtype))
 
     def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
         on_host = [tensor for tensor in tensors if self.device_of(tensor) == "cpu"]
@@ -140,6 +154,14 @@ class MindSporeMemory:
     def host_array(self, tensor: Tensor) -> Array:
         # `data_ptr` waits for pending ops, and unlike `asnumpy` it does not copy a view.
         return array_at(tensor.data_ptr(), math.prod(private.stored_shape(tensor)), DTYPES[_NAMES[tensor.dtype]])
+
+    def host_addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        addresses = []
+        for tensor in tensors:
+            if type(tensor) is not Tensor or tensor.device != "CPU" or not tensor.is_contiguous():
+                return None
+            addresses.append(tensor.data_ptr())
+        return None if 0 in addresses or (on_ascend() and any(map(is_bound_for_npu, tensors))) else addresses
 
     def host_tensor(self, array: Array) -> Tensor:
         tensor = mindspore.from_numpy(array)
@@ -169,7 +191,13 @@ class MindSporeMemory:
     def _is_plain_host(self, tensor: Tensor) -> bool:
         return tensor.device == "CPU" and tensor.is_contiguous()
 
+    def _is_strided_host(self, tensor: Tensor) -> bool:
+        """MindSpore copies such a view element by element, at a twentieth of numpy's speed."""
+        return not tensor.is_contiguous() and tensor.device == "CPU" and tensor.size > 0 and not on_ascend()
+
     def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
+        if private.trace_context():
+            return False
         native = NATIVE_DTYPES[dtype]
         if private.amp_strategy() or (
             on_ascend() and any(isinstance(t, Tensor) and is_bound_for_npu(t) for t in tensors)

@@ -97,6 +97,9 @@ class MindSporeModules(ModuleTables):
             return LayerFacts("dropout", mint.nn.Dropout, rate=cell.p)
         return None
 
+    def has_hooks(self, module: Module) -> bool:
+        return any(getattr(module, f"_{kind}_hook") for kind in ("forward", "forward_pre", "backward", "backward_pre"))
+
     def set_training(self, module: Any, is_training: bool) -> None:
         module.set_train(is_training)
 

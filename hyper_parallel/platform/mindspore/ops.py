@@ -10,9 +10,10 @@ import mindspore
 import numpy as np
 from mindspore import Tensor, mint, ops
 
+from hyper_parallel.platform.mindspore import ops_host, ops_unrecorded
 from hyper_parallel.platform.mindspore.memory import NATIVE_DTYPES, MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_attention import MindSporeAttentionOps
-from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, cast_like, select_rows, zeros_from
+from hyper_parallel.platform.mindspore.ops_basic import batched_matmul, cast_like, select_rows, softmax, zeros_from
 from hyper_parallel.platform.mindspore.ops_experts import MindSporeExpertOps
 from hyper_parallel.platform.mindspore.ops_layers import MindSporeLayerOps
 from hyper_parallel.platform.mindspore.placement import on_ascend
@@ -24,7 +25,11 @@ _MEMORY = MindSporeMemory()
 class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         native = NATIVE_DTYPES[dtype]
-        return tensor if tensor.dtype == native else tensor.to(native)
+        if tensor.dtype == native:
+            return tensor
+        if dtype == "float32" and ops_unrecorded.takes(tensor):
+            return ops_unrecorded.cast(tensor, dtype)
+        return tensor.to(native)
 
     def cat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return ops.cat(tuple(tensors), dim)
@@ -59,6 +64,8 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
         return ops.cat((margin(before), tensor, margin(after)), dim)
 
     def sum(self, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if ops_unrecorded.takes(tensor) and tensor.ndim:
+            return ops_unrecorded.total(tensor, dim, keepdim)
         if tensor.size:
             return mint.sum(tensor, dim, keepdim)
         shape = np.empty(tensor.shape).sum(dim, keepdims=keepdim).shape
@@ -85,12 +92,18 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
     def sigmoid(self, tensor: Tensor) -> Tensor:
         return mint.sigmoid(tensor)
 
+    def tanh(self, tensor: Tensor) -> Tensor:
+        # The CPU's kernel is off by 1e-4 where it nears 1, and a soft cap multiplies that.
+        return mint.tanh(tensor) if _MEMORY.device_of(tensor) == "npu" else mint.sigmoid(tensor * 2) * 2 - 1
+
     def softmax(self, tensor: Tensor, dim: int) -> Tensor:
-        return ops.softmax(tensor, dim)
+        return softmax(tensor, dim)
 
     def logsumexp(self, tensor: Tensor, dim: int, keepdim: bool = False) -> Tensor:
         if not tensor.size:
             return self.sum(tensor, dim, keepdim)
+        if ops_unrecorded.takes(tensor) and tensor.ndim and tensor.dtype == mindspore.float32:
+            return ops_unrecorded.logsumexp(tensor, dim, keepdim)
         # `ops.logsumexp` differentiates through its maximum, slowly, and gives NaN for a row of -inf.
         peak = ops.amax(_MEMORY.alias(tensor), dim, True)
         peak = self.where(ops.isfinite(peak), peak, 0)
@@ -98,9 +111,11 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
         return result if keepdim else ops.squeeze(result, dim)
 
     def equal(self, tensor: Tensor, other: Tensor | float) -> Tensor:
-        return mint.eq(tensor, other)
+        return ops_unrecorded.equal(tensor, other) if ops_unrecorded.takes(tensor, other) else mint.eq(tensor, other)
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        if ops_unrecorded.takes(condition, chosen, otherwise):
+            return ops_unrecorded.where(condition, chosen, otherwise)
         other = cast_like(otherwise, chosen) if isinstance(otherwise, Tensor) else _filled((), otherwise, chosen)
         shape = np.broadcast_shapes(condition.shape, chosen.shape, other.shape)
         if not math.prod(shape):
@@ -108,12 +123,16 @@ class MindSporeOps(MindSporeLayerOps, MindSporeAttentionOps, MindSporeExpertOps)
         return ops.select(*[t if t.shape == shape else ops.broadcast_to(t, shape) for t in (condition, chosen, other)])
 
     def matmul(self, left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+        if ops_host.takes(left, right):
+            return ops_host.matmul(left, right, transpose_right)
         return batched_matmul(left, right, transpose_right)
 
     def index_select(self, tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
         return select_rows(tensor, dim % tensor.ndim, indices)
 
     def take_along_dim(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        if ops_unrecorded.takes(tensor, indices):
+            return ops_unrecorded.take_along_dim(tensor, indices, dim)
         return mint.gather(tensor, dim, indices) if indices.size else zeros_from(indices.shape, tensor)
 
     def index_add(self, tensor: Tensor, indices: Tensor, rows: Tensor) -> Tensor:

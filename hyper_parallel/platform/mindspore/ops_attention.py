@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import mindspore
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.api.ops_attention import CAUSAL, OPEN, UNSEEN, Band
@@ -18,13 +19,14 @@ from hyper_parallel.platform.common.attention import (
     band_mask,
     rounded_up,
 )
-from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore import ops_host, private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_basic import (
     HALVES,
     batched_matmul,
     cast_like,
     on_npu,
+    softmax,
     widened,
     zeros_from,
 )
@@ -48,6 +50,8 @@ class MindSporeAttentionOps(BlockAttention):
         if not (query.size and key.size):
             return zeros_from((*query.shape[:-1], value.shape[-1]), query, key, value)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
+        if causal and mask is None and ops_host.takes(query, key, value):
+            return _composed_attention(query, key, value, ops_host.causal_bias(query.shape[2], key.shape[2]), scale)
         visible, is_fused = mask, bool(self._fused_kernels(query, value))
         if causal and not (is_fused and mask is None):
             triangle = _band_mask(CAUSAL, query.shape[2], key.shape[2], _MEMORY.device_of(query))
@@ -58,7 +62,7 @@ class MindSporeAttentionOps(BlockAttention):
             block = Block(first, second, third, scale, visible, CAUSAL if causal else OPEN)
             output: Tensor = self._with_width(_flash_attention(block), value.shape[3])
         else:
-            output = _composed_attention(query, key, value, visible, scale)
+            output = _composed_attention(query, key, value, None if visible is None else _bias(visible, query), scale)
         if mask is None or visible is None:
             return output
         return output * cast_like(self._any_key(visible), output)
@@ -71,15 +75,18 @@ class MindSporeAttentionOps(BlockAttention):
         return mint.any(mask, -1, True)
 
 
-def _composed_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+def _bias(visible: Tensor, query: Tensor) -> Tensor:
+    return mint.logical_not(visible).to(mindspore.float32 if query.dtype in HALVES else query.dtype) * UNSEEN
+
+
+def _composed_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     batch, heads, length, width = query.shape
     # The query heads that share a key head become one long run of queries, so keys are never repeated.
     runs = (query * scale).reshape((batch, key.shape[1], -1, width))
     scores = widened(batched_matmul(runs, key, transpose_right=True))
-    if visible is not None:
-        bias = cast_like(mint.logical_not(visible), scores) * UNSEEN
+    if bias is not None:
         scores = (scores.reshape((batch, heads, length, -1)) + bias).reshape(scores.shape)
-    return batched_matmul(cast_like(ops.softmax(scores, -1), value), value).reshape((batch, heads, length, -1))
+    return batched_matmul(cast_like(softmax(scores, -1), value), value).reshape((batch, heads, length, -1))
 
 
 def _flash_attention(block: Block[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mindspore
 from mindspore import Tensor, ops
@@ -16,6 +16,15 @@ _MEMORY, _AUTOGRAD = MindSporeMemory(), MindSporeAutograd()
 HALVES = (mindspore.float16, mindspore.bfloat16)
 
 
+def _false(*operands: object) -> bool:
+    return False
+
+
+def false_when_compiled(test: Callable[..., bool]) -> Callable[..., bool]:
+    """The compiler reads the source of the original, so a graph gets the plain ops."""
+    return functools.wraps(_false)(test)
+
+
 def select_rows(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     if tensor.size and indices.size:
         return ops.gather(tensor, indices, dim)
@@ -25,14 +34,19 @@ def select_rows(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
 def batched_matmul(left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
     if not (left.size and right.size):
         return zeros_from((*left.shape[:-1], right.shape[-2 if transpose_right else -1]), left, right)
-    product: Tensor = _matmul_kernel(left.ndim > 2, transpose_right)(left, right)
+    product: Tensor = matmul_kernel(left.ndim > 2, False, transpose_right)(left, right)
     return product
 
 
 @functools.cache
-def _matmul_kernel(batched: bool, transpose_right: bool) -> ops.BatchMatMul | ops.MatMul:
+def matmul_kernel(batched: bool, transpose_left: bool, transpose_right: bool) -> ops.BatchMatMul | ops.MatMul:
     # On the CPU these take a fifth of the time of `@`.
-    return (ops.BatchMatMul if batched else ops.MatMul)(transpose_b=transpose_right)
+    return (ops.BatchMatMul if batched else ops.MatMul)(transpose_a=transpose_left, transpose_b=transpose_right)
+
+
+def softmax(tensor: Tensor, dim: int) -> Tensor:
+    """MindSpore keeps the backward that it builds at the first call. Over one element, that lacks the sum."""
+    return ops.softmax(tensor, dim) if tensor.shape[dim] != 1 else tensor * 0 + 1
 
 
 def on_npu(tensor: Tensor) -> bool:

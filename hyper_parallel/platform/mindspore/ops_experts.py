@@ -10,15 +10,21 @@ from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.api import Shape
 from hyper_parallel.platform.common.grouped import GroupedProducts, ascend_takes, group_on_host
+from hyper_parallel.platform.common.routing import TokenRouting
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_basic import on_npu, zeros_from
+from hyper_parallel.platform.mindspore.threads import kernel_threads
 from hyper_parallel.transport.arrays import Array
 
 _MEMORY = MindSporeMemory()
 _GMM: Any = getattr(getattr(ops, "functional_overload", None), "gmm", None)  # experimental, so it may go
 
 
-class MindSporeExpertOps(GroupedProducts[Tensor]):
+class MindSporeExpertOps(GroupedProducts[Tensor], TokenRouting[Tensor]):
+    @property
+    def host_threads(self) -> int:
+        return kernel_threads()
+
     def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if tensor.size:
             indices = ops.topk(_MEMORY.contiguous(tensor), k)[1].to(mindspore.int64)

@@ -10,7 +10,8 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.platform.api.ops import AdamWStep
-from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore import ops_host, private
+from hyper_parallel.platform.mindspore.cpu_runtime import kernel_threads
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.ops_basic import (
     cast_like,
@@ -25,9 +26,15 @@ _BLOCK = 1 << 15  # elements: a dozen passes over this many stay in the cache
 
 
 class MindSporeLayerOps:
-    slow_on_host = ("adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu")
+    @property
+    def slow_on_host(self) -> tuple[str, ...]:
+        fused = "adamw", "attention", "cross_entropy", "linear", "rms_norm", "rotary", "swiglu"
+        moves = "cat", "embedding", "index_select", "split"
+        return *fused, *moves, *(["matmul"] if kernel_threads() == 1 else [])
 
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if ops_host.takes(tensor, weight) and tensor.ndim and weight.ndim == 2 and _fits_bias(bias, weight):
+            return ops_host.linear(tensor, weight, bias)
         if tensor.size and weight.size:
             return ops.dense(tensor, weight, bias)
         zeros = zeros_from((*tensor.shape[:-1], weight.shape[0]), tensor, weight)
@@ -41,6 +48,8 @@ class MindSporeLayerOps:
             return zeros_from(tensor.shape, tensor, weight)
         if on_npu(tensor):
             return ops.rms_norm(tensor, weight, eps)[0]
+        if ops_host.takes(tensor, weight) and weight.ndim == 1 and tensor.shape[-1:] == weight.shape:
+            return ops_host.rms_norm(tensor, weight, eps)
         wide = widened(tensor)
         return cast_like(wide * mint.rsqrt(ops.mean(mint.square(wide), -1, True) + eps), tensor) * weight
 
@@ -55,6 +64,8 @@ class MindSporeLayerOps:
         if on_npu(tensor) and _fits_rotary_kernel(tensor, cos):
             rotated: Tensor = private.rotary(tensor, cos, sin, 0)
             return rotated
+        if ops_host.takes(tensor, cos, sin) and tensor.ndim == 4 and tensor.shape[3] % 2 == 0:
+            return ops_host.rotary(tensor, cos, sin)
         half = tensor.shape[-1] // 2
         first, second = mint.narrow(tensor, -1, 0, half), mint.narrow(tensor, -1, half, half)
         return tensor * cos + ops.cat((-second, first), -1) * sin
@@ -88,6 +99,10 @@ class MindSporeLayerOps:
                     _with_ops(parameter, grad, first, second, step)
                 elif first.size:
                     _fused(parameter, grad, first, second, taken, step)
+
+
+def _fits_bias(bias: Tensor | None, weight: Tensor) -> bool:
+    return bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
 
 
 def _fits_rotary_kernel(tensor: Tensor, cos: Tensor) -> bool:

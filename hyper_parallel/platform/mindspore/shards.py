@@ -11,7 +11,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -20,7 +20,9 @@ from mindspore import Parameter, Tensor
 from mindspore.common.initializer import initializer
 
 from hyper_parallel.platform.api.guards import Caller, Layouts
+from hyper_parallel.platform.common.backend import MARK, Total
 from hyper_parallel.platform.common.intercepted import Callers, Intercepted, stack
+from hyper_parallel.platform.common.tree import tree_leaves
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 
@@ -111,7 +113,11 @@ def _dispatch(
 ) -> object:
     caller = Caller.USER if name == "clone" else _CALLERS.at(frame)  # an optimizer's state is a shard too
     with unguarded:
-        if caller is Caller.INITIALIZER and any(f.f_code.co_name == "save_checkpoint" for f in stack(frame)):
+        if (
+            caller is Caller.INITIALIZER
+            and holds_a_part(args)
+            and any(f.f_code.co_name == "save_checkpoint" for f in stack(frame))
+        ):
             raise saving_error()
         return Shard.layouts.dispatch(Intercepted(name, function, args, kwargs, frame, caller, _outer_function(frame)))
 
@@ -120,6 +126,11 @@ def _outer_function(frame: FrameType | None) -> str | None:
     passing = list(itertools.takewhile(lambda each: _CALLERS[each.f_globals.get("__name__", "")] is None, stack(frame)))
     name = passing[-1].f_code.co_name if passing else "_"
     return None if name.startswith("_") else name.removesuffix("_ext").removesuffix("_op")
+
+
+def holds_a_part(values: Iterable[object]) -> bool:
+    tensors = tree_leaves(list(values), Shard)
+    return any(not isinstance(vars(tensor).get(MARK), Total) for tensor in tensors)
 
 
 def saving_error() -> RuntimeError:
@@ -133,6 +144,8 @@ def _fallback(self: Tensor) -> Callable[..., object]:
     """MindSpore asks each operand for it. A method of a plain tensor would then fail, so only primitives get it."""
     frame = sys._getframe(1)
     if unguarded.depth or not private.runs_a_primitive(frame):
+        if not unguarded.depth and isinstance(vars(self).get(MARK), Total):  # it leaves our sight, as by `item`
+            _dispatch("item", lambda _: None, (self,), {}, frame)
         raise AttributeError("__fallback__")
     return lambda function, args=(), kwargs=None: run_primitive(_snake_case(function.name), function, args, kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.gradient_owners import flat, note_gradients, parameters_of
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
 from hyper_parallel.platform.mindspore.private import wrap
-from hyper_parallel.platform.mindspore.shards import Shard, run_primitive, saving_error
+from hyper_parallel.platform.mindspore.shards import Shard, holds_a_part, run_primitive, saving_error
 
 _MEMORY = MindSporeMemory()
+_CROSS_ENTROPY = private.find(*private.CROSS_ENTROPIES[0])
 
 
 def install(refresh: Callable[[Module], None]) -> None:
@@ -37,6 +39,9 @@ def install(refresh: Callable[[Module], None]) -> None:
     wrap(private.LOAD_PARAMETER, _load_parameter)
     wrap(private.SET_DATA, _set_data)
     wrap(private.STACK, _stack)
+    wrap(private.CROSS_ENTROPY_LOSS, _cross_entropy_loss)
+    for place in private.CROSS_ENTROPIES:
+        wrap(place, _cross_entropy)
 
 
 def _total_norm(native: Callable[..., object], grads: Sequence[Tensor], order: float) -> object:
@@ -79,7 +84,7 @@ def _anywhere(flag: Tensor, parameters: Sequence[Tensor]) -> Tensor:
 def _save_dict(native: Callable[..., object], state: object, *args: object) -> object:
     values = state.values() if isinstance(state, dict) else ()
     # It would skip a DTensor without a word.
-    if any(isinstance(value, Shard) or hasattr(type(value), "full_tensor") for value in values):
+    if holds_a_part(values) or any(hasattr(type(value), "full_tensor") for value in values):
         raise saving_error()
     return native(state, *args)
 
@@ -105,3 +110,19 @@ def _stack(native: Callable[..., object], primitive: object, tensors: object) ->
     if isinstance(tensors, (list, tuple)) and any(isinstance(tensor, Shard) for tensor in tensors):
         return run_primitive("stack", functools.partial(native, primitive), (tensors,))
     return native(primitive, tensors)
+
+
+def _cross_entropy(native: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    """A DTensor of logits answers as it does to torch's function."""
+    logits: Any = args[0] if args else kwargs.get("input")
+    if not hasattr(type(logits), "__torch_function__"):
+        return native(*args, **kwargs)
+    named = inspect.signature(native).bind(*args, **kwargs).arguments
+    return logits.__torch_function__(_CROSS_ENTROPY, (), (named.pop("input"),), named)
+
+
+def _cross_entropy_loss(native: Callable[..., object], cell: Any, logits: object, labels: object) -> object:
+    if not hasattr(type(logits), "__torch_function__"):
+        return native(cell, logits, labels)
+    options = cell.weight, cell.ignore_index, cell.reduction, cell.label_smoothing
+    return _cross_entropy(_CROSS_ENTROPY, logits, labels, *options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,12 +14,14 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from hyper_parallel.platform.api import Module, Node
+from hyper_parallel.platform.api import Module, Node, SavingNode
 from hyper_parallel.platform.api.tensor import P, R
 from hyper_parallel.platform.common.backend import NodeCall, changed_in_place
 from hyper_parallel.platform.common.graph_split import Edge, Fork, find_forks, observing
 from hyper_parallel.platform.torch import private
 from hyper_parallel.platform.torch.device import devices_in_use
+
+_disabled: dict[object, Callable[..., Any]] = {}
 
 
 class HyperParallel(torch.autograd.Function):
@@ -30,7 +31,7 @@ class HyperParallel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not ctx.call.records_backward:
             raise RuntimeError(
                 "create_graph=True cannot pass through a sharded weight, a collective or a custom op: the second "
                 "derivative would lose their terms. Differentiate with respect to activations only, use a copy that is "
@@ -43,6 +44,8 @@ class TorchAutograd:
     def apply(self, node: Node[Tensor], inputs: Sequence[Tensor], constant: Collection[int] = ()) -> Sequence[Tensor]:
         refuse_transforms()
         outputs: Sequence[Tensor] = HyperParallel.apply(NodeCall(node, constant), *inputs)  # type: ignore[no-untyped-call]
+        if isinstance(node, SavingNode) and node.runs_last and outputs[0].grad_fn is not None:
+            private.set_sequence_nr(outputs[0].grad_fn, 0)
         return outputs
 
     def no_grad(self) -> AbstractContextManager[object]:
@@ -88,12 +91,26 @@ class TorchAutograd:
         return private.top_saved_tensors_hooks(True) is not None
 
     def untraced(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # Nothing is being compiled unless the compiler is loaded, and loading it takes seconds.
-        run = _uncompiled(_outside_modes) if "torch._dynamo" in sys.modules else _outside_modes
-        return run(function, *args, **kwargs)
+        if _is_compiler_on():
+            return _uncompiled(_outside_modes)(function, *args, **kwargs)  # type: ignore[no-any-return]
+        return _outside_modes(function, *args, **kwargs)
 
     def uncompiled(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (_uncompiled(_call) if "torch._dynamo" in sys.modules else _call)(function, *args, **kwargs)
+        return (_uncompiled(_call) if _is_compiler_on() else _call)(function, *args, **kwargs)
+
+    def compiled(self, function: Callable[P, R], backend: str) -> Callable[P, R] | None:
+        if backend not in (known := torch.compiler.list_backends(("experimental",))):
+            raise ValueError(f"torch.compile has no backend {backend!r}. It has {', '.join(known)}.")
+        graphs = torch.compile(function, backend=backend, dynamic=False)
+
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            with private.enable_subclasses():  # backward turns them off for shards, and a replay would compile again
+                return graphs(*args, **kwargs)
+
+        return run
+
+    def uncompilable(self, function: Callable[P, R]) -> Callable[P, R]:
+        return _uncompiled(function)
 
     def autocast_state(self, module: Module) -> Callable[[], AbstractContextManager[object]]:
         casts = [
@@ -152,6 +169,11 @@ def refuse_transforms() -> None:
         )
 
 
+def _is_compiler_on() -> bool:
+    """Turning it off takes microseconds, and seconds to load it if it is not loaded."""
+    return torch.compiler.is_compiling() or private.compiler_callback() is not None
+
+
 def _call(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     return function(*args, **kwargs)
 
@@ -163,9 +185,10 @@ def _outside_modes(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwarg
         return function(*args, **kwargs)
 
 
-@functools.cache
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(function)  # type: ignore[no-untyped-call, no-any-return]
+    if function not in _disabled:  # the compiler warns of each `functools.cache` that it meets
+        _disabled[function] = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return _disabled[function]
 
 
 @contextlib.contextmanager

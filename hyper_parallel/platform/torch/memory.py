@@ -68,6 +68,8 @@ class TorchMemory:
             return tensor.detach().to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
 
     def alias(self, tensor: Tensor, shape: Shape | None = None) -> Tensor:
+        if shape is None and type(tensor) is Tensor:
+            return tensor.detach()
         alias = _plain(tensor)
         if shape is None or shape == alias.shape:
             return alias
@@ -84,6 +86,11 @@ class TorchMemory:
     def write(self, target: Tensor, source: Tensor, start: int = 0) -> None:
         with private.disable_subclasses():
             target.detach().view(-1).narrow(0, start, source.numel()).view(source.shape).copy_(source.detach())
+
+    def add(self, targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+        with torch.no_grad(), private.disable_subclasses():
+            for target, term in zip(targets, terms):
+                target.add_(term)
 
     def scale(self, tensors: Sequence[Tensor], factor: Tensor) -> None:
         by_device: dict[torch.device, list[Tensor]] = {}
@@ -103,6 +110,17 @@ class TorchMemory:
         except RuntimeError:
             refuse_transforms()
             raise
+
+    def host_addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        addresses = []
+        try:
+            for t in tensors:
+                if type(t) not in _PLAIN_TYPES or not (t.is_cpu and t.is_contiguous()) or t.is_neg() or t.is_conj():
+                    return None
+                addresses.append(t.data_ptr())
+        except RuntimeError:  # a transform's wrapper has no memory
+            return None
+        return None if 0 in addresses else addresses
 
     def host_tensor(self, array: Array) -> Tensor:
         if array.dtype is _BFLOAT16:
@@ -135,6 +153,8 @@ class TorchMemory:
     def is_plain(self, tensors: Sequence[Tensor], dtype: str) -> bool:
         if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or private.functorch_is_active():
             return False
+        if private.dispatch_mode_count() or private.is_tracing() or private.is_in_forward_mode():
+            return False
         native = NATIVE_DTYPES[dtype]
         return all(type(t) in _PLAIN_TYPES and t.dtype is native and t.is_cpu and _is_dense(t) for t in tensors)
 
@@ -157,5 +177,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether its memory holds its values: `x.conj().imag` is stored with the other sign."""
-    return tensor.layout is torch.strided and tensor.numel() > 0 and not (tensor.is_neg() or tensor.is_nested)
+    """Whether its memory holds its values: `x.conj().imag` has the other sign there, and some gradients have none."""
+    if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested or not private.has_storage(tensor):
+        return False
+    return tensor.numel() > 0 and tensor.data_ptr() != 0

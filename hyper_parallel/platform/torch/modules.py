@@ -46,6 +46,9 @@ class TorchModules(ModuleTables):
             return LayerFacts("dropout", next(kind for kind in _DROPOUTS if isinstance(module, kind)), rate=module.p)
         return None
 
+    def has_hooks(self, module: Module) -> bool:
+        return any(vars(module)[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre"))
+
     def set_training(self, module: Any, is_training: bool) -> None:
         module.train(is_training)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.platform.api.ops import AdamWStep
-from hyper_parallel.platform.torch import private
+from hyper_parallel.platform.torch import lean, private, products
 from hyper_parallel.platform.torch.memory import NATIVE_DTYPES
 from hyper_parallel.platform.torch.ops_attention import TorchAttentionOps
 from hyper_parallel.platform.torch.ops_experts import TorchExpertOps
@@ -72,6 +72,9 @@ class TorchOps(TorchAttentionOps, TorchExpertOps):
     def sigmoid(self, tensor: Tensor) -> Tensor:
         return tensor.sigmoid()
 
+    def tanh(self, tensor: Tensor) -> Tensor:
+        return tensor.tanh()
+
     def softmax(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.softmax(dim)
 
@@ -85,6 +88,8 @@ class TorchOps(TorchAttentionOps, TorchExpertOps):
         return torch.where(condition, chosen, otherwise).to(chosen.dtype)
 
     def matmul(self, left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+        if right.ndim == 2 and products.takes(left, weight := right if transpose_right else right.T):
+            return products.linear(left, weight)
         return left @ (right.mT if transpose_right else right)
 
     def index_select(self, tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
@@ -97,20 +102,28 @@ class TorchOps(TorchAttentionOps, TorchExpertOps):
         return tensor.index_add(0, indices, rows)
 
     def linear(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if products.takes(tensor, weight, *() if bias is None else [bias]):
+            return products.linear(tensor, weight, bias)
         return functional.linear(tensor, weight, bias)
 
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
-        return functional.embedding(ids, weight)
+        return functional.embedding(ids, weight, sparse=lean.takes_sparse_gradient(weight))
 
     def rms_norm(self, tensor: Tensor, weight: Tensor, eps: float) -> Tensor:
         if _on_npu(tensor):
             normed: Tensor = torch.ops.npu.npu_rms_norm(tensor, weight, epsilon=eps)[0]
+            return normed
+        if tensor.is_cpu and weight.ndim == 1 and lean.pays(tensor, weight):  # CUDA has a fused kernel
+            normed = lean.RMSNorm.apply(tensor, weight, eps)  # type: ignore[no-untyped-call]
             return normed
         return functional.rms_norm(tensor, weight.shape, weight, eps)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         if _on_npu(gate):
             gated: Tensor = torch.ops.npu.npu_swiglu(torch.cat((gate, up), -1), dim=-1)
+            return gated
+        if gate.shape == up.shape and lean.pays(gate, up):
+            gated = lean.SwiGLU.apply(gate, up)  # type: ignore[no-untyped-call]
             return gated
         return functional.silu(gate) * up
 
@@ -150,8 +163,8 @@ class TorchOps(TorchAttentionOps, TorchExpertOps):
 
     @property
     def slow_on_host(self) -> tuple[str, ...]:
-        # torch composes these of several passes, but spreads each pass over its threads.
-        return ("rms_norm", "rotary", "swiglu") if torch.get_num_threads() == 1 else ()
+        # torch's own take more passes, but spread each over its threads.
+        return ("attention", "rms_norm", "rotary", "swiglu") if torch.get_num_threads() == 1 else ()
 
 
 def _on_npu(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyper_parallel.platform.api import Shape
 from hyper_parallel.platform.common.grouped import GroupedProducts, ascend_takes, group_on_host
+from hyper_parallel.platform.common.routing import TokenRouting
 from hyper_parallel.platform.torch.memory import TorchMemory
 
 _MEMORY = TorchMemory()
@@ -17,7 +18,11 @@ _CUDA_MOST_GROUPS = 1023
 _HOPPER, _BLACKWELL = 9, 10
 
 
-class TorchExpertOps(GroupedProducts[Tensor]):
+class TorchExpertOps(GroupedProducts[Tensor], TokenRouting[Tensor]):
+    @property
+    def host_threads(self) -> int:
+        return torch.get_num_threads()
+
     def topk(self, tensor: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = tensor.topk(k)
         return values, indices

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,12 @@ queue_callback = find("torch", "autograd.Variable._execution_engine.queue_callba
 top_saved_tensors_hooks = find("torch", "_C._autograd._top_saved_tensors_default_hooks")
 functorch_is_active = find("torch", "_C._are_functorch_transforms_active")
 dispatch_mode_count = find("torch", "_C._len_torch_dispatch_stack")
+is_tracing = find("torch", "_C._is_tracing")
+has_storage = find("torch", "_C._has_storage")
 disable_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+enable_subclasses = find("torch._C", "_EnableTorchFunction")
+set_sequence_nr = find("torch._C", "_FunctionBase._set_sequence_nr")
+compiler_callback = find("torch._C", "_dynamo.eval_frame.get_eval_frame_callback")
 disable_subclasses = find("torch", "_C.DisableTorchFunctionSubclass")
 swap_tensor_impl = find("torch", "_C._swap_tensor_impl")
 foreach_norm = find("torch", "_foreach_norm")
@@ -53,6 +59,7 @@ flash_attention_backward = find("torch", "ops.aten._flash_attention_backward")
 efficient_attention = find("torch", "ops.aten._scaled_dot_product_efficient_attention")
 efficient_attention_backward = find("torch", "ops.aten._scaled_dot_product_efficient_attention_backward")
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+_HOOKED = find("torch.optim", "Optimizer.profile_hook_step")(print).__code__
 STATE_DICT_HOOKS = "_optimizer_state_dict_post_hooks"
 C10D, STATE_DICT_TOOLS = "torch.distributed.distributed_c10d", "torch.distributed.checkpoint.state_dict"
 INNER_SCHEDULERS, LAST_LR = "_schedulers", "_last_lr"
@@ -61,6 +68,20 @@ INNER_SCHEDULERS, LAST_LR = "_schedulers", "_last_lr"
 def group_registry(distributed: Any) -> Any:
     """Its `group_count` names the next process group."""
     return distributed.distributed_c10d._world
+
+
+def wrap_steps(kind: type, wrapper: Callable[..., object]) -> None:
+    """Put `wrapper(step, ...)` between the hooks of an optimizer class and its step, once. No hook sees an error."""
+    for hooked in [vars(base).get("step") for base in kind.__mro__]:
+        while hooked is not None and getattr(hooked, "__code__", None) is not _HOOKED:
+            hooked = getattr(hooked, "__wrapped__", None)
+        for name, cell in zip(_HOOKED.co_freevars, hooked.__closure__) if hooked else ():
+            if name == "func" and not isinstance(cell.cell_contents, partial):
+                cell.cell_contents = partial(wrapper, cell.cell_contents)
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def schema_of(op: Any) -> Any:

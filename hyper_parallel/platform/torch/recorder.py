@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 import weakref
@@ -20,6 +21,7 @@ from hyper_parallel.platform.torch.recipes import tensors_in
 _aten = torch.ops.aten
 _ALLOCATORS = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_LARGE_STACK, _HUGE = 1 << 22, 1 << 30  # elements
 
 _unwritten: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages
 _successors: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # on meta, of real storages
@@ -149,6 +151,8 @@ def _now(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
 
 
 def _on_others(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]) -> object:
+    if state.is_deferring and _makes_a_large_weight(args, kwargs):
+        kwargs = {**kwargs, "device": _META}
     # Under `torch.device("meta")` libraries skip their initializers, so a record would be no more than a part.
     if kwargs.get("device") == _META and torch.get_default_device() != _META:
         if not any(tensor.is_meta for tensor in tensors_in(args)):
@@ -160,6 +164,14 @@ def _on_others(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: li
     if op.overloadpacket in _ALLOCATORS and result.layout == torch.strided:
         _unwritten.add(result.untyped_storage())
     return result
+
+
+def _makes_a_large_weight(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A tensor is known to be a parameter only once it exists, which is too late for a stack of experts."""
+    shape = args[0] if args and "device" in kwargs and isinstance(args[0], list | tuple) else ()
+    if not (shape and (kwargs.get("dtype") or torch.float32).is_floating_point and not tensors_in(args)):
+        return False
+    return math.prod(shape) >= (_LARGE_STACK if len(shape) == 3 and min(shape) > 1 else _HUGE) and is_in_constructor()
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.platform.api.guards import Caller, Layouts
+from hyper_parallel.platform.common.backend import MARK, Total, term_of
 from hyper_parallel.platform.common.intercepted import Callers, Intercepted
 from hyper_parallel.platform.torch import deferred, private
 
@@ -30,6 +31,7 @@ _PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "shape", "ndim", "n
 # Each norm, with the name of its argument for the order.
 _NORMS: dict[Any, str] = {Tensor.norm: "p", torch.norm: "p", torch.linalg.vector_norm: "ord", torch.linalg.norm: "ord"}
 _MIXING = ("broadcast", "all_reduce", "all_reduce_coalesced", "reduce")
+_BACKWARDS = Tensor.backward, torch.autograd.backward
 
 
 class Shard(Tensor):
@@ -40,6 +42,8 @@ class Shard(Tensor):
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
         kwargs = kwargs or {}
+        if func in _BACKWARDS and (plain := _without_totals(args)):  # the hooks that it runs must stay guarded
+            return func(*plain, **kwargs)
         with _unguarded():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
@@ -72,12 +76,20 @@ class Shard(Tensor):
     def grad(self) -> None:
         self.grad = None
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch has no hook for it."""
+        frame = sys._getframe(1)
+        with _unguarded():
+            data = args[0] if len(args) == 1 and isinstance(args[0], Shard) else self.new_empty(0).set_(*args, **kwargs)
+            Shard.layouts.dispatch(Intercepted("data_", _SET_DATA, (self, data), {}, frame, _CALLERS.at(frame)))
+        return self
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         with _unguarded():
             return repr(own_class(self)(self.detach(), self.requires_grad) if _is_parameter(self) else self.detach())
 
     def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if format_spec else repr(self)
+        return format(self.item(), format_spec) if format_spec or (_is_total(self) and not self.ndim) else repr(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         with _unguarded():
@@ -95,6 +107,7 @@ class Shard(Tensor):
 
 _GET_GRAD: Callable[[Tensor], Tensor | None] = vars(private.TensorBase)["grad"].__get__
 _SET_GRAD: Callable[[Tensor, Tensor | None], None] = vars(private.TensorBase)["grad"].__set__
+_SET_DATA: Callable[[Tensor, Tensor], None] = vars(private.TensorBase)["data"].__set__
 OWN_CLASSES: dict[type, type] = {Shard: Tensor}
 _shard_classes: dict[type, type | None] = {}
 
@@ -135,6 +148,19 @@ def _is_parameter(tensor: Tensor) -> bool:
     return issubclass(type(tensor), nn.Parameter)
 
 
+def _is_total(tensor: object) -> bool:
+    return isinstance(getattr(tensor, MARK, None), Total)
+
+
+def _without_totals(args: Sequence[Any]) -> Sequence[Any]:
+    """Empty if they have none."""
+    if not any(map(_is_total, private.tree_leaves(args))):
+        return ()
+    with _unguarded():
+        plain: Sequence[Any] = private.tree_map_only(Shard, lambda t: t.view_as(t) if _is_total(t) else t, args)
+    return plain
+
+
 def _copy(tensor: Tensor) -> Tensor:
     values = tensor.detach().clone()
     return nn.Parameter(values, tensor.requires_grad) if _is_parameter(tensor) else values
@@ -155,7 +181,17 @@ def _dispatched(func: Callable[..., Any], call: Intercepted) -> object:
         ranks = distributed.get_process_group_ranks(call.kwargs.get("group") or distributed.group.WORLD)
         for tensor in call.args[0] if isinstance(call.args[0], list) else call.args[:1]:
             Shard.layouts.refuse_mixing(tensor, ranks, f"torch.distributed.{call.name}")
+            if _is_total(tensor):
+                _leave_term(tensor, ranks, call.kwargs.get("op"), distributed.ReduceOp)
     return Shard.layouts.dispatch(call)
+
+
+def _leave_term(total: Tensor, ranks: Sequence[int], op: object, kinds: Any) -> None:
+    """Before a collective that works in place."""
+    if op is not None and op in (kinds.SUM, kinds.AVG):
+        total.detach().copy_(term_of(total, ranks, op == kinds.SUM))
+    del vars(total)[MARK]
+    intercept(total, False)
 
 
 def _norm(func: Callable[..., Any], call: Intercepted) -> object:

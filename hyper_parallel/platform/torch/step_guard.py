@@ -55,19 +55,27 @@ class StepGuard:
     def _before(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if rehearsal.is_twin(optimizer):
             return
-        self._mark(optimizer)  # in case its last step has raised
+        self._mark(optimizer)  # a subclass's step has called its base's
         parameters = _parameters(optimizer)
         self._layouts.before_step(lambda: parameters)
         count = sum(map(OWN_CLASSES.__contains__, map(type, parameters)))
         if self._checked.get(optimizer) != (stamp := (len(parameters), count, id(optimizer.state))):
             self._check(optimizer, parameters, any(map(callable, (*args[1:], *kwargs.values()))))
             self._checked[optimizer] = stamp
+            private.wrap_steps(type(optimizer), self._step)
         # Ours run innermost, so that the user's hooks are guarded.
         before, after = (getattr(optimizer, name, None) for name in private.STEP_HOOKS)
         if before is not None and after is not None:
             before[_PARTS], after[_PARTS] = partial(_UNCOMPILED, self._enter), partial(_UNCOMPILED, self._mark)
             before.move_to_end(_PARTS)
             after.move_to_end(_PARTS, last=False)
+
+    def _step(self, step: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object) -> object:
+        try:
+            return step(optimizer, *args, **kwargs)
+        except BaseException:
+            _UNCOMPILED(self._mark, optimizer)
+            raise
 
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         def guarded(closure: Callable[[], object]) -> object:
