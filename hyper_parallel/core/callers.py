@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator
-from functools import partial
-from types import FrameType
+from functools import lru_cache, partial
+from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
 from hyper_parallel.core.wrap import Args, Kwargs, Method, forward_name
@@ -54,6 +55,26 @@ def running_call(module: Module) -> RunningCall | None:
                 named = {name: values.get(name) for name in names[len(positional) :]} | values.get(keywords or "", {})
                 return RunningCall(partial(function, module), (*positional[1:], *values.get(more or "", ())), named)
     return None
+
+
+def is_mentioned(pattern: re.Pattern[str]) -> bool:
+    """Whether a running function of the user's, or a function that one of them names, uses such a name."""
+    for frame in _frames():
+        if not _is_ours(frame.f_globals):
+            named = [each for each in map(frame.f_globals.get, frame.f_code.co_names) if type(each) is FunctionType]
+            codes = frame.f_code, *(function.__code__ for function in named if not _is_ours(function.__globals__))
+            if any(_mentions(code, pattern) for code in codes):
+                return True
+    return False
+
+
+def _is_ours(namespace: dict[str, object]) -> bool:
+    return str(namespace.get("__name__")).startswith("hyper_parallel.")
+
+
+@lru_cache(1024)
+def _mentions(code: CodeType, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.search, code.co_names))
 
 
 def _frames() -> Iterator[FrameType]:

@@ -15,6 +15,7 @@ from hyper_parallel.dtensor.dtensor import full_tensor
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.platform import Group, Tensor, get_platform, memory, modules, ops
+from hyper_parallel.platform.common.backend import HELD
 from hyper_parallel.platform.common.collectives import zeros_like
 from hyper_parallel.transport.arrays import HALF_DTYPES
 
@@ -23,8 +24,7 @@ K = TypeVar("K")
 # On a module whose weights meet the samples of several ranks: how many. It divides their gradients by that, which with
 # fully_shard's own division gives the mean over all ranks. An explicit divide factor is the whole one, and removes it.
 AVERAGED_OVER = "_hyper_parallel_averaged_over"
-_HELD = "_hyper_parallel_held_grad"
-_CHECKING = "checking gradients for overflow (all stages must, equally often, or call LossScaler once a step)"
+_CHECKING = "checking gradients for overflow"
 _DOING = "taking the norm of gradients"
 
 
@@ -36,12 +36,28 @@ def backward_stores_gradients() -> bool:
     return modules.stores_gradients
 
 
+class Totals(dict[K, "Tensor | None"]):
+    """Sums that nobody else holds until they are complete, so that `accumulate` may add to them in place."""
+
+    def __init__(self, *, takes_first: bool = False) -> None:
+        """With `takes_first`, even the first term is written to."""
+        super().__init__()
+        self.takes_first, self.own = takes_first, set[K]()
+
+
 def accumulate(totals: dict[K, Tensor | None], grads: Mapping[K, Tensor | None]) -> dict[K, Tensor | None]:
-    """Add to `totals`, in float32 at least, without writing to any tensor. A total may be the gradient itself."""
+    """Add to `totals`, in float32 at least. A total may be the gradient itself. Only `Totals` are written in place."""
+    own, takes_first = (totals.own, totals.takes_first) if isinstance(totals, Totals) else (set[K](), False)
     for key, grad in grads.items():
         total = totals.setdefault(key, None)
-        if grad is not None:
+        if grad is None:
+            continue
+        if total is not None and key in own:
+            memory.add([total], [grad])
+        else:
             totals[key] = summed(total, grad)
+            is_new = total is not None or takes_first or memory.dtype_name(grad) in HALF_DTYPES
+            (own.add if is_new else own.discard)(key)
     return totals
 
 
@@ -82,12 +98,12 @@ def store_gradient(parameter: Tensor, grad: Tensor) -> None:
 def hold_gradient(parameter: Tensor, grad: Tensor) -> None:
     """Keep for `take_gradient` what backward has only returned."""
     if not backward_stores_gradients():
-        vars(parameter)[_HELD] = _plus(vars(parameter).get(_HELD), grad, parameter)
+        vars(parameter)[HELD] = _plus(vars(parameter).get(HELD), grad, parameter)
 
 
 def take_gradient(parameter: Tensor) -> Tensor | None:
     """What was stored or held. With neither, what the framework would give: None on torch, zeros on MindSpore."""
-    grad = vars(parameter).pop(_HELD, None) if (stored := modules.grad(parameter)) is None else stored
+    grad = vars(parameter).pop(HELD, None) if (stored := modules.grad(parameter)) is None else stored
     modules.set_grad(parameter, None)
     return zeros_like(parameter) if grad is None and not backward_stores_gradients() else grad
 
@@ -96,7 +112,7 @@ def gradient_places(parameter: Tensor) -> list[Tensor]:
     """The contiguous tensors in which the user will find a gradient, the most exact first."""
     if (grad := modules.grad(parameter)) is not None and not memory.is_contiguous(grad):
         modules.set_grad(parameter, grad := memory.contiguous(grad))
-    places = main_grad(parameter), grad, vars(parameter).get(_HELD)
+    places = main_grad(parameter), grad, vars(parameter).get(HELD)
     return list({id(tensor): tensor for tensor in places if tensor is not None}.values())
 
 
@@ -208,10 +224,10 @@ def whole_norms(local: Sequence[Tensor], layouts: Sequence[Layout], order: float
     return results
 
 
-def any_rank(flag: Tensor, groups: Iterable[Group]) -> Tensor:
+def any_rank(flag: Tensor, groups: Iterable[Group], doing: str = _CHECKING) -> Tensor:
     """The largest `flag` among the ranks that these groups span."""
     for group in dict.fromkeys(groups):
-        (flag,) = group.all_reduce([_on(flag, group.device_type)], _CHECKING, "max")()
+        (flag,) = group.all_reduce([_on(flag, group.device_type)], doing, "max")()
     return flag
 
 

@@ -16,11 +16,12 @@ from hyper_parallel.core.params import load_value, owner_of, write_part
 from hyper_parallel.core.shards.answers import install_guards
 from hyper_parallel.core.shards.dispatch import IN_PLAN
 from hyper_parallel.core.shards.marks import act_whole, join_pipeline, mark_parameter
-from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method, wrappers_of
+from hyper_parallel.core.shards.overflow import OverflowVote
+from hyper_parallel.core.wrap import Method, Wrapper, wrap_forward, wrap_method, wrappers_of
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import layout_of, set_layout
 from hyper_parallel.dtensor.parts import catch_up
-from hyper_parallel.platform import Group, Module, Tensor, autograd, guards, memory, modules
+from hyper_parallel.platform import Module, Tensor, autograd, guards, memory, modules
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 
 # The methods that read a weight's shape to initialise it, Hugging Face's included.
@@ -106,14 +107,20 @@ def guard_module(module: Module) -> None:
         state["__deepcopy__"] = partial(_deep_copy, module, [*state.keys() - before, "__deepcopy__"])
 
 
-def guard_stages(parameters: Sequence[Sequence[Tensor]], stages: Group) -> None:
+def styles_of(module: Module) -> list[Wrapper]:
+    """Its wrappers that may change what it computes."""
+    return [wrapper for wrapper in wrappers_of(module) if wrapper is not _settling]
+
+
+def guard_stages(parameters: Sequence[Sequence[Tensor]], stages: OverflowVote) -> None:
     """After a step of a pipeline, given each local stage's parameters: one overflow must stop all stages."""
     install_guards()
     # MindSpore's tools know gradients by the list that they are in.
-    together = [[parameter for own in parameters for parameter in own]] if len(parameters) > 1 else []
-    for own in [*parameters, *together]:
-        join_pipeline(own, stages)
+    together = [parameter for own in parameters for parameter in own]
+    join_pipeline(together, stages)
+    for own in [*parameters, together] if len(parameters) > 1 else parameters:
         guards.mark_gradients(own)
+    stages.end_step(together)
 
 
 def guard_initializers(module: Module) -> None:

@@ -138,10 +138,12 @@ def write_part(parameter: Tensor, part: Tensor | None, device: str | None = None
 
 
 def load_value(parameter: Tensor, value: object) -> None:
-    """Fill a parameter from a DTensor, or from a whole tensor that every rank has."""
+    """Fill a parameter from a DTensor or a shard, or from a whole tensor that every rank has."""
     layout = layout_of(parameter) or Layout(memory.shape_of(parameter))
     if not (isinstance(value, DTensor) or memory.is_tensor(value)):
         raise ValueError(f"expected a tensor or a DTensor, not a {type(value).__name__}")
+    if not isinstance(value, DTensor) and (held := layout_of(value)) and held.is_split:  # a copy of a shard
+        value = DTensor(held.trim(memory.contiguous(value)), held)
     if tuple(value.shape) != layout.shape:
         raise ValueError(f"its shape is {layout.shape} in the model, but {tuple(value.shape)} in the state")
     if isinstance(value, DTensor):

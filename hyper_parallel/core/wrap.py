@@ -1,7 +1,7 @@
 """Puts code around a module's methods. From the outside in, a call passes through:
 
-    FSDP, the module's hooks, recompute, FSDP again (for a replay, or a direct call of forward), the record of a
-    plan's cuts, the styles, forward.
+    what `parallelize` does with whole rows, FSDP, the module's hooks, recompute, FSDP again (for a replay, or a direct
+    call of forward), the record of a plan's cuts, the styles, a kernel or the compiler, forward.
 
 That order does not depend on the order in which they were applied. Recompute promises to keep a module's class, so it
 sits on the object. The others sit in a subclass, since MindSpore's tools take only real methods.
@@ -31,10 +31,12 @@ _IN_CLASS, _ON_OBJECT = "_hyper_parallel_wrappers", "_hyper_parallel_methods"
 class WrapSlot(IntEnum):
     """From the inside out."""
 
+    KERNEL = auto()  # computes the same as forward, in its place
     STYLE = auto()
     PLAN = auto()
     FSDP = auto()
     RECOMPUTE = auto()
+    CALL = auto()
 
 
 def wrap_forward(module: Module, wrapper: Wrapper, slot: WrapSlot = WrapSlot.STYLE) -> None:
@@ -52,6 +54,27 @@ def wrap_forward(module: Module, wrapper: Wrapper, slot: WrapSlot = WrapSlot.STY
         _wrap_in_class(module, name, wrapper, slot)
     if slot is WrapSlot.FSDP:  # so that the module's own hooks see full weights
         _wrap_in_class(module, modules.call_name, wrapper, slot)
+
+
+def wrap_call(module: Module, wrapper: Wrapper) -> None:
+    """Run `wrapper` once around all else, whether the module or its forward is called."""
+    once = _Once(wrapper)
+    for name in (forward_name(module), modules.call_name):
+        _wrap_in_class(module, name, once, WrapSlot.CALL)
+
+
+class _Once:
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._wrapper, self._is_inside = wrapper, False
+
+    def __call__(self, module: Module, call: Method, /, *args: object, **kwargs: object) -> object:
+        if self._is_inside:
+            return call(*args, **kwargs)
+        self._is_inside = True
+        try:
+            return self._wrapper(module, call, *args, **kwargs)
+        finally:
+            self._is_inside = False
 
 
 def wrap_method(module: Module, name: str, wrapper: Wrapper | None, slot: WrapSlot = WrapSlot.STYLE) -> None:
@@ -85,10 +108,15 @@ def forward_name(module: Module) -> str:
 
 def computes_as(module: Module, origin: type) -> bool:
     """Whether, styles aside, the module's forward is that of `origin` and not that of a subclass."""
-    name = forward_name(module)
-    function = getattr(type(module), name)
-    is_same = isinstance(module, origin) and getattr(function, "unwrapped", function) is getattr(origin, name)
+    is_same = isinstance(module, origin) and own_forward(module) is getattr(origin, forward_name(module))
     return is_same and not wrappers_of(module, WrapSlot.FSDP)
+
+
+def own_forward(module: Module) -> Method:
+    """That of its class, without our wrappers."""
+    function = getattr(type(module), forward_name(module))
+    own: Method = getattr(function, "unwrapped", function)
+    return own
 
 
 def _wrap_in_class(module: Module, name: str, wrapper: Wrapper, slot: WrapSlot) -> None:

@@ -15,6 +15,7 @@ from hyper_parallel.dtensor.parts import broadcast, gather_whole
 from hyper_parallel.dtensor.placements import Partial, Placement, Replicate, Shard, checked_placements
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, layout_for, route
 from hyper_parallel.platform import Shape, Tensor, autograd, memory, ops
+from hyper_parallel.platform.common.backend import MARK, term_of
 from hyper_parallel.platform.common.collectives import LinearMap, chain, keep, resized, zeros_like
 from hyper_parallel.platform.common.lengths import check_same_shape, ranges_in
 
@@ -84,6 +85,10 @@ class DTensor:
                 f"Under {placements}, this rank's part of a tensor of shape {layout.shape} has shape "
                 f"{layout.local_shape}, not {tuple(local_tensor.shape)}. Cut it as torch.chunk does."
             )
+        if hasattr(local_tensor, MARK):
+            adding = [axis for axis, p in zip(device_mesh.axes, placements) if _may_add(p)]
+            ranks = {rank for axis in adding for rank in axis.get_group().ranks}
+            local_tensor = term_of(local_tensor, ranks, Partial("avg") not in placements)
         if run_check:
             replicated = [axis for axis, p in zip(device_mesh.axes, placements) if isinstance(p, Replicate)]
             local_tensor = LinearMap(lambda x: broadcast(x, replicated, 0), keep)(local_tensor)
@@ -174,8 +179,8 @@ class DTensor:
         """Run backward from the whole value, whose gradient is `gradient`. All ranks of the mesh must call it."""
         if not hasattr(self._local, "backward"):
             raise TypeError(
-                "This framework's tensors have no `backward`. Return x.full_tensor() from the function that "
-                "value_and_grad differentiates."
+                "DTensor.backward needs a framework whose tensors have `backward`, which MindSpore's lack. Return "
+                "x.full_tensor(), or (x.full_tensor() * gradient).sum(), from the function that value_and_grad takes."
             )
         if gradient is None and self.numel() != 1:
             raise ValueError(f"backward needs a `gradient` for a DTensor of shape {self.shape}, which is no scalar.")
@@ -344,6 +349,10 @@ def _checked(
     if not may_be_elsewhere and memory.device_of(tensor) not in (mesh.device_type, "meta"):
         raise ValueError(f"{name} got a tensor on '{memory.device_of(tensor)}' for {mesh!r}. Move it.")
     return checked_placements(placements, mesh.ndim, tensor.ndim)
+
+
+def _may_add(placement: Placement) -> bool:
+    return isinstance(placement, Shard) or placement in (Partial(), Partial("avg"))
 
 
 def _layout_of_parts(shape: Shape, mesh: DeviceMesh, placements: Sequence[Placement]) -> Layout:

@@ -29,6 +29,7 @@ def router_loss(model: Module) -> Tensor | None:
             alike.setdefault((router.options, router.sequence_mesh, tuple(routed.logits.shape)), []).append(routed)
     untraced = autograd.untraced
     losses: list[Tensor] = [untraced(_loss, layers, options, mesh) for (options, mesh, _), layers in alike.items()]
+    losses += [loss for layers in alike.values() for routed in layers for loss in routed.joint_losses]
     return sum(losses[1:], losses[0]) if losses else None
 
 

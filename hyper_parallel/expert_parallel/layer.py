@@ -62,27 +62,21 @@ class Experts(WeightedLayer):
         work = Work.of(tokens, matrices[0])
         if spread is None or len(spread.owned) == 1:
             dispatch = remembered(lambda: plan_alone(choices, self.num_experts, work))
-            rows = swiglu_of(_copying(dispatch, choices.shape[1])(tokens), matrices, dispatch.chunks[0].arrangement)
+            rows = swiglu_of(_copies(tokens, dispatch, choices), matrices, dispatch.chunks[0].arrangement)
         else:
             group = spread.mesh.get_group()
             dispatch = remembered(lambda: plan_together(choices, spread.owned, group, spread.chunks, work))
-            rows = _copying(dispatch, choices.shape[1])(tokens)
+            rows = _copies(tokens, dispatch, choices)
             if spread.chunks is None:
                 rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], group)
             else:
                 rows = overlapped(rows, matrices, dispatch.chunks, group)
-        rows = permuting(dispatch.inverse, dispatch.order)(rows).reshape((*choices.shape, self.hidden_size))
-        return ops.sum(rows * weights.reshape((*choices.shape, 1)), 1)
+        return ops.unpermute_tokens(rows, weights, dispatch.order, dispatch.inverse)
 
 
-def _copying(dispatch: Dispatch, top_k: int) -> LinearMap:
+def _copies(tokens: Tensor, dispatch: Dispatch, choices: Tensor) -> Tensor:
     """A row for each choice, in the order in which they leave."""
-    order: Any = dispatch.order
-
-    def back(grad: Tensor) -> Tensor:
-        return ops.sum(selected(grad, dispatch.inverse).reshape((-1, top_k, grad.shape[1])), 1)
-
-    return LinearMap(lambda tokens: selected(tokens, order // top_k), back)
+    return ops.permute_tokens(tokens, dispatch.order, dispatch.inverse, choices.shape[1])
 
 
 class MixtureOfExperts(Layer):

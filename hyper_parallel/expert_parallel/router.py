@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,7 @@ class Router(WeightedLayer):
         super().__init__(init)
         self.num_experts, self.options, self.tally = num_experts, options, Tally()
         self.sequence_mesh: DeviceMesh | None = None  # the ranks that hold the other tokens of these sequences
+        self.listener: Callable[[tuple[Router, Routed]], None] | None = None  # is told of every forward, replays too
         self.add_parameter("weight", (num_experts, hidden_size))
         if options.bias_update_rate:
             self.register_buffer("expert_bias", memory.zeros((num_experts,), "float32", "cpu"))
@@ -61,8 +63,12 @@ class Router(WeightedLayer):
         if self.options.normalize:
             weights = weights / (ops.sum(weights, -1, keepdim=True) + TINY)
         logits = logits.reshape((sequences, -1, self.num_experts))
-        if not is_replaying() and autograd.backward_id() is None:  # the framework's own recompute too
-            routed = Routed(logits, self._count(choices, sequences, counted), counted)
+        is_new = not is_replaying() and autograd.backward_id() is None  # the framework's own recompute is not
+        if is_new or self.listener:
+            routed = Routed(logits, self._count(choices, sequences, counted), counted, [])
+            if self.listener:
+                self.listener((self, routed))
+        if is_new:
             self.tally.note(routed, weights, bool(self.training))
         elif not (is_replaying() or self.tally.was_recorded):
             raise RuntimeError(

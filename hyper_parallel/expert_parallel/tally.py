@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from hyper_parallel.core.callers import outermost_call
@@ -19,6 +21,7 @@ class Routed(NamedTuple):
     logits: Tensor  # [sequences, tokens, experts], float32
     counts: Tensor  # [sequences, experts]: the tokens sent to each
     counted: Tensor | None  # [sequences, tokens, 1]: False for padding
+    joint_losses: Sequence[Tensor] = ()  # over several layers, of which this is the last
 
 
 class _Passage:
@@ -74,7 +77,20 @@ class _Calls:
             )
         calls, self.calls, self._has_overflowed = self.calls, [], False
         # Beside a forward that the loss comes from, one whose output was dropped is no part of the step.
-        return [call.routed for call in [call for call in calls if not call.is_unused] or calls]
+        used = [call for call in calls if not call.is_unused]
+        if len(used) > 1:  # only backward can tell whether an output that is still held is a part of the loss
+            check = partial(_warn_of_bystanders, [call.passed for call in used])
+            autograd.before_backward(used[-1].routed.logits, partial(autograd.after_backward, check))
+        return [call.routed for call in used or calls]
+
+
+def _warn_of_bystanders(passed: list[list[bool]]) -> None:
+    if any(passed) and not all(passed):
+        warnings.warn(
+            "router_loss has counted a forward whose output is still held, but is no part of this loss. Run such a "
+            "forward without gradients, or call router_loss right after it and drop the result.",
+            stacklevel=2,
+        )
 
 
 class Tally:

@@ -92,7 +92,8 @@ def fully_shard(
     for root in roots:
         _name_inner_units(root)
         make_sharded(root, unit)
-    unit.late = LateParameters(unit.options, roots, FSDPModule) if mesh.size() > 1 else None
+    if mesh.size() > 1 or unit.options.converts_weights:
+        unit.late = LateParameters(unit.options, roots, FSDPModule)
     return module
 
 

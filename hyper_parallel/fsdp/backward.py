@@ -75,13 +75,14 @@ class Backward:
         for unit in units:
             if unit.unsharded.for_user and unit.options.syncs_gradients:
                 unit.unsharded.for_user.expect_update()
+        # MindSpore hands the result of a nested backward to the leaf a second time.
+        comes_twice = replayed and not backward_stores_gradients()
         for index, (parameter, grad) in enumerate(zip(parameters, grads)):
             if grad is not None:
                 grads[index] = grad = self._fitted(parameter, grad)
                 earlier = parameter.delivered
                 parameter.delivered = grad if earlier is None else summed(earlier, grad)
-                # MindSpore hands the result of a nested backward to the leaf a second time.
-                parameter.trusts_next_gradient |= replayed and not backward_stores_gradients()
+                parameter.trusts_next_gradient |= comes_twice
         return grads
 
     def reduce_now(self, units: Sequence[FSDPParamGroup], grads: ParamGrads) -> ParamGrads:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hyper_parallel.core.grads import accumulate
+from hyper_parallel.core.grads import Totals, accumulate
 from hyper_parallel.fsdp.param import FSDPParam, ParamGrads
 from hyper_parallel.fsdp.param_group import FSDPParamGroup
 from hyper_parallel.platform import Tensor, get_platform, memory, ops
@@ -38,10 +38,8 @@ class Reductions:
             return
         widen = bool(unit.params.unsharded_accumulated_grads)
         if widen:
-            grads, unit.params.unsharded_accumulated_grads = (
-                accumulate(unit.params.unsharded_accumulated_grads, grads),
-                {},
-            )
+            grads = accumulate(unit.params.unsharded_accumulated_grads, grads)
+            unit.params.unsharded_accumulated_grads = Totals()
             self.flushed[unit] = None
         if unit.options.shard_group.queues_messages:  # it would only queue, and hold a second unit's buffers meanwhile
             self._follow(None)
@@ -84,7 +82,8 @@ class Reductions:
         else:
             widen = bool(unit.params.partial_reduce_outputs)
             if widen:
-                grads, unit.params.partial_reduce_outputs = accumulate(unit.params.partial_reduce_outputs, grads), {}
+                grads = accumulate(unit.params.partial_reduce_outputs, grads)
+                unit.params.partial_reduce_outputs = Totals()
                 self.flushed[unit] = None
             self._collect(_all_reduce(unit, grads, widen))
 

@@ -68,7 +68,8 @@ class HeldLeaves:
 
     def __init__(self, units: Sequence[FSDPParamGroup]) -> None:
         requires_grad = autograd.requires_grad
-        forget_failed_work()
+        if autograd.backward_id() is None:  # a pipeline may run within the backward of its logits
+            forget_failed_work()
         self._units = [unit for unit in units if unit.parameters and not unit.unsharded.is_open]
         self._parameters = [p for unit in self._units for p in unit.parameters if requires_grad(p.shard)]
         self.shards = [parameter.shard for parameter in self._parameters]

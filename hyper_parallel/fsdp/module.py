@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hyper_parallel.core.grads import AVERAGED_OVER
+from hyper_parallel.core.grads import AVERAGED_OVER, Totals
 from hyper_parallel.core.params import HeldWeights
 from hyper_parallel.core.wrap import WrapSlot, wrap_forward, wrap_method
 from hyper_parallel.fsdp.collectives import DEFERRING
@@ -17,6 +17,8 @@ from hyper_parallel.fsdp.param_group import FSDPParamGroup
 from hyper_parallel.fsdp.state import FSDPState
 from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.walk import named_modules
+
+ON_SHARDED: list[Callable[[Module], None]] = []  # called with each module that `fully_shard` has finished
 
 
 class UnshardHandle:
@@ -46,7 +48,7 @@ class FSDPModule:
     def discard_deferred_gradients(self, *, recurse: bool = True) -> None:
         """Forget the gradients held back by the two settings above. An optimizer's `zero_grad` cannot reach them."""
         for unit in _units(self, recurse):
-            unit.params.unsharded_accumulated_grads, unit.params.partial_reduce_outputs = {}, {}
+            unit.params.unsharded_accumulated_grads, unit.params.partial_reduce_outputs = Totals(), Totals()
             DEFERRING.pop(unit, None)
             if unit.late:
                 unit.late.held.clear()
@@ -128,12 +130,23 @@ def make_sharded(module: Module, unit: FSDPParamGroup) -> None:
     original: type = type(module)
     object.__setattr__(module, "__class__", _sharded_class(original))
     wrap_forward(module, state, WrapSlot.FSDP)
+    for listener in ON_SHARDED:
+        listener(module)
 
 
 def unit_of(module: object) -> FSDPParamGroup:
+    return state_of(module).unit
+
+
+def state_of(module: object) -> FSDPState:
     if not isinstance(module, FSDPModule):
         raise TypeError(f"This {type(module).__name__} is not sharded. Apply fully_shard to it first.")
-    return module._hyper_parallel_state.unit
+    return module._hyper_parallel_state
+
+
+def own_class(kind: type) -> Any:
+    """What the class of a sharded module was."""
+    return next(base for base in kind.__mro__ if not issubclass(base, FSDPModule))
 
 
 def units_in(model: Module) -> list[FSDPParamGroup]:

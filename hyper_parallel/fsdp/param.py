@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from hyper_parallel.core.grads import Totals
 from hyper_parallel.core.params import set_owner, shard_parameter
 from hyper_parallel.core.shards.marks import act_whole, mark_parameter
 from hyper_parallel.dtensor import DeviceMesh
@@ -128,8 +129,8 @@ class FSDPParams:
         self.lender: Callable[[int], Tensor] | None = None  # inside `gathered`
         self.has_lent = False  # whether the user has ever had a gathered weight
         self.overwritten: dict[int, bool] = {}  # by a shard's id: whether its rows are yet to be checked
-        self.unsharded_accumulated_grads: ParamGrads = {}  # with sync off
-        self.partial_reduce_outputs: ParamGrads = {}  # gradients of shards, with the all-reduce off
+        self.unsharded_accumulated_grads: ParamGrads = Totals()  # with sync off
+        self.partial_reduce_outputs: ParamGrads = Totals()  # gradients of shards, with the all-reduce off
         self._writes = 0  # MindSpore's version counters miss ours
         self._shared_keys: list[int] = []
         self._keys: list[int] = []

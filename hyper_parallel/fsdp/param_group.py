@@ -51,10 +51,12 @@ class FSDPParamGroup:
         self.params.add(parameter)
         vars(parameter)[_GROUP] = self
 
-    def adopt_late_parameters(self) -> None:
+    def adopt_late_parameters(self, is_recording: bool) -> None:
         for unit in self.family:
-            if unit.late:
+            if unit.late and is_recording:
                 unit.late.adopt()
+            elif unit.late and unit.options.converts_weights:
+                unit.late.notice()
 
     def reshard(self) -> None:
         unsharded = self.unsharded

@@ -67,6 +67,7 @@ class FSDPOptions:
         self.offloads = self.shard_device != self.device
         self.pins_shards = self.offloads and getattr(offload, "pin_memory", False)
         self.param_dtype, self.reduce_dtype = _float_dtype(mp, "param_dtype"), _float_dtype(mp, "reduce_dtype")
+        self.converts_weights = self.param_dtype is not None or self.device != "cpu"
         self.output_dtype = _float_dtype(mp, "output_dtype")
         self.input_dtype = self.param_dtype if mp.cast_forward_inputs else None
         self.keeps_main_grad = mp.apply_grad_on_fp32_main_grad

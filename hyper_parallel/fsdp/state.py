@@ -60,8 +60,8 @@ class _Frame:
         if not (frames or state.has_run):
             state.has_run = True
             note_neighbours(unit.modules[0], unit.params)
-        if not (frames or unit.scope) and autograd.is_recording() and autograd.backward_id() is None:
-            unit.adopt_late_parameters()
+        if not (frames or unit.scope) and autograd.backward_id() is None:
+            unit.adopt_late_parameters(autograd.is_recording())
         if not frames and unit.options.device != "cpu":
             given = args, kwargs
             args, kwargs = moved = uploaded(given, unit.options.device)
@@ -158,8 +158,9 @@ def _refuse_lone_call(parameter: FSDPParam) -> None:
             if any(attributes is getattr(module, "__dict__", None) for attributes, _, _ in unit.unsharded.sites):
                 raise RuntimeError(
                     f"This {type(module).__name__} was called outside every sharded forward, where '{parameter.name}' "
-                    f"of {unit.options.label} is only this rank's shard. Apply fully_shard to it too, call it "
-                    "inside `with gathered(model):`, or name the method that calls it to register_fsdp_forward_method."
+                    f"of {unit.options.label} is only this rank's shard. Apply fully_shard to it too, or to the "
+                    "module that calls it, such as PEFT's wrapper. Or call it inside `with gathered(model):`, or name "
+                    "the method that calls it to register_fsdp_forward_method."
                 )
         frame = frame.f_back
 

@@ -128,6 +128,7 @@ class Unsharded:
         self.prefetched: Arrival | None = None
         self.for_backward: BackwardHold | None = None
         self.for_user: UserHold | None = None
+        self._aliases: tuple[list[int], list[Tensor]] = [], []
 
     @property
     def is_open(self) -> bool:
@@ -147,7 +148,15 @@ class Unsharded:
         if self.prefetched:
             wait, self.prefetched = self.prefetched, _IN_FLIGHT.pop(self)
             return wait()
-        return (self.reads_shared_pages and self._params.shared_wholes) or all_gather_shards(self._params)()
+        if self.reads_shared_pages and self._params.shared_wholes:
+            return self._params.shared_wholes
+        if self._params.options.device != "cpu" or self.gathers_a_copy or self._params.stacks:
+            return all_gather_shards(self._params)()
+        with guards.unguarded():  # in a group of one the weights are aliases, which last as long as the memory does
+            places = list(map(memory.address, self._params.shards))
+        if places != self._aliases[0]:
+            self._aliases = places, all_gather_shards(self._params)()
+        return self._aliases[1]
 
     def hold_for_user(self) -> UserHold:
         """Start gathering a copy of the weights, unless the user has one."""

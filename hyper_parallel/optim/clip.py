@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
-from hyper_parallel.core.grads import Gradients, Grads, Parameters, joined_norm
+from hyper_parallel.core.grads import Gradients, Grads, Parameters
 from hyper_parallel.core.shards.answers import is_probe, warn_of_stages
 from hyper_parallel.core.shards.marks import stages_of
+from hyper_parallel.core.shards.overflow import overflow_flag
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.mesh import as_mesh
-from hyper_parallel.platform import Tensor, ops
+from hyper_parallel.platform import Tensor, memory, ops
 
 L = TypeVar("L", bound=Tensor)
 
@@ -55,7 +56,8 @@ def _largest(gradients: Gradients, pp_mesh: DeviceMesh | None) -> Tensor:
     """Over all stages of the pipeline that the parameters were last trained in, if no mesh is given."""
     largest = gradients.norm(math.inf, pp_mesh and as_mesh(pp_mesh))
     if pp_mesh is None and (stages := stages_of([parameter for parameter, _ in gradients.pairs])):
-        return joined_norm(largest, [stages], math.inf)
+        flag = stages.any(overflow_flag(largest), {id(parameter) for parameter, _ in gradients.pairs})
+        return ops.where(memory.copy(flag, memory.device_of(largest)) < 1, largest, math.inf)
     return largest
 
 

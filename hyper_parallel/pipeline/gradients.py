@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from hyper_parallel.core.grads import accumulate, hold_gradient
+from hyper_parallel.core.grads import Totals, accumulate, hold_gradient
 from hyper_parallel.core.params import HeldWeights, HoldsWeights
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform import Module, Tensor, memory, modules
@@ -42,7 +42,7 @@ class GradientSums:
             stage.stage_index: [stand_ins.get(id(parameter), parameter) for parameter in own]
             for stage, own in zip(stages, parameters)
         }
-        self._sums: dict[int, Tensor | None] = {}
+        self._sums = Totals[int]()
         dtype_name = memory.dtype_name
         halves = {id(weight) for weight in stand_ins.values() if dtype_name(weight) in HALF_DTYPES}
         self._to_widen = {stage: [w for w in leaves if id(w) in halves] for stage, leaves in self.leaves.items()}

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.core.guards import guard_stages
+from hyper_parallel.core.shards.overflow import OverflowVote
 from hyper_parallel.core.wrap import Kwargs, Method
 from hyper_parallel.pipeline.actions import FORWARD, stage_ranks
 from hyper_parallel.pipeline.gradients import GradientSums, hold_sharded_weights
@@ -76,6 +77,7 @@ class PipelineSchedule:
         self._weighted_losses: list[tuple[float, Tensor]] = []
         self._group.note(f"making {self._name}")
         self._ties = TiedWeights(self.stages)
+        self._overflow = OverflowVote(self._group)
 
     def step(
         self,
@@ -166,7 +168,7 @@ class PipelineSchedule:
             if sums:
                 sums.deliver()
                 self._ties.sum_gradients()
-                guard_stages(parameters, self._group)
+                guard_stages(parameters, self._overflow)
         if training:
             self._ties.refuse_likely_ties()  # all ranks raise alike, so none needs stopping
         self._weighted_losses = [(batch.weights[i], loss) for i, loss in sorted(runner.losses.items())]

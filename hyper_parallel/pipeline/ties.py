@@ -68,6 +68,7 @@ class TiedWeights:
 
     def before_step(self) -> None:
         """Every copy holds the gradient of the earlier steps. Only one may bring it into this step's sum."""
+        self._warn_of_trained()
         for label, copies, mesh in self._ties:
             for index, (stage, name, parameter) in enumerate(copies):
                 if _copy(stage, name).parameter is not parameter:
@@ -111,17 +112,23 @@ class TiedWeights:
         grads = gradient_places(_copy(self._stages[index], name).parameter) if index in self._stages else ()
         return any(float(ops.norm([memory.alias(grad)], math.inf)) for grad in grads[:1] if all(grad.shape))
 
-    def _connect(self) -> None:
-        certain, likely, self._was_deferred = search(list(self._stages.values()))
-        self._likely, group, local = certain + likely, self._group, self._local_copies()
-        for found in certain:  # not tied unasked, since a user who sums their gradients would then count them twice
+    def _warn_of_trained(self) -> None:
+        """They are not tied unasked, since a user who sums their gradients would then count them twice."""
+        for found in list(self._unnamed):
             index, name = found[0]
-            if index in self._stages and autograd.requires_grad(_copy(self._stages[index], name).parameter):
+            if autograd.requires_grad(_copy(self._stages[index], name).parameter):
+                self._unnamed.remove(found)
                 warnings.warn(
                     f"{_listed(found)} are one tied weight. Name them in tied_weights, or if you sum their gradients "
                     "yourself, pass tied_weights={}.",
                     stacklevel=2,
                 )
+
+    def _connect(self) -> None:
+        certain, likely, self._was_deferred = search(list(self._stages.values()))
+        self._likely, group, local = certain + likely, self._group, self._local_copies()
+        self._unnamed = [found for found in certain if found[0][0] in self._stages]
+        self._warn_of_trained()
         table = np.zeros((MOST_TIES, 3), np.int64)
         for row, (label, copies) in zip(table, local.items()):
             descriptions = sorted({_description(copy.parameter) for copy in copies})

@@ -14,6 +14,10 @@ def _derives_from(module: Module, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 
 
+def is_model(module: Module) -> bool:
+    return _derives_from(module, "PreTrainedModel")
+
+
 def has_switch(module: Module) -> bool:
     """Whether it is a model with checkpointing of its own, which knows its layers and turns their cache off."""
     return _derives_from(module, "PreTrainedModel") and bool(getattr(module, "supports_gradient_checkpointing", False))

@@ -111,6 +111,20 @@ def test_forwards_that_are_no_part_of_the_step_do_not_count(platform, device):
         assert kept.requires_grad and hp.router_loss(layer).item() == pytest.approx(float(alone))
 
 
+@pytest.mark.ranks(1)
+def test_a_counted_forward_that_backward_passes_by_is_reported(device):
+    layer, (first, second) = mixture(device), (draw(device, seed, 1, 5, HIDDEN) for seed in range(2))
+
+    def loss(count):
+        outputs = layer(first), layer(second)
+        return sum(output.sum() for output in outputs[-count:]) + hp.router_loss(layer)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        sgd_step(layer, lambda: loss(2), 0)
+    with pytest.warns(UserWarning, match="still held, but is no part of this loss"):
+        sgd_step(layer, lambda: loss(1), 0)
+
+
 @pytest.mark.ranks(1, backends=("torch",))
 def test_forwards_whose_loss_nobody_takes_do_not_pile_up(device):
     layer, inputs = mixture(device), []

@@ -17,7 +17,7 @@ from tests.fsdp.twins import *
 from tests.harness import rank as this_rank
 
 SHAPE = (5, 4)
-# They end the process, replace the tensor's memory or class, or read memory that nothing has written.
+# With arbitrary arguments they end the process, replace the tensor's memory or class, or read unwritten memory.
 UNSAFE = """
     resize resize_ resize_as resize_as_ set_ share_memory_ as_subclass module_load backward register_hook rename_
     requires_grad_ detach_ retain_grad new new_empty new_empty_strided as_strided as_strided_ as_strided_scatter
@@ -127,8 +127,33 @@ def methods(kind):
 @pytest.mark.ranks(2)
 def test_every_public_method():
     pair = Pair()
-    ran = walk(pair, methods(type(pair.whole)), 0, 11 if is_torch() else 3)
+    ran = walk(pair, methods(type(pair.whole)), 0, 11)
     assert len(ran) > (300 if is_torch() else 130) and {"sum", "std", "max", "tolist", "flatten", "abs"} <= ran
+
+
+def unsafe_calls():
+    """Those of UNSAFE that compute or write, with arguments that they can take."""
+    whole, small = tensor(drawn(1)), tensor(drawn(2, (2, 3)))
+    if not is_torch():
+        return {"resize": [(2, 3)], "assign_value": [whole], "set_dtype": [framework().float16], "to_": ["CPU"]}
+    return {
+        **dict.fromkeys(("resize", "resize_"), ((2, 3),)),
+        **dict.fromkeys(("resize_as", "resize_as_"), (small,)),
+        **dict.fromkeys(("set_", "module_load", "new"), (whole,)),
+        **dict.fromkeys(("as_strided", "as_strided_"), ((2, 3), (9, 2))),
+        **dict.fromkeys(("share_memory_", "requires_grad_", "detach_", "bernoulli", "bernoulli_", "to_mkldnn"), ()),
+        "as_strided_scatter": (small, (2, 3), (9, 2)),
+        "multinomial": (2,),
+    }
+
+
+@pytest.mark.ranks(2)
+def test_methods_that_replace_memory_each_on_a_new_shard():
+    faults = [
+        Pair().fault(name, lambda target, name=name, args=args: getattr(target, name)(*args))
+        for name, args in unsafe_calls().items()
+    ]
+    assert None in faults and not any(faults), faults
 
 
 @pytest.mark.ranks(1, 3, links=("default", "simulated"))

@@ -39,8 +39,7 @@ def test_the_norm_of_one_gradient_is_global():
     both_backward(twins)
     for norm in (torch.norm, torch.linalg.vector_norm, lambda g: g.data.norm(2), lambda g: g.detach().float().norm(1)):
         close(*(norm(model.a.up.weight.grad) for model in (twins.sharded, twins.plain)))
-    with pytest.raises(RuntimeError, match="full_grad"):
-        twins.sharded.a.up.weight.grad.norm(dim=0)
+    close(*(model.a.up.weight.grad.norm(dim=0) for model in (twins.sharded, twins.plain)))
 
 
 @on_torch

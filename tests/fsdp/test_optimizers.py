@@ -209,3 +209,52 @@ def test_parameters_outside_every_sharded_module_must_stay_equal(device):
         stepped(hp.fully_shard(model, ignored_params=parameters_of(model.head).values()), lambda grad: grad)
     with pytest.warns(UserWarning, match="differs between the ranks"):
         stepped(Twins(root=False, seed=hp.get_rank()).sharded, lambda grad: grad)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("way", ["ignored", "alone", "dp"])
+def test_experts_whose_replicas_nobody_reduces_are_noticed(way, device):
+    mesh = hp.init_device_mesh(device, (1, 2, 2), mesh_dim_names=("alone", "dp", "ep"))
+    model = seeded(net(lambda self, x: self.layer(x), layer=hp.MixtureOfExperts(4, 6, 4)))
+    hp.parallelize_module(model.layer, mesh["ep"], hp.ExpertParallel())
+    ignored = list(parameters_of(model.layer.experts).values()) if way == "ignored" else None
+    if way != "ignored":
+        hp.fully_shard(model.layer.experts, mesh=mesh[way])
+    hp.fully_shard(model, mesh=mesh.flatten(), ignored_params=ignored)
+    optimizer = hp.AdamW(experts := list(parameters_of(model.layer.experts).values()))
+    refusal = pytest.raises(hp.RankDivergenceError, match=r"has moved apart.*ignored_params.*data-parallel")
+    with refusal if way != "dp" else warnings.catch_warnings(action="error", category=UserWarning):
+        for _ in range(2):
+            grads = gradients(model, lambda m: energy(m(random((1, 8, 4), hp.get_rank()))))[1]
+            step_optimizer(optimizer, experts, [grad for name, grad in grads.items() if "experts" in name])
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_a_step_that_raises_leaves_the_guards_on():
+    class Failing(framework().optim.SGD):
+        def step(self):
+            if getattr(self, "fails", False):
+                raise MemoryError
+            super().step()
+
+    twins = Twins()
+    expected = twins.expected(lambda model, rank: energy(model(batch(rank))))["a.up.weight"]
+    gradients(twins.sharded, lambda model: energy(model(batch(hp.get_rank()))))
+    weight, optimizer = twins.sharded.a.up.weight, Failing(twins.sharded.parameters(), 0.0)
+    framework().optim.lr_scheduler.StepLR(optimizer, 1)
+    for _ in range(2):
+        optimizer.fails = True
+        with pytest.raises(MemoryError):
+            optimizer.step()
+        close(weight.std(), twins.plain.a.up.weight.std())
+        close(weight.grad.std(), expected.std())
+        optimizer.fails = False
+        optimizer.step()
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_an_optimizer_that_draws_for_its_shards_warns():
+    noisy = optimizer_class("Noisy", lambda weight, grad, state: grad + framework().randn_like(weight))
+    own = list(parameters_of(model := Twins().sharded).values())
+    with pytest.warns(UserWarning, match="Noisy draws random numbers"):
+        step_optimizer(noisy(own), own, list(gradients(model, lambda m: energy(m(batch(0))))[1].values()))

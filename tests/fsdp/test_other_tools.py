@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.platform.common.transfers import finish_checks
 from tests.fsdp.twins import *
 
 
@@ -94,6 +95,43 @@ def test_parameters_added_after_sharding_are_trained_like_the_others():
     twins.check(found, twins.expected(lambda model, rank: sum(energy(model(batch(rank, s))) for s in range(2))))
 
 
+@pytest.mark.ranks(1, 2, links=("default", "simulated"))
+def test_a_head_added_after_sharding_is_moved_and_cast_like_the_others():
+    policy = hp.MixedPrecisionPolicy(param_dtype=framework().float16)
+    twins = Twins(mp_policy=policy, tolerance=2e-2)
+    twins.plain.head, twins.sharded.head = seeded(linear(4, 3)), seeded(linear(4, 3))
+    if is_torch():
+        twins.sharded.head.cpu()
+    with framework().inference_mode() if is_torch() else no_grad():
+        assert twins.sharded(batch(0)).dtype == framework().float16
+    twins.train()
+    assert twins.sharded.head.weight.dtype == framework().float32
+
+
+@pytest.mark.ranks(2, backends=("torch",))
+def test_prompt_tuning_that_is_added_after_sharding():
+    import peft
+    import torch
+    import transformers
+
+    def build(shard):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = shard(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, **sizes)))
+        return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+    def loss(model, rank):
+        return model(ids := torch.arange(4)[None] + rank, labels=ids).loss
+
+    twins = Twins()
+    twins.plain, twins.sharded = build(lambda model: model), build(hp.fully_shard)
+    with pytest.raises(RuntimeError, match="or to the module that calls it, such as PEFT's wrapper"):
+        loss(twins.sharded, 0)
+    hp.fully_shard(twins.sharded)
+    for _ in range(3):
+        twins.step(loss)
+
+
 @pytest.mark.ranks(1, 2, backends=("mindspore",), links=LINKS)
 def test_recompute_on_a_parent_of_sharded_cells():
     def build():
@@ -156,6 +194,14 @@ def test_clipping_under_jit_is_refused():
         clipped(tuple(gradients(twins.sharded, lambda model: energy(model(batch(0))))[1].values()))
     whole = tuple(gradients(twins.plain, lambda model: energy(model(batch(0))))[1].values())
     close(clipped(whole)[0], ops.clip_by_global_norm(whole, 0.01)[0])
+    weight = twins.sharded.a.up.weight
+
+    @jit
+    def total():
+        return weight.sum()
+
+    with pytest.warns(UserWarning, match="only this rank's part"):
+        total()
 
 
 @pytest.mark.ranks(3, backends=("mindspore",))
@@ -166,8 +212,9 @@ def test_all_finite_covers_all_ranks():
     if hp.get_rank() == 1:
         grads[0] = grads[0] * np.inf
     assert not amp.all_finite(amp.StaticLossScaler(2).unscale(tuple(grads)))
-    with pytest.warns(UserWarning, match="cannot tell whether these are gradients of shards"):
-        amp.all_finite((grads[1] * 2,))
+    for some in (grads[1] * 2, framework().ops.cat([grad.reshape(-1) for grad in grads])):
+        with pytest.warns(UserWarning, match="cannot tell whether these are gradients of shards"):
+            amp.all_finite((some,))
 
 
 @pytest.mark.ranks(2, links=("default", "simulated"))
@@ -196,6 +243,43 @@ def test_an_overflow_in_one_stage_stops_all(scaler, device):
             framework().nn.utils.clip_grad_norm_(part.parameters(), 1)
         else:
             framework().ops.clip_by_norm(grads, 1)
+
+
+@pytest.mark.ranks(3, links=("default", "simulated"))
+def test_stages_may_check_for_overflow_unequally_often(device):
+    rank, part = hp.get_rank(), seeded(block())
+    stage = hp.PipelineStage(part, rank, 3, device)
+    schedule = hp.Schedule1F1B(stage, 3, lambda y, _: energy(y))
+
+    def step(frozen, spoilt=None):
+        freeze(part, rank == frozen)
+        schedule.step(batch(0), target=batch(0))
+        own = stage.parameters()
+        grads = [p.grad for p in own] if is_torch() else list(stage.take_gradients())
+        if rank == spoilt:
+            hp.get_platform().memory.write(grads[-1], tensor([np.inf]))
+        pairs = list(zip(own, grads))
+        return [run for run in ([pairs[:2], pairs[2:]] if rank == 1 else [pairs]) if run]
+
+    def is_finite(pairs):
+        own, grads = zip(*pairs)
+        if not is_torch():
+            return bool(framework().amp.all_finite(grads))
+        scaler, optimizer = framework().amp.GradScaler(device, 8.0), framework().optim.SGD(own)
+        scaler.scale(tensor(1))
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        return scaler.get_scale() == 8
+
+    for frozen, spoilt in [(0, 1), (0, None), (0, 2), (None, 0), (None, 1), (2, None), (2, 1)]:
+        for pairs in step(frozen, spoilt):
+            assert is_finite(pairs) == (spoilt is None)
+
+    first, *others = step(None)
+    assert is_finite(first)
+    for pairs in others:
+        hp.get_platform().memory.write(pairs[0][1], tensor([np.inf]))
+        with pytest.raises(RuntimeError, match="only this stage would skip"):
+            is_finite(pairs), finish_checks()
 
 
 @pytest.mark.ranks(1, 2, backends=("torch",), links=LINKS)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hyper_parallel import custom_ops
 from tests.contract.test_tape import split_backward
 from tests.pipeline import toy
 
@@ -56,6 +57,7 @@ def test_mindspore_leaves_each_matrix_product_to_its_own_half(platform, device):
         def backward(ctx, grad):
             return tuple(grad * t if need else None for t, need in zip(ctx.saved_tensors[::-1], ctx.needs_input_grad))
 
+    custom_ops.unload()  # the C kernel is a custom node, which cannot be split
     log, weights = [], toy.trainable(toy.module(None, device, w=(3, 3), c=(3, 3)))
 
     def function(x):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -125,7 +126,9 @@ def test_a_tie_that_is_frozen_at_first_is_refused_once_it_is_trained():
     whole.head.weight.requires_grad_(False)
     schedule = scheduled(cut(whole))
     whole.head.weight.requires_grad_(True)
-    assert_refused(schedule)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        assert_refused(schedule)
+    assert hp.get_rank() or any("are one tied weight" in str(each.message) for each in seen)
 
 
 @pytest.mark.ranks(2)

@@ -12,8 +12,9 @@ from hyper_parallel.core.grads import any_rank, total_norm, whole_norms
 from hyper_parallel.core.params import OWNERS, owner_of
 from hyper_parallel.core.shards.dispatch import dispatch
 from hyper_parallel.core.shards.marks import Joined, Part, gradient_mark, mark_of, marked
+from hyper_parallel.core.shards.misreadings import forget_shapes
 from hyper_parallel.core.shards.optimizers import refuse_unless_elementwise
-from hyper_parallel.core.shards.strays import compare_strays
+from hyper_parallel.core.shards.strays import compare_narrow, compare_strays
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.parts import gather_whole, padded_part
 from hyper_parallel.platform import Shape, Tensor, autograd, guards, memory, ops
@@ -58,10 +59,10 @@ class Layouts:
         if any(not _has_local_norm(tensor, mark) for tensor, mark in zip(tensors, marks) if mark):
             return None
         if order is None:
-            if any(part.is_gradient and part.layout.is_split for part in parts.values()):
+            if any(part.is_gradient and part.is_plain and part.layout.cutting_groups for part in parts.values()):
                 raise RuntimeError(
-                    "A shard's gradient has only norms of positive order over all its elements. Take any other norm "
-                    "of hyper_parallel.full_grad(parameter)."
+                    "What is computed from a shard's gradient has only norms of positive order over all its elements. "
+                    "For any other norm, start from hyper_parallel.full_grad(parameter)."
                 )
             return None
         norms = list(own_norms := local())
@@ -83,8 +84,10 @@ class Layouts:
 
     def any(self, flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         parts = _gradient_parts(tensors)
-        groups = [group for part in parts for group in part.layout.cutting_groups]
-        return any_rank(flag, [*groups, *(part.stages for part in parts if part.stages)])
+        flag = any_rank(flag, [group for part in parts for group in part.layout.cutting_groups])
+        for stages in dict.fromkeys(part.stages for part in parts if part.stages):
+            flag = stages.any(flag, {part.key for part in parts if part.stages is stages})
+        return flag
 
     def warn_of_stages(self, tensors: Sequence[Tensor], tool: str) -> None:
         if any(part.stages for part in _gradient_parts(tensors[:1])):
@@ -102,8 +105,8 @@ class Layouts:
                 raise RuntimeError(
                     f"{doing} would mix this rank's shard with that of rank {others[0]}, which holds other rows. "
                     "A sharded model already starts from the same weights and reduces its gradients: call it directly, "
-                    "and do not wrap it in DistributedDataParallel or pass it to a tool that does, such as "
-                    "accelerate's prepare, Trainer or Fabric."
+                    "and do not wrap it in DistributedDataParallel or pass it to a tool that does. For "
+                    "Fabric, use hyper_parallel.integrations.fabric.ShardedStrategy."
                 )
 
     def check_optimizer(
@@ -119,11 +122,13 @@ class Layouts:
 
 
 def before_step(parameters: Sequence[Tensor], check_sync: bool = True) -> None:
+    forget_shapes()
     owners = dict.fromkeys(map(owner_of, parameters))
     for owner in filter(None, owners):
         owner.before_step(check_sync)
     if None in owners:
         compare_strays(parameters, next(filter(None, owners), None))
+    compare_narrow(parameters)
 
 
 @functools.cache

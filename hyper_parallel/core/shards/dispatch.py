@@ -13,13 +13,16 @@ from collections.abc import Callable, Sequence
 from hyper_parallel.core.params import owner_of
 from hyper_parallel.core.shards.local import Kind, kind_of, may_write
 from hyper_parallel.core.shards.marks import Gathered, Joined, Part, gradient_mark, is_strong, mark_of, marked
+from hyper_parallel.core.shards.misreadings import note_length, note_shape, warn_of_draws, warn_of_row
 from hyper_parallel.core.shards.rearranging import REARRANGING, like_first
 from hyper_parallel.core.shards.sizes import paired
+from hyper_parallel.core.shards.totals import followed, noted, warn_of_term
 from hyper_parallel.core.shards.whole import run_on_wholes
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.parts import catch_up
 from hyper_parallel.platform import Tensor, memory, modules
 from hyper_parallel.platform.api.guards import Call, Caller
+from hyper_parallel.platform.common.backend import Total
 from hyper_parallel.platform.common.tree import tree_leaves
 
 _Marks = list[tuple[Tensor, Part | Joined]]
@@ -41,6 +44,8 @@ def dispatch(call: Call) -> object:
         return call.run()
     tensors = tree_leaves((call.args, call.kwargs))
     marks = [(tensor, mark) for tensor in tensors if isinstance(mark := mark_of(tensor), (Part, Joined))]
+    if not (marks or _has_view(tensors)) and any(isinstance(mark_of(tensor), Total) for tensor in tensors):
+        return followed(call, tensors)
     strong = [(tensor, mark) for tensor, mark in marks if not (isinstance(mark, Part) and mark.is_plain)]
     as_whole = any(isinstance(mark, Part) and mark.acts_whole(tensor) for tensor, mark in strong)
     if not as_whole and _is_meant_locally(call, strong):
@@ -53,7 +58,7 @@ def dispatch(call: Call) -> object:
     if call.name in ("data_", "set_data", "assign_value") and strong and strong[0][0] is call.args[0]:
         return _assigned(call, *strong[0], as_whole)
     if call.name not in _ALIASES and (as_whole or (may_write(call.name) and _has_view(tensors))):
-        return run_on_wholes(call)
+        return _on_wholes(call, strong)
     for tensor, mark in strong:
         catch_up(mark.parameter(tensor) if isinstance(mark, Part) else tensor)
     if kind is Kind.COPY and marks:
@@ -61,9 +66,16 @@ def dispatch(call: Call) -> object:
     if not strong:
         return run_on_wholes(call) if _has_view(tensors) else _of_gradients(call, kind, call.run(), marks)
     if _is_elementwise(kind, call, tensors, strong):
+        warn_of_draws(call.name, strong[0][0], tensors, strong[0][1].shape)
         return _of_gradients(call, kind, _elementwise(kind, call, strong), marks)
+    if call.name in ("__getitem__", "__setitem__") and strong[0][0] is call.args[0]:
+        warn_of_row(call.args[0], call.args[1], strong[0][1].shape)
     rearranged = REARRANGING[kind](call, *strong[0]) if kind in REARRANGING else None
-    return run_on_wholes(call) if rearranged is None else rearranged
+    return _on_wholes(call, strong) if rearranged is None else rearranged
+
+
+def _on_wholes(call: Call, marks: _Marks) -> object:
+    return noted(call, run_on_wholes(call), [mark for _, mark in marks])
 
 
 def _on_marked_gradient(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Callable[..., object]:
@@ -104,6 +116,10 @@ def _has_view(tensors: Sequence[Tensor]) -> bool:
     return any(isinstance(mark_of(tensor), Gathered) for tensor in tensors)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return isinstance(mark_of(tensor), Total | None)
+
+
 def _of_whole_shape(call: Call, marks: _Marks) -> object:
     shapes = {id(tensor): mark.shape for tensor, mark in marks}
     return call.run(lambda t: memory.zeros(shapes[id(t)], memory.dtype_name(t), "meta") if id(t) in shapes else t)
@@ -111,7 +127,13 @@ def _of_whole_shape(call: Call, marks: _Marks) -> object:
 
 def _of_own_shape(call: Call, marks: _Marks) -> object:
     own = call.run()
-    return paired(own, _of_whole_shape(call, marks)) if marks and call.name in ("shape", "size") else own
+    if marks and call.name == "__len__" and call.within is None:
+        note_length(marks[0][0])
+    if not marks or call.name not in ("shape", "size"):
+        return own
+    if call.within is None:
+        note_shape(marks[0][0])
+    return paired(own, _of_whole_shape(call, marks))
 
 
 def _is_elementwise(kind: Kind, call: Call, tensors: Sequence[Tensor], marks: _Marks) -> bool:
@@ -177,7 +199,7 @@ def _elementwise(kind: Kind, call: Call, marks: _Marks) -> object:
     target, mark = marks[0]
     if may_write(call.name) and call.args and call.args[0] is target and isinstance(mark, Part):
         source = call.args[1] if call.args[1:] else None
-        is_foreign = kind is Kind.OVERWRITE and memory.is_tensor(source) and mark_of(source) is None
+        is_foreign = kind is Kind.OVERWRITE and memory.is_tensor(source) and _is_plain(source)
         if owner := owner_of(parameter := mark.parameter(target)):
             owner.edited(parameter, is_foreign)
     return result
@@ -186,10 +208,13 @@ def _elementwise(kind: Kind, call: Call, marks: _Marks) -> object:
 def _of_gradients(call: Call, kind: Kind, result: object, marks: _Marks) -> object:
     """What is computed from a gradient on the way to a norm."""
     is_new = kind in (Kind.ELEMENTWISE, Kind.RESHAPE) and not (may_write(call.name) or "out" in call.kwargs)
-    if marks and is_new and memory.is_tensor(result) and mark_of(result) is None:
+    if marks and memory.is_tensor(result) and mark_of(result) is None:
         source, mark = marks[0]
-        is_alike = math.prod(memory.shape_of(result)) == math.prod(memory.shape_of(source))
-        if isinstance(mark, Part) and mark.is_gradient and is_alike:
+        if not (isinstance(mark, Part) and mark.is_gradient):
+            return result
+        if not is_new:
+            warn_of_term(call, source, mark, result)
+        elif math.prod(memory.shape_of(result)) == math.prod(memory.shape_of(source)):
             marked(result, mark.plain)
     return result
 

@@ -13,12 +13,12 @@ from functools import cached_property
 from typing import Protocol, TypeVar
 
 from hyper_parallel.core.params import owner_of, write_part
+from hyper_parallel.core.shards.overflow import OverflowVote
 from hyper_parallel.dtensor.layout import LAYOUT, Layout, layout_of
 from hyper_parallel.dtensor.parts import catch_up, from_first_rank, gather_whole, padded_part
-from hyper_parallel.platform import Group, Shape, Tensor, guards, memory, ops
-from hyper_parallel.platform.common.backend import ACTS_WHOLE
+from hyper_parallel.platform import Shape, Tensor, guards, memory, ops
+from hyper_parallel.platform.common.backend import ACTS_WHOLE, MARK, Total
 
-MARK = "_hyper_parallel_mark"
 _PATIENCE = 20  # seconds
 V = TypeVar("V")
 
@@ -47,7 +47,8 @@ class Part:
     home: Tensor | None = field(default=None, repr=False)  # the parameter whose memory it shares
     is_gradient: bool = False
     is_plain: bool = False  # only its norms and the check for overflow cover all ranks
-    stages: Group | None = None  # the pipeline that it is a part of
+    stages: OverflowVote | None = None  # the pipeline that it is a part of
+    key: int = 0  # there, the id of its parameter
 
     def whole(self, tensor: Tensor, doing: str) -> Tensor:
         if memory.device_of(tensor) == "meta":
@@ -150,18 +151,23 @@ class Gathered:
         return memory.version(self.mark.parameter(self.source) if isinstance(self.mark, Part) else self.source)
 
 
-def mark_of(tensor: Tensor) -> Part | Joined | Gathered | None:
-    mark: Part | Joined | Gathered | None = vars(tensor).get(MARK)
+def mark_of(tensor: Tensor) -> Part | Joined | Gathered | Total | None:
+    mark: Part | Joined | Gathered | Total | None = vars(tensor).get(MARK)
     return mark
 
 
-def marked(tensor: Tensor, mark: Part | Joined | Gathered) -> Tensor:
+def marked(tensor: Tensor, mark: Part | Joined | Gathered | Total) -> Tensor:
     state = vars(tensor)
     state[MARK] = mark
     if type(mark) is Part and mark.is_laid_out:
         state[LAYOUT] = mark.layout  # for full_tensor and checkpoints
     guards.intercept(tensor, True)
     return tensor
+
+
+def unmark(tensor: Tensor) -> None:
+    if vars(tensor).pop(MARK, None):
+        guards.intercept(tensor, False)
 
 
 def mark_parameter(parameter: Tensor) -> None:
@@ -174,8 +180,8 @@ def mark_parameter(parameter: Tensor) -> None:
     is_initialised = state.get(ACTS_WHOLE) or memory.device_of(parameter) == "meta"
     if layout.cutting_groups or stored != layout.shape or is_initialised:
         marked(parameter, Part(layout, stored, layout.shape, owner_of(parameter) is not None))
-    elif state.pop(MARK, None):
-        guards.intercept(parameter, False)
+    else:
+        unmark(parameter)
 
 
 def act_whole(parameter: Tensor, is_on: bool) -> bool:
@@ -186,7 +192,7 @@ def act_whole(parameter: Tensor, is_on: bool) -> bool:
 
 
 # Not on the parameters, which a pipeline's users may pickle and copy.
-_stages: dict[int, Group] = {}
+_stages: dict[int, OverflowVote] = {}
 _gradient_marks: dict[int, Part | None] = {}
 
 
@@ -196,20 +202,22 @@ def gradient_mark(parameter: Tensor) -> Part | None:
         stored, stages = memory.shape_of(parameter), _stages.get(key)
         layout = layout_of(parameter) or Layout(stored)
         is_cut = bool(layout.cutting_groups)
-        part = Part(layout, stored, layout.shape, True, is_gradient=True, is_plain=not is_cut, stages=stages)
-        _remember(_gradient_marks, parameter, part if layout.is_split or stages else None)
+        part = Part(layout, stored, layout.shape, True, is_gradient=True, is_plain=not is_cut, stages=stages, key=key)
+        is_shared = layout.is_split and any(split.mesh.size() > 1 for split in layout.splits)
+        _remember(_gradient_marks, parameter, part if is_shared or stages else None)
     return _gradient_marks[key]
 
 
-def join_pipeline(parameters: Sequence[Tensor], stages: Group) -> None:
+def join_pipeline(parameters: Sequence[Tensor], stages: OverflowVote) -> None:
     """From now on, a check of these parameters' gradients for overflow covers all stages."""
-    for parameter in parameters if stages.size > 1 else ():
+    for parameter in parameters if stages.group.size > 1 else ():
         if _stages.get(id(parameter)) is not stages:
             _gradient_marks.pop(id(parameter), None)
             _remember(_stages, parameter, stages)
+            stages.parameters[id(parameter)] = parameter
 
 
-def stages_of(parameters: Sequence[Tensor]) -> Group | None:
+def stages_of(parameters: Sequence[Tensor]) -> OverflowVote | None:
     return next(filter(None, map(_stages.get, map(id, parameters))), None)
 
 

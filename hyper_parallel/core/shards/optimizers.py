@@ -50,6 +50,7 @@ def refuse_unless_elementwise(
             raise RuntimeError("it has moved nothing")
         return [(results[i] - weights[i])[() if is_cut else owns[i]] for i in stepped]
 
+    is_random = False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -59,7 +60,7 @@ def refuse_unless_elementwise(
                 raise RuntimeError("its steps cannot be repeated")
             # Nor may it depend on a shape. Random numbers do, and that is no fault.
             if is_elementwise and not _are_equal(alone, kept(is_cut=True), 1e-3):
-                is_elementwise = not _are_equal(alone, kept(seed=1))
+                is_elementwise = is_random = not _are_equal(alone, kept(seed=1))
     except Exception as error:
         warnings.warn(
             f"{name} could not be tried on small parameters ({type(error).__name__}: {error!s:.200}). It sees only "
@@ -69,6 +70,12 @@ def refuse_unless_elementwise(
         is_elementwise = True
     if not is_elementwise:
         raise _refusal(name)
+    if is_random:
+        warnings.warn(
+            f"{name} draws random numbers for this rank's shards alone. Seed the ranks that hold different shards "
+            "differently, or they repeat each other's rows.",
+            stacklevel=2,
+        )
     _cleared.add(key)
 
 

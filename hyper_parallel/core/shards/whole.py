@@ -25,7 +25,7 @@ def run_on_wholes(call: Call) -> object:
         if isinstance(mark, Gathered):
             mark.refresh(doing, always=writes and not copies)
             copies[mark] = memory.version(mark.values)
-        elif mark and not (isinstance(mark, Part) and mark.is_plain):
+        elif isinstance(mark, Joined) or (isinstance(mark, Part) and not mark.is_plain):
             copy = Gathered(tensor, mark, doing)
             copy.values = memory.copy(copy.values) if writes else copy.values  # MindSpore assigns to no view
             stand_ins[id(tensor)] = stand_in = _stand_in(copy, writes)
