@@ -6,6 +6,7 @@ All ranks must make the same runs, since a block may communicate. So each findin
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,15 +14,13 @@ import numpy as np
 
 from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import listed
-from hyper_parallel.platform import Tensor, get_platform, memory, modules, ops
+from hyper_parallel.platform import get_platform, modules
 from hyper_parallel.platform.common.collectives import gathered_numbers
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.tensor_parallel.counts import readings
+from hyper_parallel.tensor_parallel.results import is_near, wrong_results
 from hyper_parallel.tensor_parallel.trial import Run, Setting, Trial
-from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES
 
-# Of the norm. Both runs get the same bits, so only the order of a kernel's sums can differ.
-TOLERANCE, COARSE_TOLERANCE = 2e-3, 3e-2
 _NOWHERE = 1 << 30
 _UNLESS = "If the block is right as it is, pass check=False to parallelize_module."
 
@@ -58,6 +57,7 @@ class Comparison:
                 continue
             place = self._first_difference(split, whole)
             if place is None and not has_failed:
+                self._check_results(reading, split, whole)
                 return reading
             suspect = suspect or (reading, whole, place or 0)
         if suspect is None or not self._refuses:
@@ -73,6 +73,17 @@ class Comparison:
                 return reading  # it draws even in evaluation, so its values cannot be compared
         raise ValueError(self._explained(split, whole, place, has_failed, mixes)) from split.error
 
+    def _check_results(self, reading: Setting, split: Run, whole: Run) -> None:
+        """A Python number carries no gradient and is most likely only logged, so it warns."""
+        if not self._refuses or self._ranks.size == 1:
+            return
+        keys, wrong = list(split.results), wrong_results(self._trial, reading, split, whole, self._on_any_rank)
+        tensors = [keys.index(key) for key in wrong if not isinstance(split.results[key], float)]
+        if (first := min(self._shared(min(tensors, default=_NOWHERE)))) != _NOWHERE:
+            raise ValueError(self._explained_result(keys[first] if first < len(keys) else "a result", split))
+        for key in wrong:
+            warnings.warn(self._explained_result(key, split), stacklevel=2)
+
     def _hears_others(self, setting: Setting, split: Run, place: int) -> bool:
         """A block with a collective of its own was written for ranks, and has no unsplit self."""
         other = self._first_difference(split, self._trial.run(setting._replace(altered=0)), but=0)
@@ -81,6 +92,8 @@ class Comparison:
     def _forks(self, split: Run, reading: Setting | None) -> frozenset[str]:
         trial, forks = self._trial, set[str]()
         whole = trial.run(reading, split) if reading else None
+        if reading and whole:
+            self._check_results(reading, split, whole)
         if whole and self._first_difference(split, whole) is None:
             return frozenset()  # such as a mask over tokens, which one process shares among all features too
         if self._first_difference(split, trial.run(Setting())) is not None:
@@ -95,7 +108,7 @@ class Comparison:
             if self._first_difference(split, other) is None:
                 continue
             before, after = ([*r.shared, *(t for i, t in enumerate(r.outputs) if i in kept)] for r in (split, other))
-            is_changed = not all(_is_near(a, b, split.is_coarse) for a, b in zip(before, after))
+            is_changed = not all(is_near(a, b, split.is_coarse) for a, b in zip(before, after))
             if self._on_any_rank(is_changed and not trial.cuts_tokens):
                 if not self._refuses:
                     continue
@@ -109,8 +122,7 @@ class Comparison:
 
     def _explained(self, split: Run, whole: Run, place: int, has_failed: bool, mixes: bool) -> str:
         name = whole.arrivals[place][0] if place < len(whole.arrivals) else whole.layers[-1]
-        arriving = {name for name, _ in whole.arrivals}
-        sources = listed([repr(layer) for layer in dict.fromkeys(whole.layers) if layer not in arriving], most=4)
+        sources = _sources(whole)
         if has_failed:
             text = str(split.error).strip().partition("\n")[0][:200]
             error = f" ({type(split.error).__name__}: {text})" if split.error else ""
@@ -141,6 +153,14 @@ class Comparison:
             )
         return f"{symptom} {cause} {_UNLESS}"
 
+    def _explained_result(self, key: str, split: Run) -> str:
+        return (
+            f"Split among {self._ranks.size} ranks, {self._label} does not compute what it does unsplit: {key} "
+            f"differs. It takes a rank's features of {_sources(split)} for all, most likely in a mean, a norm or an "
+            "auxiliary loss. Reduce that over the ranks inside the block, as with differentiable_all_reduce, or give "
+            f"the layer output_layouts=Replicate() and the row-wise one input_layouts=Replicate(). {_UNLESS}"
+        )
+
     def _added(self) -> str:
         weights = list(named_parameters(modules, self._trial.block))
         return listed([repr(name) for name, weight in weights if layout_of(weight) is None], most=2)
@@ -150,7 +170,7 @@ class Comparison:
         place, is_coarse = _NOWHERE, first.is_coarse or second.is_coarse
         if self._ranks.index != but:
             pairs = enumerate(zip(first.arrivals, second.arrivals))
-            place = next((i for i, ((_, a), (_, b)) in pairs if not _is_near(a, b, is_coarse)), place)
+            place = next((i for i, ((_, a), (_, b)) in pairs if not is_near(a, b, is_coarse)), place)
             if len(first.arrivals) != len(second.arrivals):
                 place = min(place, len(first.arrivals), len(second.arrivals))
         place = min(self._shared(place))
@@ -163,16 +183,6 @@ class Comparison:
         return list(map(int, gathered_numbers(self._checks, np.array([number], np.int64), self._doing)[:, 0]))
 
 
-def _is_near(first: Tensor, second: Tensor, is_coarse: bool) -> bool:
-    if first.shape != second.shape or not all(first.shape):
-        return first.shape == second.shape
-    dtype = memory.dtype_name(first)
-    first, second = (_finite(tensor) for tensor in (first, second))
-    tolerance = COARSE_TOLERANCE if is_coarse or dtype in HALF_DTYPES else TOLERANCE if dtype in FLOAT_DTYPES else 0
-    return not float(ops.norm([first - second], 2)) > tolerance * float(ops.norm([second], 2))
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    """A row that a mask hides wholly may be NaN, and must not hide the others."""
-    tensor = ops.cast(memory.alias(tensor), "float32")
-    return ops.where((tensor > -math.inf) & (tensor < math.inf), tensor, 0.0)
+def _sources(run: Run) -> str:
+    arriving = {name for name, _ in run.arrivals}
+    return listed([repr(layer) for layer in dict.fromkeys(run.layers) if layer not in arriving], most=4)

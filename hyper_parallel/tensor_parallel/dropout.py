@@ -51,6 +51,13 @@ class ParallelDropout(ParallelStyle):
         return Change(around=around, finish=lambda: vars(site.module).update({_PLANNED: True}))
 
 
+class SharedDropout(ParallelStyle):
+    """For a dropout module in a model whose plan looks after the generators itself."""
+
+    def plan(self, site: Site) -> Change:
+        return Change(finish=lambda: vars(site.module).update({_PLANNED: True}))
+
+
 def is_dropout(module: Module) -> bool:
     facts = facts_of(module)
     return facts is not None and facts.kind == "dropout"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site, even_cut, whole_shape
@@ -70,6 +71,7 @@ class ColwiseParallel(ParallelStyle):
             return finish(Placed(output, Shard(output.ndim - 1), cut.ranges))
 
         around = self._around(site, compute, [cut.ranges[group.index]], counts and rows // counts[1])
+        around = replace(around, runs=cut.ranges)
         return Change(_with_bias(site, cut), around, lambda: _share_with_siblings(site))
 
     def _around(self, site: Site, compute: Wrapper, own: Sequence[range], head_size: int | None) -> SplitLinear:

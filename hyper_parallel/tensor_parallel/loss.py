@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hyper_parallel.core.shards.answers import install_guards
 from hyper_parallel.dtensor.dtensor import DTensor, handling
 from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
@@ -12,11 +13,12 @@ from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entro
 
 @contextmanager
 def loss_parallel() -> Iterator[None]:
-    """Inside, torch's `cross_entropy` and `CrossEntropyLoss` take a DTensor of logits, and never gather it.
+    """Inside, the framework's `cross_entropy` and `CrossEntropyLoss` take a DTensor of logits, and never gather it.
 
-    The loss is a plain tensor, the same on all ranks, and its backward may run outside. MindSpore's losses cannot be
-    intercepted: call `vocab_parallel_cross_entropy` there.
+    The loss is a plain tensor, the same on all ranks, and its backward may run outside. On MindSpore, call the
+    function through its module, as `ops.cross_entropy`.
     """
+    install_guards()
     with handling("cross_entropy", _cross_entropy):
         yield
 

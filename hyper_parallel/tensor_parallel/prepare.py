@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -167,13 +168,8 @@ class SequenceParallel(ParallelStyle):
                 (owner, key) for _, owner in named_modules(modules, module) for key in modules.parameter_table(owner)
             ]
             weights = with_summed_gradients([getattr(owner, key) for owner, key in slots], group, name)
-            # A lookup finds these before the parameter table. fully_shard may have put its own there.
-            before = [vars(owner).get(key) for owner, key in slots]
-            _shadow(slots, weights)
-            try:
+            with shadowed(slots, weights):
                 output = call(*args, **kwargs)
-            finally:
-                _shadow(slots, before)
             if not memory.is_tensor(output):
                 return output
             if self.use_local_output and group.size > 1 and not any(output is arg for arg in args):
@@ -184,7 +180,18 @@ class SequenceParallel(ParallelStyle):
         return Change(around=around)
 
 
-def _shadow(slots: list[tuple[Module, str]], values: list[Any]) -> None:
+@contextlib.contextmanager
+def shadowed(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> Iterator[None]:
+    """A lookup finds these before the parameter table. fully_shard may have put its own there."""
+    before = [vars(owner).get(key) for owner, key in slots]
+    _shadow(slots, values)
+    try:
+        yield
+    finally:
+        _shadow(slots, before)
+
+
+def _shadow(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> None:
     for (owner, key), value in zip(slots, values):
         if value is None:
             vars(owner).pop(key, None)

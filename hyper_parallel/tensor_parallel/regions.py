@@ -61,6 +61,7 @@ class SplitLinear:
     shape: tuple[int, ...]  # of the whole weight
     own: tuple[range, ...] = ()  # of a column-wise layer: the output features that this rank computes
     head_size: int | None = None
+    runs: tuple[range, ...] = ()  # those of all ranks, if no two compute the same
 
     @property
     def opens(self) -> bool:

@@ -9,7 +9,7 @@ import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules
 from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.lengths import unrecorded_cuts
+from hyper_parallel.platform.common.walk import join_names, named_modules
 
 V = TypeVar("V")
 _LONGEST = 4096  # a longer container holds data, and not a block's state
@@ -62,6 +63,40 @@ def sandboxed(
         yield lent
 
 
+def held_by(block: Module) -> dict[str, object]:
+    """What a call may leave on a block's modules, by name. Call it inside the sandbox."""
+    held: dict[str, object] = {}
+    for path, module in named_modules(modules, block):
+        own, parameters = _attributes(module), modules.parameter_table(module)
+        for table in modules.state_tables(module):
+            own = {key: value for key, value in own.items() if value is not table}
+            own.update(table.items() if table is not parameters else ())
+        own.update((key, memory.copy(tensor)) for key, tensor in _statistics(module))
+        held.update((f"its attribute '{join_names(path, key)}'", value) for key, value in own.items())
+    return held
+
+
+def values_in(roots: Mapping[str, object]) -> Iterator[tuple[str, Tensor | float]]:
+    """The tensors and floats in containers and plain objects, each named by the way to it."""
+    queue: deque[tuple[str, str, Any, int]] = deque((name, "", root, _ARGUMENT_DEPTH) for name, root in roots.items())
+    seen = set()
+    while queue:
+        name, path, value, depth = queue.popleft()
+        if isinstance(value, float) or (memory.is_tensor(value) and _has_own_values(value)):
+            yield f"{name} at {path}" if path else name, value
+        elif depth and id(value) not in seen and not (memory.is_tensor(value) or _is_opaque(value)):
+            seen.add(id(value))
+            queue.extend((name, path + step, item, depth - 1) for step, item in _steps(value))
+
+
+def _steps(value: object) -> list[tuple[str, object]]:
+    if isinstance(value, tuple | list | dict | deque):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(f"[{key!r}]", item) for key, item in items] if len(value) <= _LONGEST else []
+    state = getattr(value, "__dict__", None)
+    return [(f".{key}", item) for key, item in state.items()] if isinstance(state, dict) else []
+
+
 class _Lender:
     """Containers and objects are changed in place, since others may refer to them, as all layers do to one cache."""
 
@@ -78,15 +113,12 @@ class _Lender:
         self._undo.callback(restore, get())
 
     def lend_module(self, module: Module) -> None:
-        state, parameters = vars(module), modules.parameter_table(module)
+        state = vars(module)
         self._undo.callback(_refill, state, dict(state))
-        for key, value in list(state.items()):
-            if value is not parameters and key not in parameters and not key.startswith("_hyper_parallel"):
-                state[key] = self.lend(value, _STATE_DEPTH)
-        if any(table is parameters for table in modules.state_tables(module)):
-            for _, tensor in parameters.items():
-                if tensor is not None and _may_be_statistic(tensor):
-                    self._undo.callback(memory.write, tensor, memory.copy(tensor))
+        for key, value in _attributes(module).items():
+            state[key] = self.lend(value, _STATE_DEPTH)
+        for _, tensor in _statistics(module):
+            self._undo.callback(memory.write, tensor, memory.copy(tensor))
 
     def lend(self, value: Any, depth: int) -> Any:
         if id(value) not in self._seen:
@@ -96,8 +128,8 @@ class _Lender:
 
     def _lent(self, value: Any, depth: int) -> Any:
         if memory.is_tensor(value):
-            return value if layout_of(value) or memory.device_of(value) == "meta" else self._copy(value)
-        if not depth or callable(value) or isinstance(value, types.ModuleType) or _is_ours(value):
+            return self._copy(value) if _has_own_values(value) else value
+        if not depth or _is_opaque(value):
             return value
         if isinstance(value, tuple | list | dict | set | deque):
             return self._lent_container(value, depth) if len(value) <= _LONGEST else value
@@ -143,8 +175,28 @@ def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
-def _is_ours(value: object) -> bool:
-    return type(value).__module__.startswith("hyper_parallel.")
+def _is_opaque(value: object) -> bool:
+    is_ours = type(value).__module__.startswith("hyper_parallel.")
+    return is_ours or callable(value) or isinstance(value, types.ModuleType)
+
+
+def _has_own_values(tensor: Tensor) -> bool:
+    return not layout_of(tensor) and memory.device_of(tensor) != "meta"
+
+
+def _attributes(module: Module) -> dict[str, object]:
+    """But for its parameters, and what we keep there."""
+    parameters = modules.parameter_table(module)
+    pairs = [(key, value) for key, value in vars(module).items() if value is not parameters and key not in parameters]
+    return {key: value for key, value in pairs if not key.startswith("_hyper_parallel")}
+
+
+def _statistics(module: Module) -> list[tuple[str, Tensor]]:
+    """MindSpore keeps running statistics as parameters."""
+    parameters = modules.parameter_table(module)
+    if not any(table is parameters for table in modules.state_tables(module)):
+        return []
+    return [(key, tensor) for key, tensor in parameters.items() if tensor is not None and _may_be_statistic(tensor)]
 
 
 def _may_be_statistic(tensor: Tensor) -> bool:

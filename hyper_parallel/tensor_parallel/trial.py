@@ -1,4 +1,4 @@
-"""Runs a block with random values in place of what its split layers return, and notes what reaches the next ones.
+"""Runs a block with random values in place of what its split layers return, and notes what it makes of them.
 
 The layers themselves are right by construction: only the code between them can take a rank's features for all. So
 "unsplit" needs no gathered weight, and no weight, however fresh, can hide what that code does.
@@ -25,7 +25,7 @@ from hyper_parallel.tensor_parallel.dropout import is_dropout
 from hyper_parallel.tensor_parallel.edges import Placed, handed_over, placed
 from hyper_parallel.tensor_parallel.layers import facts_of
 from hyper_parallel.tensor_parallel.regions import SplitLinear, ends_of, watched_by
-from hyper_parallel.tensor_parallel.sandbox import sandboxed
+from hyper_parallel.tensor_parallel.sandbox import held_by, sandboxed, values_in
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES
 
 _ROWS = 251  # distinct ones, so that the host draws little for a long sequence
@@ -57,6 +57,7 @@ class Run:
     arrivals: list[tuple[str, Tensor]] = field(default_factory=list)  # this rank's features, at a region's end
     shared: list[Tensor] = field(default_factory=list)  # the other inputs of split layers
     outputs: list[Tensor] = field(default_factory=list)
+    results: dict[str, Tensor | float] = field(default_factory=dict)  # those two and all that it keeps, by name
     drawing: list[int] = field(default_factory=list)  # the stretches with random ops
     other_draws: list[object] = field(default_factory=list)  # the generators beside the framework's that it moved
     opened: list[Shape] = field(default_factory=list)  # of the whole outputs of column-wise layers
@@ -92,13 +93,20 @@ class Trial:
                 self._arrange(setting)
                 with contextlib.closing(watcher):
                     watcher.begin_stretch()
-                    watcher.run.outputs = tree_leaves(self._call(*args, **kwargs))
+                    output = self._call(*args, **kwargs)
                     get_platform().device.synchronize(self.group.device_type)  # an op's error may come late
+                watcher.run.outputs = tree_leaves(output)
+                watcher.run.results.update(self._results(output, args, kwargs))
         except CommunicationError:
             raise
         except Exception as error:
             watcher.run.error = error.with_traceback(None)
         return watcher.run
+
+    def _results(self, output: object, args: Args, kwargs: Kwargs) -> dict[str, Tensor | float]:
+        arguments = {f"its argument {key!r}": value for key, value in (*enumerate(args), *kwargs.items())}
+        found = values_in({"its output": output, **held_by(self.block), **arguments})
+        return {key: value for key, value in found if isinstance(value, float) or _dtype_of(value)}
 
     def _arrange(self, setting: Setting) -> None:
         for module in self.members:
@@ -139,6 +147,7 @@ class _Watcher:
             self._arrive(name, held.local, layer.shape[1])
         else:
             self.run.shared.append(held.local)
+            self.run.results[label + " at a later call" * self.run.layers.count(name)] = held.local
             if isinstance(held.placement, Shard):
                 shape = resized(shape, held.placement.dim, held.runs(group, label)[-1].stop)
         self._end_stretch(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -20,13 +21,21 @@ from hyper_parallel.transport.arrays import Array
 
 def embed_run(ids: Tensor, table: Tensor, run: range, size: int, frozen_row: int | None, label: str) -> Tensor:
     """The rows of the ids that lie in `run` of a vocabulary of `size`, and zeros for the others."""
-    ids = _as_int64(ids, memory.device_of(table), subject := f"The ids given to {label}")
-    check_later(partial(_check_ids, size=size, ignored=None, subject=subject), [ids])
-    own, inside = _within(ids, run.start, len(run))
+    ids = as_int64(ids, memory.device_of(table), subject := f"The ids given to {label}")
+    check_ids_later(ids, size, subject)
+    own, inside = within(ids, run.start, len(run))
     rows, column = ops.embedding(own, table), (*ids.shape, 1)
     if frozen_row is not None:
         rows = ops.where(ops.equal(ids, frozen_row).reshape(column), memory.alias(rows), rows)
     return rows if len(run) == size else ops.where(inside.reshape(column), rows, 0)
+
+
+def check_ids_later(ids: Tensor, size: int, subject: str) -> None:
+    check_later(partial(_check_ids, size=size, ignored=None, subject=subject), [ids])
+
+
+def check_labels_later(labels: Tensor, size: int, ignored: int) -> None:
+    check_later(partial(_check_ids, size=size, ignored=ignored, subject="The labels"), [labels])
 
 
 def vocab_parallel_cross_entropy(
@@ -47,8 +56,7 @@ def vocab_parallel_cross_entropy(
     mesh = as_mesh(mesh) if is_mesh(mesh) else mesh
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"vocab_parallel_cross_entropy needs the 1-D mesh that splits the logits, not {mesh!r}.")
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    check_reduction(reduction)
     group, label = mesh.get_group(), "the logits"
     part = moved(placed(logits, Shard(-1), mesh, label), Shard(-1), group, label)
     if tuple(labels.shape) != tuple(part.local.shape[:-1]):
@@ -57,30 +65,48 @@ def vocab_parallel_cross_entropy(
             f"{tuple(labels.shape)}: the vocabulary is the last dimension."
         )
     width, count = part.local.shape[-1], math.prod(labels.shape)
-    labels = _as_int64(labels, memory.device_of(part.local), "The labels")
-    start = _checked_start(part, group, labels, vocab_size, ignore_index)
-    own, inside = _within(labels.reshape((count, 1)), start, width)
+    labels = as_int64(labels, memory.device_of(part.local), "The labels")
+    start = checked_start(part, group, labels, vocab_size, ignore_index)
+    own, inside = within(labels.reshape((count, 1)), start, width)
     rows = part.local.reshape((count, width))
     rows = rows if memory.dtype_name(rows) == "float64" else ops.cast(rows, "float32")
     pair = ops.cat([ops.logsumexp(rows, 1, True), ops.where(inside, ops.take_along_dim(rows, own, 1), 0)], 1)
+    losses = joined_losses(pair, group, may_be_copies=vocab_size is None and not isinstance(logits, DTensor))
+    return reduced(losses.reshape(labels.shape), labels, ignore_index, reduction)
 
-    by_rank = Placed(pair.reshape((1, count, 2)), Shard(0), ranges_of([1] * group.size))
+
+def joined_losses(terms: Tensor, group: Group | None, may_be_copies: bool) -> Tensor:
+    """Each token's loss, from [tokens, 2]: the log-sum-exp of this rank's logits, and the label's logit or 0."""
+    if group is None:
+        total, target = ops.split(terms, [1, 1], 1)
+        return total - target
+    by_rank = Placed(terms.reshape((1, *terms.shape)), Shard(0), ranges_of([1] * group.size))
     totals, targets = ops.split(moved(by_rank, REPLICATE, group, "the terms of the loss").local, [1, 1], 2)
-    if vocab_size is None and not isinstance(logits, DTensor) and group.size > 1:
+    if may_be_copies and group.size > 1:
         check_later(_refuse_copies, [totals])
-    counted = ~ops.equal(labels, ignore_index)
-    losses = ops.where(counted, (ops.logsumexp(totals, 0) - ops.sum(targets, 0)).reshape(labels.shape), 0)
+    return ops.logsumexp(totals, 0) - ops.sum(targets, 0)
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+
+
+def reduced(losses: Tensor, labels: Tensor, ignored: int, reduction: str) -> Tensor:
+    counted = ~ops.equal(labels, ignored)
+    losses = ops.where(counted, losses, 0)
     if reduction == "none":
         return losses
     total = ops.sum(losses)
     return total if reduction == "sum" else total / ops.sum(ops.cast(counted, memory.dtype_name(total)))
 
 
-def _checked_start(part: Placed, group: Group, labels: Tensor, size: int | None, ignored: int) -> Tensor | int:
+def checked_start(part: Placed, group: Group, labels: Tensor, size: int | None, ignored: int) -> Tensor | int:
     """Where this rank's run of the vocabulary starts. Only a device needs to know, so the host does not ask it."""
+    width = part.local.shape[cast(Shard, part.placement).dim]
 
     def check(numbers: Array, widths: Sequence[int] | Array) -> None:
-        if widths[group.index] != part.local.shape[-1]:  # the device keeps only shapes
+        if widths[group.index] != width:  # the device keeps only shapes
             return
         if not all(widths) or size not in (None, sum(widths)):
             raise ValueError(
@@ -89,12 +115,12 @@ def _checked_start(part: Placed, group: Group, labels: Tensor, size: int | None,
             )
         _check_ids(numbers, sum(widths), ignored, "The labels")
 
-    if part.ranges or group.device_type == "cpu" or group.size == 1 or not part.local.shape[-1]:
+    if part.ranges or group.device_type == "cpu" or group.size == 1 or not width:
         runs = part.runs(group, "the logits")
         check(np.zeros(0, np.int64), list(map(len, runs)))
-        check_later(partial(_check_ids, size=runs[-1].stop, ignored=ignored, subject="The labels"), [labels])
+        check_labels_later(labels, runs[-1].stop, ignored)
         return runs[group.index].start
-    own = memory.from_numpy(np.array(part.local.shape[-1:], np.int64), group.device_type)
+    own = memory.from_numpy(np.array([width], np.int64), group.device_type)
     widths = autograd.untraced(
         all_gather, own, group, 0, ranges_of([1] * group.size), "finding the sizes of the logits"
     )
@@ -106,12 +132,12 @@ def _refuse_copies(totals: Array) -> None:
     """Whole logits on every rank would pass for a larger vocabulary. A head of zeros gives all tokens one total."""
     if totals.size and (totals == totals[0]).all() and not np.allclose(totals, totals.flat[0]):
         raise ValueError(
-            "All ranks passed the same logits to vocab_parallel_cross_entropy, not their parts of the vocabulary. Give "
-            "the head ColwiseParallel(), or use a plain cross-entropy. If the parts really are equal, pass vocab_size."
+            "All ranks of the mesh have the same logits, and not their parts of the vocabulary. Give the head "
+            "ColwiseParallel(), or take the loss without a mesh. If the parts really are equal, pass vocab_size."
         )
 
 
-def _as_int64(ids: Tensor, device: str, subject: str) -> Tensor:
+def as_int64(ids: Tensor, device: str, subject: str) -> Tensor:
     if "int" not in (dtype := memory.dtype_name(ids)):
         raise TypeError(f"{subject} must be integers, not {dtype}.")
     return ops.cast(uploaded(ids, device), "int64")
@@ -123,7 +149,7 @@ def _check_ids(numbers: Array, size: int, ignored: int | None, subject: str) -> 
         raise IndexError(f"{subject} include {outside[0]}, which is outside the vocabulary of {size}.")
 
 
-def _within(ids: Tensor, start: Tensor | int, length: int) -> tuple[Tensor, Tensor]:
+def within(ids: Tensor, start: Tensor | int, length: int) -> tuple[Tensor, Tensor]:
     """The ids counted from the start of a run, or 0 for those outside it; and which are inside."""
     own = ids - start
     inside = (own >= 0) & (own < length)

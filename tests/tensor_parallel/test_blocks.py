@@ -1,6 +1,8 @@
 """The first call of each kind of block is compared with its unsplit self, and random ops in it draw apart."""
 
 import copy
+import time
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +111,56 @@ def test_a_block_that_takes_its_features_for_all_is_refused_whatever_its_values(
     net = native.module(lambda self, x: gate_of_halves(self, self.up(x)), up=native.linear(WIDTH, 12))
     with pytest.raises(ValueError, match="fused projection"):
         hp.parallelize_module(native.placed(net, device), mesh, {"up": ColwiseParallel(), "": gather})(zeros)
+
+
+@pytest.mark.ranks(2, 3, links=("default", "simulated"))
+def test_a_block_whose_output_or_side_output_is_a_rank_s_own_is_refused(platform, device):
+    mesh, x, ops = line(device), draw(device, 0, 2, 6, WIDTH), platform.ops
+
+    def run(finish, **options):
+        def forward(self, x, notes):
+            hidden = self.up(x)
+            output = self.down(drop(hidden) if self.drops else hidden)
+            return output if (result := finish(self, hidden, output, notes)) is None else result
+
+        layers = {key: native.linear(WIDTH, WIDTH) for key in ("up", "down", "head")}
+        net = native.module(forward, drops=options.pop("drops", False), **layers)
+        net.register_buffer("level", platform.memory.zeros((), "float32", "cpu"))
+        plan = {**PLAIN, "head": ColwiseParallel(output_layouts=Replicate())}
+        return hp.parallelize_module(native.placed(randomize(net), device), mesh, plan, **options)(x, {"losses": []})
+
+    def keep(self, hidden, output, notes):
+        self.aux = (hidden * hidden).mean()
+
+    for name, finish in [
+        ("its output differs", lambda self, h, y, notes: y + (h * h).mean()),
+        ("its output differs", lambda self, h, y, notes: y + 1e-4 * (h * h).mean()),
+        ("its output differs", lambda self, h, y, notes: y / h.shape[-1]),
+        (r"its output at \[1\]", lambda self, h, y, notes: (y, h[..., -1])),
+        (r"its output at \['scores'\]", lambda self, h, y, notes: {"y": y, "scores": ops.softmax(h, -1)}),
+        ("the input of 'head'", lambda self, h, y, notes: self.head(y * (h * h).mean())),
+        ("its attribute 'aux'", keep),
+        ("its attribute 'level'", lambda self, h, y, notes: platform.memory.write(self.level, (h * h).mean())),
+        (r"its argument 1 at \['losses'\]\[0\]", lambda self, h, y, notes: notes["losses"].append(h.sum())),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}.* features of 'up'"):
+            run(finish)
+    with pytest.raises(ValueError, match="its attribute 'aux'"):
+        run(lambda self, *rest: keep(self, *rest) if self.training else None, drops=True)
+    with pytest.warns(UserWarning, match="its attribute 'logged'"):
+        run(lambda self, h, y, notes: setattr(self, "logged", float(to_numpy((h * h).mean()))))
+
+    def right(self, h, y, notes):
+        self.features, self.started = ops.transpose(h * h, 1, 2).reshape((-1, 6)), time.perf_counter()
+        notes["losses"].append(platform.differentiable_all_reduce(h.sum(), mesh.get_group()))
+        return y, h, (y * y).mean()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run(right)
+        run(right, drops=True)
+        run(lambda self, h, y, notes: (drop(h), drop(y)))
+        run(keep, check=False)
 
 
 @pytest.mark.ranks(1, 2)

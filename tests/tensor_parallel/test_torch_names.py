@@ -145,6 +145,34 @@ def test_loss_parallel_gives_the_cross_entropy_of_the_whole(device):
         model(inputs[0]).flatten(1, 2)
 
 
+@pytest.mark.ranks(1, 3, backends=("mindspore",))
+def test_loss_parallel_takes_mindspore_s_losses(device):
+    from mindspore import Tensor, jit, mint, nn, ops
+
+    whole, model, mesh = mlps(device)
+    hp.parallelize_module(model, mesh, {"down": hp.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)})
+    labels, weight = Tensor(np.int32([0, 4, -100, 2, 3, 1])), Tensor(np.arange(1, 6, dtype=np.float32))
+    losses = [
+        lambda pred: ops.cross_entropy(pred, labels),
+        lambda pred: nn.CrossEntropyLoss(weight, reduction="sum")(pred, labels),
+        lambda pred: ops.cross_entropy(input=pred, target=labels, weight=weight, reduction="none").mean(),
+    ]
+    inputs = [batch(step, device, 6, 4) for step in range(3)]
+    with hp.loss_parallel():
+        assert_trains_alike(whole, model, *[lambda i, net=net: losses[i](net(inputs[i])) for net in (whole, model)])
+        expected = to_numpy(losses[0](logits := whole(inputs[0])))
+        assert_near(to_numpy(mint.nn.CrossEntropyLoss()(model(inputs[0]), labels)), expected, "mint's")
+    with pytest.raises(TypeError, match="loss_parallel"):
+        losses[0](model(inputs[0]))
+    criterion = nn.CrossEntropyLoss()
+
+    @jit
+    def compiled(logits, labels):
+        return ops.cross_entropy(logits, labels) + criterion(logits, labels)
+
+    assert_near(to_numpy(compiled(logits, labels)), 2 * expected, "under jit")
+
+
 @on_devices
 def test_backward_starts_from_the_whole_value(platform, device):
     mesh = hp.init_device_mesh(device, (size := hp.get_world_size(),))
