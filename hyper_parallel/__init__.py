@@ -1,5 +1,6 @@
 """Train models across many devices on PyTorch and MindSpore alike."""
 
+from hyper_parallel import custom_ops as custom_ops  # from here on, the first use of a framework loads them
 from hyper_parallel.checkpoint import (
     CheckpointCallback,
     CheckpointError,
@@ -14,6 +15,7 @@ from hyper_parallel.checkpoint import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from hyper_parallel.composition import parallelize
 from hyper_parallel.context_parallel import ContextParallel, gather_sequence, shard_sequence
 from hyper_parallel.dtensor import (
     DeviceMesh,
@@ -95,6 +97,7 @@ from hyper_parallel.tensor_parallel import (
     RowwiseParallel,
     SequenceParallel,
     distribute_module,
+    linear_cross_entropy,
     loss_parallel,
     parallelize_module,
     vocab_parallel_cross_entropy,
@@ -180,11 +183,13 @@ __all__ = [
     "init_process_group",
     "is_initialized",
     "latest_checkpoint",
+    "linear_cross_entropy",
     "load_checkpoint",
     "load_full_state_dict",
     "local_map",
     "loss_parallel",
     "materialize",
+    "parallelize",
     "parallelize_module",
     "register_fsdp_forward_method",
     "router_loss",

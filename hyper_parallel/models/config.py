@@ -12,7 +12,7 @@ from hyper_parallel.transport.wire import Json
 
 # These change how a model is trained, and not what its weights mean.
 FREE_MODEL_KEYS = {"hidden_dropout", "initializer_range", "max_position_embeddings", "router_aux_loss_coef"}
-FREE_MODEL_KEYS |= {"router_z_loss_coef", "pad_token_id"}
+FREE_MODEL_KEYS |= {"router_aux_loss_scope", "router_z_loss_coef", "pad_token_id"}
 
 
 class Section(BaseModel):
@@ -80,10 +80,17 @@ class MoEConfig(LlamaConfig):
     )
     norm_topk_prob: bool = Field(True, description="`moe` only: a token's chosen scores are scaled to add up to 1.")
     router_aux_loss_coef: float = Field(0.01, ge=0, description="`moe` only: weight of the load-balance loss.")
+    router_aux_loss_scope: Literal["layer", "model"] = Field(
+        "layer", description="`moe` only: add up a loss for each layer, or take one over all layers, as Mixtral does."
+    )
     router_z_loss_coef: float = Field(0.0, ge=0, description="`moe` only: weight of the z-loss.")
     router_bias_update_rate: float = Field(
         0.0, ge=0, description="`moe` only: how far a step moves each expert's bias; 0 for no bias."
     )
+
+    @property
+    def has_joint_router_loss(self) -> bool:
+        return self.router_aux_loss_scope == "model" and self.router_aux_loss_coef > 0
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:

@@ -50,27 +50,53 @@ def generate(model: object, prompt: Sequence[int], sampling: Sampling, context: 
     generator, tokens = np.random.default_rng(sampling.seed), list(prompt)[-(context or 0) :]
     while True:
         with _remembering(model):
-            seen, cache = 0, None
+            reader = _Reader(model)
             while context is None or len(tokens) <= context:
-                logits, cache = _next_logits(model, tokens[seen:], seen, cache)
-                seen = len(tokens)
-                tokens.append(sampling.choose(logits, generator))
+                tokens.append(sampling.choose(reader.next_logits(tokens), generator))
                 yield tokens[-1]
         tokens = tokens[-(context // 2 or 1) :]
 
 
-def _next_logits(model: Any, tokens: list[int], start: int, cache: Any) -> tuple[Array, object]:
-    device = memory.device_of(next(named_parameters(modules, model))[1])
-    ids = memory.from_numpy(np.array([tokens], np.int64), device)
-    with autograd.no_grad():
-        if isinstance(model, Llama):
-            logits = model(ids, memory.from_numpy(np.arange(start, start + len(tokens)), device))
-        else:  # a transformers model
-            output = model(ids, use_cache=True, **(cache or {}))
-            logits, cache = output.logits, {key: value for key, value in output.items() if key in _CACHE_NAMES}
-            if not cache:
-                raise ValueError(f"{type(model).__name__} returns no cache to go on from. Use its own `generate`.")
-        return memory.to_numpy(logits[0, -1]), cache
+class _Reader:
+    """Gives a model only the tokens that it has not seen, if it can remember the others."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._device = model, memory.device_of(next(named_parameters(modules, model))[1])
+        self._seen, self._calls, self._remembers, self._cache = 0, 0, True, dict[str, object]()
+
+    def next_logits(self, tokens: list[int]) -> Array:
+        with autograd.no_grad():
+            if isinstance(self._model, Llama):
+                positions = memory.from_numpy(np.arange(self._seen, len(tokens)), self._device)
+                logits = self._model(self._ids(tokens[self._seen :]), positions)
+            else:
+                logits = self._of_transformers(tokens)
+        self._seen = len(tokens)
+        return memory.to_numpy(logits[0, -1])
+
+    def _of_transformers(self, tokens: list[int]) -> Any:
+        if self._remembers:
+            with contextlib.suppress(Exception):  # some families take their cache in a way of their own
+                output = self._model(self._ids(tokens[self._seen :]), use_cache=True, **self._cache)
+                self._cache = {key: value for key, value in output.items() if key in _CACHE_NAMES}
+                if self._cache and self._agrees(output.logits, tokens):
+                    return output.logits
+        self._remembers = False
+        return self._without_cache(tokens)
+
+    def _agrees(self, logits: Any, tokens: list[int]) -> bool:
+        """With what training computed, as far as the prompt and the first token show."""
+        self._calls += 1
+        if self._calls > 2:
+            return True
+        expected = self._without_cache(tokens)[0, -1]
+        return bool((logits[0, -1] - expected).abs().max() <= 0.02 * expected.abs().max())
+
+    def _without_cache(self, tokens: list[int]) -> Any:
+        return self._model(self._ids(tokens), use_cache=False).logits
+
+    def _ids(self, tokens: list[int]) -> Tensor:
+        return memory.from_numpy(np.array([tokens], np.int64), self._device)
 
 
 class _RememberingCore(AttentionCore):

@@ -7,15 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.expert_parallel.balancing import router_loss
 from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.rope import rope_frequencies
 from hyper_parallel.nn import AttentionCore, AttentionMask, Dropout, Embedding, Init, Layer, LayerList, Linear, RMSNorm
 from hyper_parallel.nn.padding import PaddedEmbedding
 from hyper_parallel.platform import Tensor, memory, ops
 from hyper_parallel.platform.api import DTypeLike
+from hyper_parallel.tensor_parallel.fused_loss import head_inputs, is_fusing
+
+IGNORED = -100  # a label that does not count
 
 
 class Attention(Layer):
@@ -33,7 +38,9 @@ class Attention(Layer):
         self.o_proj = Linear(queries * self.head_dim, size, config.o_bias, init=init / "o_proj")
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask | None = None) -> Tensor:
-        query, key, value = (self._heads(project(hidden)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        # No loop: torch.compile gives up on a function whose graph breaks within one.
+        query, key = self._heads(self.q_proj(hidden)), self._heads(self.k_proj(hidden))
+        value = self._heads(self.v_proj(hidden))
         if self.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         dtype = memory.dtype_name(value)
@@ -188,9 +195,42 @@ class Llama(Layer):
         position_ids: Tensor | None = None,
         mask: AttentionMask | None = None,
         dropout_keys: Tensor | None = None,
-    ) -> Tensor:
-        """`position_ids` is [batch, seq] or [seq], and counts from 0 by default. Dropout needs `dropout_keys`."""
+        *,
+        labels: Tensor | None = None,
+    ) -> Any:
+        """`position_ids` is [batch, seq] or [seq], and counts from 0 by default. Dropout needs `dropout_keys`.
+
+        With `labels`, which it shifts as transformers does, it returns their mean `loss` and the `logits`.
+        """
         hidden: Tensor = self.model(inputs, position_ids, mask, dropout_keys)
-        if self.last:
-            hidden = self.lm_head(hidden)
-        return hidden
+        if not self.last:
+            return self._with_loss(hidden, labels)
+        head = head_inputs(self.lm_head, hidden) if is_fusing(self) else None
+        return self._with_loss(self.lm_head(hidden), labels) if head is None else head
+
+    def _with_loss(self, hidden: Tensor, labels: Tensor | None) -> Any:
+        if labels is None:
+            return hidden
+        if not self.last or hidden.shape[-1] != self.config.vocab_size:
+            raise ValueError(
+                "labels need whole logits. Split the model with parallelize, or compute the loss yourself."
+            )
+        targets = shifted(labels)
+        return CausalLMOutput(mean_loss(self, ops.cross_entropy(hidden, targets, IGNORED), targets), hidden)
+
+
+class CausalLMOutput(NamedTuple):
+    loss: Tensor
+    logits: Tensor
+
+
+def shifted(labels: Tensor) -> Tensor:
+    """For each position, the label of the next."""
+    nothing = memory.zeros((labels.shape[0], 1), memory.dtype_name(labels), memory.device_of(labels)) + IGNORED
+    return ops.narrow(ops.cat([labels, nothing], 1), 1, 1, labels.shape[1])
+
+
+def mean_loss(model: Llama, total: Tensor, targets: Tensor) -> Tensor:
+    """From the sum over the tokens. The routers' losses are added."""
+    loss, extra = total / ops.sum(ops.cast(~ops.equal(targets, IGNORED), "float32")), router_loss(model)
+    return loss if extra is None else loss + extra

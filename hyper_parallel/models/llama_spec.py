@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import cast
 
+from hyper_parallel.core.guards import styles_of
+from hyper_parallel.core.wrap import own_forward
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.models.config import FREE_MODEL_KEYS, LlamaConfig, ModelConfig, MoEConfig
 from hyper_parallel.models.huggingface.config import from_hf_config
@@ -38,6 +40,13 @@ class LlamaSpec(ModelSpec):
         return context_parallel_plan(
             cast(Llama, model), mode, balanced_inputs=True, tensor_parallel_size=tensor_parallel_size
         )
+
+    def _mixes_rows(self, model: Module) -> bool:
+        return type(self) is not LlamaSpec
+
+    def _head_owner(self, model: Module) -> Module | None:
+        is_ours = own_forward(model) in (Llama.forward, MoE.forward) and not styles_of(model)
+        return model if is_ours and type(self).logits is ModelSpec.logits else None
 
     def completed(self, settings: ModelConfig, max_seq_len: int) -> dict[str, object]:
         if (path := settings.weights_path) is None:

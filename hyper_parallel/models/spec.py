@@ -8,13 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
+from hyper_parallel.core.axes import Axes
 from hyper_parallel.core.wrap import forward_name
 from hyper_parallel.errors import UsageError, as_usage_error
-from hyper_parallel.expert_parallel.balancing import router_loss
+from hyper_parallel.expert_parallel.balancing import router_loss, routers_of
+from hyper_parallel.expert_parallel.layer import Experts
 from hyper_parallel.models.config import LlamaConfig, ModelConfig, MoEConfig
-from hyper_parallel.platform import NAMES, Module, Tensor
+from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.llama_plan import expert_parallel_plan
+from hyper_parallel.platform import NAMES, Module, Tensor, modules
+from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.recompute.wrap import blocks_of
-from hyper_parallel.tensor_parallel.parallelize import Plan
+from hyper_parallel.tensor_parallel.parallelize import Plan, parallelize_module
 from hyper_parallel.transport.wire import Json
 
 _SPECS: dict[str, ModelSpec] = {}
@@ -26,6 +31,13 @@ class Part(NamedTuple):
     layers: range  # of `model.num_hidden_layers`
     first: bool  # it takes token ids, and not hidden states
     last: bool  # it returns logits, and not hidden states
+
+
+class Splitting(NamedTuple):
+    cp_mode: str
+    sequence_parallel: bool
+    ep_chunks: int | None = None
+    fused_loss: bool = False
 
 
 class ModelSpec(ABC):
@@ -46,6 +58,7 @@ class ModelSpec(ABC):
     backends: tuple[str, ...] = NAMES
     axes: tuple[str, ...] = ()
     seeds_itself = takes_lora = False
+    _cuts_rows = False  # whether it takes whole rows under tp and cp, and itself keeps the logits of a rank's tokens
 
     @property
     def deferred_init(self) -> bool:
@@ -67,6 +80,41 @@ class ModelSpec(ABC):
     def context_parallel_plan(self, model: Module, mode: str, tensor_parallel_size: int) -> Plan:
         """The ranks hold the tokens that `shard_sequence(..., balanced=True)` gives."""
         raise self._lacks("cp", "context_parallel_plan")
+
+    def _apply_plans(self, model: Module, axes: Axes, options: Splitting) -> None:
+        """Apply tensor, context and expert parallelism: by default, by the plans above."""
+        if axes.tp:
+            parallelize_module(model, axes.tp, self.tensor_parallel_plan(model, options.sequence_parallel))
+        if axes.cp:
+            tp = axes.tp.size() if axes.tp else 1
+            parallelize_module(model, axes.cp, self.context_parallel_plan(model, options.cp_mode, tp))
+        if axes.ep and routers_of(model):
+            parallelize_module(model, axes.ep, expert_parallel_plan(cast(Llama, model), chunks=options.ep_chunks))
+
+    def _expert_modules(self, model: Module) -> Iterable[Module]:
+        """The modules whose weights differ between the expert-parallel ranks."""
+        return (module for _, module in named_modules(modules, model) if isinstance(module, Experts))
+
+    def _layers(self, model: Module) -> Iterable[Module]:
+        """The blocks that every token passes, in order."""
+        return self.blocks(model)
+
+    def _mixes_rows(self, model: Module) -> bool:
+        """Whether a row's loss may depend on the others of its micro-batch, as a router's does."""
+        return True
+
+    def _use_our_ops(self, model: Module) -> None:  # noqa: B027
+        """Has layers that compute what a member of `ops` does call that, since it saves less for backward."""
+
+    def _head_owner(self, model: Module) -> Module | None:
+        """The module that, under `fusing`, may give what its head would get, since nothing else reads the logits."""
+        return None
+
+    def _routes_tokens(self, settings: ModelConfig) -> bool:
+        return "ep" in self.axes
+
+    def _computes_in(self, model: Module, dtype: object) -> None:  # noqa: B027
+        """Hears what its weights will be cast to. None leaves them."""
 
     def keywords(self, model: Module, extras: Mapping[str, Any]) -> dict[str, object]:
         """The keyword arguments of a forward: by default, those of the `extras` that it takes."""

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -118,25 +119,29 @@ def test_all_that_was_trained_beside_lora(pretrained, tmp_path):
         "biases": ({"bias": "all"}, (), 8 + 14),
         "dora": ({"use_dora": True, "modules_to_save": ["lm_head"]}, (), 12 + 1),
         "unfrozen": ({}, ("model.norm.weight", "0.self_attn.q_proj.base_layer.weight"), 8 + 2),
+        "frozen again, with no files": ({}, ("embed_tokens.weight",), 8 + 35),
         "frozen again": ({}, ("embed_tokens.weight",), 8 + 1),
         "merged": ({}, (), 8),
     }
     for case, (options, unfrozen, count) in cases.items():
         config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **options)
-        base = reference("biases") if case == "unfrozen" else transformers.AutoModelForCausalLM.from_pretrained(folder)
+        base = reference("biases") if "no files" in case else transformers.AutoModelForCausalLM.from_pretrained(folder)
         model = peft.get_peft_model(base, copy.deepcopy(config), "mine")
         for name, parameter in model.named_parameters():
             parameter.requires_grad |= name.endswith(unfrozen)
-        expected = reference_logits(nudged(model).requires_grad_(False) if case == "frozen again" else nudged(model))
+        expected = reference_logits(nudged(model).requires_grad_(False) if "frozen again" in case else nudged(model))
         if case == "merged":
             model.merge_adapter()
-        models.save_pretrained(hp.fully_shard(model), out := tmp_path / case)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            models.save_pretrained(hp.fully_shard(model), out := tmp_path / case)
+        assert any("all weights" in str(w.message) for w in caught) == ("no files" in case and not hp.get_rank())
         assert len(load_file(out / "adapter_model.safetensors")) == count, case
         assert_close(reference_logits(peft.PeftModel.from_pretrained(reference("biases"), out)), expected, case)
         with hp.init_empty_weights():
             empty = transformers.LlamaForCausalLM(base.config)
         hp.fully_shard(again := peft.get_peft_model(empty, config))
-        if case == "unfrozen":
+        if "no files" in case:
             with pytest.raises(ValueError, match="does not name its base"):
                 models.load_pretrained(again, out)
             models.load_pretrained(again, folder)

@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, in and out, without transformers."""
+"""Hugging Face checkpoints, in and out. Only a transformers model needs transformers."""
 
 from hyper_parallel.models.huggingface.config import pretrained_config
 from hyper_parallel.models.huggingface.export import save_pretrained

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,18 +13,18 @@ import numpy as np
 from hyper_parallel.checkpoint import Checkpoint
 from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.checkpoint.holdings import holdings
-from hyper_parallel.checkpoint.manifest import model_key
 from hyper_parallel.core.initializers import adapter_children
 from hyper_parallel.core.state_dict import named_tensors
+from hyper_parallel.models.huggingface.hub_layout import HubLayout, as_stored, dtype_of, key_among, reader_of
 from hyper_parallel.models.huggingface.mixtral import Readable
 from hyper_parallel.models.huggingface.source import hf_library
+from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.transport.arrays import DTYPES
 from hyper_parallel.transport.wire import Json
 
 PREFIX = "base_model.model."
-_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
 _FACTOR = re.compile(r"\.(lora_\w+)\.default")
 _BAND = 1 << 21
 
@@ -31,8 +32,8 @@ _BAND = 1 << 21
 class Adapter(NamedTuple):
     keys: dict[str, str]  # the name in the model of each key that PEFT itself saves
     trained: Collection[str]
-    buffers: Collection[str] = ()
     merged: Collection[str] = ()  # weights to which the adapter is added at present
+    may_have_changed: bool = True  # whether a frozen weight may once have been trained
 
     @staticmethod
     def of_model(model: Module) -> Adapter:
@@ -41,7 +42,7 @@ class Adapter(NamedTuple):
         layers = [m for _, m in named_modules(modules, model) if vars(m).get("merged_adapters")]
         summed = {id(one.tensor) for layer in layers for one in named_tensors(layer)}
         merged = {one.name for one in held if id(one.tensor) in summed}
-        adapter = Adapter(adapter_keys(model), trained, {one.name for one in held if not one.is_parameter}, merged)
+        adapter = Adapter(adapter_keys(model), trained, merged)
         if both := sorted(trained & merged - set(adapter.keys.values())):
             raise ValueError(f"The adapter is merged into the trained '{both[0]}'. Call unmerge_adapter() first.")
         return adapter
@@ -50,13 +51,25 @@ class Adapter(NamedTuple):
     def of_run(checkpoint: Checkpoint) -> Adapter:
         """With no PEFT to ask: the trainer makes plain LoRA."""
         keys = {_FACTOR.sub(r".\1", name): name for name in checkpoint.shapes if _FACTOR.search(name)}
-        return Adapter(keys, [name for name, state in checkpoint.manifest.optimizer.items() if state.tensors])
+        trained = [name for name, state in checkpoint.manifest.optimizer.items() if state.tensors]
+        return Adapter(keys, trained, may_have_changed=False)
 
-    def contents(self, checkpoint: Checkpoint, base: Mapping[str, Readable] | None) -> dict[str, str]:
+    def contents(
+        self, checkpoint: Checkpoint, base: Mapping[str, Readable] | None, layout: HubLayout | None
+    ) -> dict[str, str]:
         """Also all that is not as in the `base` model's files. PEFT loads that by its name in the model."""
         own = set(map(checkpoint.stored_name, self.keys.values()))
         others = [name for name in checkpoint.shapes if name not in checkpoint.manifest.aliases and name not in own]
-        changed = set(self.buffers) if base is None else _changed(checkpoint, others, base) - set(self.merged)
+        if base is not None:
+            changed = _changed(checkpoint, others, base, layout)
+        elif changed := set(others if self.may_have_changed else ()):
+            warnings.warn(
+                "The adapter's file gets all weights of the base too: the base's own safetensors files are not at "
+                "hand to show which of them were trained. For a small file, set the LoraConfig's "
+                "base_model_name_or_path to a folder that has them.",
+                stacklevel=2,
+            )
+        changed -= set(self.merged)
         keys = self.keys | {name: name for name in others if name in self.trained or name in changed}
         return {with_prefix(key): name for key, name in keys.items()}
 
@@ -93,33 +106,31 @@ def with_prefix(name: str) -> str:
     return name if name.startswith(PREFIX) else PREFIX + name
 
 
-def name_in_base(name: str) -> str:
-    return _WRAPPING.sub("", name)
+def _changed(
+    checkpoint: Checkpoint, names: list[str], base: Mapping[str, Readable], layout: HubLayout | None
+) -> set[str]:
+    own = set(names)
+    aliases = [alias for alias, name in checkpoint.manifest.aliases.items() if name in own]
+    found, changed, used = set[str](), set[str](), set[str]()
+    for key, view in as_stored(checkpoint, [*aliases, *names], layout).items():
+        if stored := key_among(key, base):
+            parts = {checkpoint.stored_name(leaf.how) for leaf in view.leaves()}
+            found |= parts
+            used.add(stored)
+            if not parts <= changed and _differs(checkpoint, view, base[stored], stored):
+                changed |= parts
+    is_renamed = layout is None and bool(base.keys() - used)  # by transformers, as it loads
+    return changed if is_renamed else changed | (own - found)
 
 
-def _changed(checkpoint: Checkpoint, names: list[str], base: Mapping[str, Readable]) -> set[str]:
-    spellings = {name: [name_in_base(name)] for name in names}
-    for alias, name in checkpoint.manifest.aliases.items():
-        spellings.get(name, []).append(name_in_base(alias))
-    # A file saved from a model without its head lacks the first part of each name.
-    keys = {
-        name: [key for full in each for key in (full, full.partition(".")[2]) if key in base]
-        for name, each in spellings.items()
-    }
-    changed = {name for name in names if keys[name] and _differs(checkpoint, name, base[keys[name][0]], keys[name][0])}
-    is_renamed = bool(base.keys() - {key for each in keys.values() for key in each})  # by transformers, as it loads
-    return changed if is_renamed else changed | {name for name in names if not keys[name]}
-
-
-def _differs(checkpoint: Checkpoint, name: str, file: Readable, stored: str) -> bool:
-    key = model_key(name)
-    whole, dtype = Box.whole(checkpoint.shape(key)), DTYPES[checkpoint.dtype(key)]
-    if file.tensors[stored].shape != whole.shape:
+def _differs(checkpoint: Checkpoint, view: View, file: Readable, stored: str) -> bool:
+    if file.tensors[stored].shape != view.shape:
         return True
-    for band in bands(whole, _BAND):
+    dtype = DTYPES[dtype_of(checkpoint, view)]
+    for band in bands(Box.whole(view.shape), _BAND):
         before, after = np.empty(band.shape, dtype), np.empty(band.shape, dtype)
         file.read(stored, band, before)
-        checkpoint.read(key, band, after, part_of=whole)
+        view.read(reader_of(checkpoint), band, after)
         if before.tobytes() != after.tobytes():
             return True
     return False

@@ -26,12 +26,13 @@ _FAMILIES: dict[str, Json] = {
     "mixtral": {
         **{"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": None},
         **{"rms_norm_eps": 1e-5, "rope_theta": 1e6},
-        **{"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001},
+        **{"num_local_experts": 8, "num_experts_per_tok": 2},
+        **{"router_aux_loss_coef": 0.001, "output_router_logits": False},
     },
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128, "attention_bias": False},
 }
-_EXPERTS = {"num_experts": "num_local_experts", **{key: key for key in ("num_experts_per_tok", "router_aux_loss_coef")}}
+_EXPERTS = {"num_experts": "num_local_experts", "num_experts_per_tok": "num_experts_per_tok"}
 _ROUTING = ("num_experts", "num_experts_per_tok", "router_score_function", "norm_topk_prob")
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
 # Features that we lack, with the value that turns each off.
@@ -60,6 +61,15 @@ def pretrained_config(name_or_path: PathLike, *, revision: str | None = None) ->
     return from_hf_config(source.config(), source.name)
 
 
+def is_ours(given: Json) -> bool:
+    """Whether our Llama or mixture of experts computes what this config.json describes."""
+    try:
+        from_hf_config(given, "the model")
+    except ValueError:
+        return False
+    return True
+
+
 def from_hf_config(given: Json, name: str) -> LlamaConfig:
     family = given.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
@@ -77,7 +87,7 @@ def from_hf_config(given: Json, name: str) -> LlamaConfig:
         raise ValueError(f"The config of {name} lacks {', '.join(missing)}.")
     try:
         return (MoEConfig if family == "mixtral" else LlamaConfig)(
-            **{ours: values[theirs] for ours, theirs in _EXPERTS.items() if family == "mixtral"},
+            **(_our_experts(values) if family == "mixtral" else {}),
             **{key: values[key] for key in _SAME if values.get(key) is not None},
             **_rope(values),
             pad_token_id=_pad_token_id(values),
@@ -106,7 +116,7 @@ def to_hf_config(config: LlamaConfig, preferred: object = None) -> Json:
         "llama": {"attention_bias": config.o_bias, "mlp_bias": config.mlp_bias},
         "mistral": {"sliding_window": window},
         "qwen2": qwen,
-        "mixtral": {"sliding_window": window, **{key: getattr(config, ours, 1) for ours, key in _EXPERTS.items()}},
+        "mixtral": {"sliding_window": window, **_their_experts(config)},
         "qwen3": {**qwen, "attention_bias": config.o_bias},
     }
     for family, own in sorted(families.items(), key=lambda item: item[0] != preferred):
@@ -140,6 +150,23 @@ def differences(model: LlamaConfig, stored: LlamaConfig) -> list[str]:
 
     ours, theirs = settings(model), settings(stored)
     return [f"{k} is {theirs[k]} in the checkpoint but {ours[k]} in the model" for k in ours if ours[k] != theirs[k]]
+
+
+def _our_experts(values: Json) -> Json:
+    """transformers adds its router loss only if it is asked for the routers' logits."""
+    weight = values["router_aux_loss_coef"] if values["output_router_logits"] else 0.0
+    sizes = {ours: values[theirs] for ours, theirs in _EXPERTS.items()}
+    return {**sizes, "router_aux_loss_coef": weight, "router_aux_loss_scope": "model"}
+
+
+def _their_experts(config: LlamaConfig) -> Json:
+    """transformers has no loss for each layer. That stays off, with the weight that is as strong under even routing."""
+    sizes = {theirs: getattr(config, ours, 1) for ours, theirs in _EXPERTS.items()}
+    if not isinstance(config, MoEConfig):
+        return sizes
+    factor = config.num_hidden_layers / config.num_experts_per_tok if config.router_aux_loss_scope == "layer" else 1
+    weight = factor * config.router_aux_loss_coef
+    return {**sizes, "router_aux_loss_coef": weight, "output_router_logits": config.has_joint_router_loss}
 
 
 def _refused(given: Json, known: set[str]) -> list[str]:

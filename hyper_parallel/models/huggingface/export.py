@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,18 +17,20 @@ import numpy as np
 from hyper_parallel.checkpoint import Checkpoint, disk, save_checkpoint
 from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.checkpoint.holdings import Models, holdings, parts_of
-from hyper_parallel.checkpoint.manifest import model_key
 from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import listed
 from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.models.huggingface.adapter import Adapter, adapter_config
+from hyper_parallel.models.huggingface.conversion import Conversion
+from hyper_parallel.models.huggingface.hub_layout import LAYOUT, PRIVATE, HubLayout, as_stored, dtype_of, reader_of
 from hyper_parallel.models.huggingface.mixtral import as_theirs
 from hyper_parallel.models.huggingface.origin import (
     as_json,
     llama_config,
     origin_of,
+    still_there,
     weights_of,
     with_other_files,
     with_sampling,
@@ -44,6 +47,7 @@ from hyper_parallel.models.huggingface.source import (
 )
 from hyper_parallel.models.huggingface.ties import TIE, check_adapter_ties, with_ties
 from hyper_parallel.models.huggingface.tokenizer import carried_over
+from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import Module, memory
@@ -53,7 +57,8 @@ from hyper_parallel.transport.wire import Json
 
 MAX_FILE_BYTES = 5_000_000_000
 _BAND = 1 << 21
-_BUFFERS = "_hyper_parallel_buffers"  # in a config until it is written, since a checkpoint does not tell them apart
+_BUFFERS = f"{PRIVATE}buffers"  # a checkpoint does not tell them apart
+_BLOCK = re.compile(r".*?\.\d+(?=\.)")
 
 
 class Export(NamedTuple):
@@ -108,8 +113,8 @@ def export_checkpoint(checkpoint: Checkpoint, path: PathLike, export: Export, dt
 
 
 def _export_of(model: Any, tokenizer: PathLike | None) -> Export:
-    source, named = origin_of(model), None if tokenizer is None else Source(tokenizer)
-    adapter = adapter_config(model)
+    adapter, named = adapter_config(model), None if tokenizer is None else Source(tokenizer)
+    source = origin_of(model) or (still_there(adapter.get("base_model_name_or_path")) if adapter else None)
     if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
         config = llama_config(model.config, source, token_ids(named))
     elif hasattr(getattr(model, "config", None), "to_json_string"):
@@ -129,12 +134,14 @@ def _export_of(model: Any, tokenizer: PathLike | None) -> Export:
 
 
 def transformers_config(model: Any) -> Json:
-    """Of a PEFT model, that of its base."""
+    """Of a PEFT model, that of its base. It has private keys that say how to write the weights."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     classes = [cls for cls in type(base).__mro__ if not issubclass(cls, FSDPModule)]
     name = next((cls for cls in classes if cls.__module__.startswith("transformers")), classes[0]).__name__
     config = {**json.loads(base.config.to_json_string()), "architectures": [name]}
     config |= {TIE: True} if getattr(base.config, TIE, False) else {}  # it leaves out its defaults
+    if conversion := Conversion.of(model):
+        config[LAYOUT] = conversion.hub_layout(weights_of(origin_of(model))).encoded()
     return config | ({_BUFFERS: buffers} if (buffers := _buffer_names(model)) else {})
 
 
@@ -173,23 +180,27 @@ def _publish(staging: Path) -> None:
 
 
 def _write(checkpoint: Checkpoint, folder: Path, export: Export, dtype: str | None, max_file_bytes: int) -> None:
-    config, texts = dict(export.config), dict(export.files)
-    buffers = set(config.pop(_BUFFERS, ()))
+    config = {key: value for key, value in export.config.items() if key not in (_BUFFERS, LAYOUT)}
+    layout, texts = HubLayout.of(export.config), dict(export.files)
+    buffers = {*export.config.get(_BUFFERS, ()), *(layout.buffers if layout else ())}
 
-    def outgoing(keys: Mapping[str, str]) -> list[Outgoing]:
-        return [_outgoing(checkpoint, key, name, None if name in buffers else dtype) for key, name in keys.items()]
+    def is_weight(view: View) -> bool:
+        return next(view.leaves()).how not in buffers and dtype_of(checkpoint, view) in FLOAT_DTYPES
+
+    def outgoing(views: Mapping[str, View]) -> list[Outgoing]:
+        return [_outgoing(checkpoint, key, view, dtype if is_weight(view) else None) for key, view in views.items()]
 
     if export.adapter:
-        keys = export.adapter[1].contents(checkpoint, weights_of(export.source))
+        keys, shapes = export.adapter[1].contents(checkpoint, weights_of(export.source), layout), checkpoint.shapes
         check_adapter_ties(checkpoint, config, keys.values())
-        groups, texts[ADAPTER_CONFIG] = {ADAPTER_WEIGHTS: outgoing(keys)}, as_json(export.adapter[0])
+        groups = {ADAPTER_WEIGHTS: outgoing({key: View("stored", shapes[name], name) for key, name in keys.items()})}
+        texts[ADAPTER_CONFIG] = as_json(export.adapter[0])
     else:
-        names, config = with_ties(checkpoint, config)
-        _check_whole(names, config)
-        tensors = outgoing({name: name for name in names})
-        weights = (tensor.dtype for tensor in tensors if tensor.dtype in FLOAT_DTYPES and tensor.key not in buffers)
-        texts[CONFIG] = as_json(config | dict.fromkeys(("dtype", "torch_dtype"), next(weights, "float32")))
-        groups = _grouped(_with_their_experts(checkpoint, tensors, config), max_file_bytes)
+        _check_whole(list(checkpoint.shapes), config, layout)
+        names, config = with_ties(checkpoint, config, layout.ties if layout else None)
+        tensors = outgoing(views := as_stored(checkpoint, names, layout))
+        texts[CONFIG] = as_json(_with_dtype(config, next((t.dtype for t in tensors if is_weight(views[t.key])), None)))
+        groups = _grouped(_with_their_experts(checkpoint, tensors, views, config), max_file_bytes)
     if len(groups) > 1:
         places = {tensor.key: name for name, group in groups.items() for tensor in group}
         size = sum(tensor.nbytes for group in groups.values() for tensor in group)
@@ -203,37 +214,55 @@ def _write(checkpoint: Checkpoint, folder: Path, export: Export, dtype: str | No
             disk.write_at(descriptor, text, 0)
 
 
-def _with_their_experts(checkpoint: Checkpoint, tensors: list[Outgoing], config: Json) -> list[Outgoing]:
+def _with_dtype(config: Json, dtype: str | None) -> Json:
+    """transformers builds each part of a model in the dtype of its own config."""
+    parts = {key: value | {"dtype": dtype} for key, value in config.items() if _has_dtype(value)}
+    return config | parts | dict.fromkeys(("dtype", "torch_dtype"), dtype or "float32")
+
+
+def _has_dtype(value: object) -> bool:
+    return isinstance(value, dict) and "model_type" in value and "dtype" in value
+
+
+def _with_their_experts(
+    checkpoint: Checkpoint, tensors: list[Outgoing], views: Mapping[str, View], config: Json
+) -> list[Outgoing]:
     if config.get("model_type") != "mixtral" or not any(t.key.endswith(".mlp.experts.up_proj") for t in tensors):
         return tensors  # transformers' own Mixtral has no such name
-    runs = [functools.partial(_runs, checkpoint, model_key(checkpoint.stored_name(t.key)), t.dtype) for t in tensors]
+    runs = [functools.partial(_runs, checkpoint, views[t.key], t.dtype) for t in tensors]
     return [part for pair in zip(tensors, runs) for part in as_theirs(*pair, config["hidden_size"])]
 
 
-def _check_whole(names: list[str], config: Json) -> None:
+def _check_whole(names: list[str], config: Json, layout: HubLayout | None) -> None:
     """transformers would fill what a part of a pipeline lacks with random weights."""
-    layers = {".".join(name.split(".")[:3]) for name in names if name.startswith("model.layers.")}
-    wanted = [f"model.layers.{index}" for index in range(config.get("num_hidden_layers", 0))]
+    layers = set(_blocks(names))
+    if layout:
+        wanted = _blocks([leaf.how for view in layout.views.values() for leaf in view.leaves()])
+    else:
+        count = config.get("num_hidden_layers", 0) if any(name.startswith("model.layers.") for name in layers) else 0
+        wanted = [f"model.layers.{index}" for index in range(count)]
     if layers and (missing := [name for name in wanted if name not in layers]):
         raise ValueError(f"The model lacks {listed(missing, most=4)}. Every rank must pass all its pipeline parts.")
 
 
-def _outgoing(checkpoint: Checkpoint, exported: str, name: str, dtype: str | None) -> Outgoing:
-    key = model_key(checkpoint.stored_name(name))
-    dtype = dtype if dtype and checkpoint.dtype(key) in FLOAT_DTYPES else checkpoint.dtype(key)
-    return Outgoing(exported, dtype, checkpoint.shape(key), functools.partial(_runs, checkpoint, key, dtype))
+def _blocks(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(match[0] for name in names if (match := _BLOCK.match(name))))
 
 
-def _runs(checkpoint: Checkpoint, key: str, dtype: str, box: Box | None = None) -> Iterator[Array]:
-    whole = box or Box.whole(checkpoint.shape(key))
-    checkpoint.verify_box(key, whole)
-    for band in bands(whole, _BAND):
+def _outgoing(checkpoint: Checkpoint, key: str, view: View, dtype: str | None) -> Outgoing:
+    dtype = dtype or dtype_of(checkpoint, view)
+    return Outgoing(key, dtype, view.shape, functools.partial(_runs, checkpoint, view, dtype))
+
+
+def _runs(checkpoint: Checkpoint, view: View, dtype: str, box: Box | None = None) -> Iterator[Array]:
+    for band in bands(box or Box.whole(view.shape), _BAND):
         values = np.empty(band.shape, DTYPES[dtype])
         try:
             with np.errstate(over="raise"):
-                checkpoint.read(key, band, values, part_of=whole)
+                view.read(reader_of(checkpoint, checked=True), band, values)
         except FloatingPointError:
-            raise ValueError(f"'{key}' has values too large for {dtype}. Export it as bfloat16 or wider.") from None
+            name = next(view.leaves()).how
+            raise ValueError(f"'{name}' has values too large for {dtype}. Export it as bfloat16 or wider.") from None
         yield values
 
 

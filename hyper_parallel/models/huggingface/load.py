@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
 from hyper_parallel.checkpoint.reader import PathLike
@@ -13,14 +14,10 @@ from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models.config import MoEConfig
-from hyper_parallel.models.huggingface.adapter import (
-    adapter_config,
-    adapter_keys,
-    adapter_tensors,
-    name_in_base,
-    with_prefix,
-)
+from hyper_parallel.models.huggingface.adapter import adapter_config, adapter_keys, adapter_tensors, with_prefix
 from hyper_parallel.models.huggingface.config import differences, from_hf_config
+from hyper_parallel.models.huggingface.conversion import Conversion
+from hyper_parallel.models.huggingface.hub_layout import name_in_base
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.origin import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.source import Source
@@ -28,8 +25,10 @@ from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
-from hyper_parallel.transport.arrays import FLOAT_DTYPES
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 from hyper_parallel.transport.wire import Json
+
+Reader = Callable[[Box, Array], None]
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Buffers that older versions of transformers saved, and that follow from the config.
@@ -66,6 +65,7 @@ def load_pretrained(
 
     Args:
         model: One of ours, a list of this rank's pipeline parts, or a transformers model, with LoRA or without.
+            The weights of the latter are renamed and fused as transformers would.
         name_or_path: A model, or for one with LoRA an adapter. A deferred base is then loaded from where that says.
         strict: Refuse missing and extra weights, and settings such as `rope_theta` that differ from the config's.
         device: For deferred weights that are not sharded (default: that of the sharded ones, else the CPU).
@@ -81,6 +81,12 @@ def load_pretrained(
     for _, part in parts_of(model):
         materialize(part, device=device)
     return missing, extra
+
+
+def stored_weights(model: Module, source: Source) -> dict[str, Reader] | None:
+    """What reads a part of each tensor of a transformers model. None unless the files have them all."""
+    load = _Load(model, source, strict=False)
+    return None if load.findings.missing or load.findings.unfit or not Conversion.of(model) else load.readers()
 
 
 def _sources(
@@ -127,7 +133,10 @@ def _config_differences(model: Models, source: Source, strict: bool) -> list[str
     return differences(ours[0], stored) if strict else []
 
 
-def _weights(model: Models, source: Source) -> Mapping[str, Readable]:
+def _weights(model: Models, source: Source, conversion: Conversion | None) -> Mapping[str, Readable]:
+    if conversion:
+        names = [name_in_base(name) for held in holdings(model) for name in held.names]
+        return conversion.as_in_model(source.weights(), names)
     if isinstance(parts_of(model)[0][1], MoE):
         stored = from_hf_config(source.config(), source.name)
         if isinstance(stored, MoEConfig):
@@ -139,8 +148,9 @@ class _Load:
     def __init__(self, model: Models, source: Source, strict: bool) -> None:
         self.findings = Findings()
         self.findings.unfit += _config_differences(model, source, strict)
-        self._source, self._strict, self._files = source, strict, _weights(model, source)
         self._parts: list[Module] = [part for _, part in parts_of(model)]
+        self._conversion = None if source.adapter() or self.findings.unfit else Conversion.of(self._parts[0])
+        self._source, self._strict, self._files = source, strict, _weights(model, source, self._conversion)
         self._adapter = {name: key for key, name in adapter_keys(self._parts[0]).items()} if source.adapter() else {}
         self._is_tied = not self._adapter and bool(source.config().get("tie_word_embeddings"))
         self._matches: list[tuple[LocalShard, list[str]]] = []
@@ -149,7 +159,9 @@ class _Load:
             keys = list(dict.fromkeys(key for name in held.names if (key := self._key_for(name))))
             if keys:
                 self._matches.append((held, keys))
-            elif held.name in self._adapter if self._adapter else id(held.tensor) not in added:
+            elif held.name not in self._adapter if self._adapter else id(held.tensor) in added:
+                continue
+            elif not (self._conversion and self._conversion.is_optional(name_in_base(held.name))):
                 self.findings.missing.append(held.name)
             self.findings.used += keys
             for key in keys:
@@ -157,8 +169,13 @@ class _Load:
                 self.findings.check_tensor(held, stored.shape, stored.dtype)
 
     def judge(self, reports: list[Json]) -> list[list[str]]:
-        offered = [key for key in self._files if not _DERIVED.search(key)]
+        keys = self._conversion.weights_among(self._files, self._source.config()) if self._conversion else self._files
+        offered = [key for key in keys if not _DERIVED.search(key)]
         return Findings.judge(reports, offered, self._source.name, self._strict)
+
+    def readers(self) -> dict[str, Reader]:
+        firsts = {name: keys[0] for held, keys in self._matches for name in held.names}
+        return {name: functools.partial(self._files[key].read, key) for name, key in firsts.items()}
 
     def check_ties(self) -> None:
         for held, keys in self._matches:
@@ -187,6 +204,7 @@ class _Load:
         # A file saved from a model without its head lacks the first part of each name.
         prefix = getattr(self._parts[0], "base_model_prefix", "model")
         candidates = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"]
+        candidates += self._conversion.tied_to(name) if self._conversion else ()
         if self._is_tied and name in (_EMBEDDING, _HEAD):
             candidates += [_EMBEDDING, _HEAD]
         return next((key for key in candidates if key in self._files), None)

@@ -62,13 +62,15 @@ def llama_config(config: LlamaConfig, source: Source | None, ids: Json) -> Json:
     """With every key of the source's that leaves the model as it is. Token `ids` go before the source's own."""
     given = source.config() if source else {}
     family = given.get("model_type")
-    exported = own = to_hf_config(config, family)
+    exported = to_hf_config(config, family)
+    own = to_hf_config(from_hf_config(exported, "the model"), family)
+    fixed = "model_type", "architectures", *["router_aux_loss_coef"] * bool(exported.get("router_aux_loss_coef"))
     for key, value in given.items():
         is_stale = key == "layer_types" and len(value or ()) != config.num_hidden_layers
         with contextlib.suppress(ValueError):
             same = to_hf_config(from_hf_config(wider := {**exported, key: value}, "the model"), family) == own
-            exported = wider if same and not (is_stale or key in ("model_type", "architectures")) else exported
-    layers = ({key: given.get(key) for key in token_ids(None)}, {key: own.get(key) for key in token_ids(None)}, ids)
+            exported = wider if same and not (is_stale or key in fixed) else exported
+    layers = ({key: given.get(key) for key in token_ids(None)}, {"pad_token_id": config.pad_token_id}, ids)
     return token_ids(None) | exported | {key: id_ for each in layers for key, id_ in each.items() if id_ is not None}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -15,15 +15,22 @@ TIE = "tie_word_embeddings"
 _BAND = 1 << 21
 
 
-def with_ties(checkpoint: Checkpoint, config: Json) -> tuple[list[str], Json]:
-    """The names to write, and the config. A shared weight comes under each name that transformers would not tie."""
-    names, aliases, tables = list(checkpoint.shapes), checkpoint.manifest.aliases, _tables(checkpoint, config)
-    if not config.get(TIE):
-        return names, config
-    if not _is_untied(checkpoint, tables):
-        return [name for name in names if not (name in tables and name in aliases)], config
+def with_ties(checkpoint: Checkpoint, config: Json, ties: Mapping[str, str] | None) -> tuple[list[str], Json]:
+    """The names to write, and the config. A shared weight comes under each name that transformers would not tie.
+
+    `ties` are those that transformers makes under this config, if it was asked.
+    """
+    shapes, aliases = checkpoint.shapes, checkpoint.manifest.aliases
+    if ties is None:
+        tables = _tables(checkpoint, config) if config.get(TIE) else []
+        groups, spare = [tables], {name for name in tables if name in aliases}
+    else:
+        groups = [[target, source] for target, source in ties.items() if target in shapes and source in shapes]
+        spare = {target for target, _ in groups}
+    if not any(_is_untied(checkpoint, group) for group in groups):
+        return [name for name in shapes if name not in spare], config
     inner = {key: {**value, TIE: False} for key, value in config.items() if isinstance(value, dict) and value.get(TIE)}
-    return names, {**config, **inner, TIE: False}
+    return list(shapes), {**config, **inner, TIE: False}
 
 
 def check_adapter_ties(checkpoint: Checkpoint, config: Json, names: Collection[str]) -> None:
