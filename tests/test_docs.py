@@ -9,6 +9,7 @@ import runpy
 
 import pytest
 
+from hyper_parallel.runtime.launcher import _free_port
 from tests import simulator
 from tests.harness.pool import ROOT
 from tests.harness.rank import simulate
@@ -36,7 +37,7 @@ def run_script(path):
 def test_example_runs(pool, tmp_path, backend, ranks, link, code):
     script = tmp_path / "example.py"
     script.write_text(code)
-    processes = pool.fresh(backend, ranks)
+    processes = pool.fresh(backend, ranks, MASTER_PORT=str(_free_port()))  # accelerate listens on it
     try:
         if link != "default":
             processes.run(simulate, link)

@@ -13,6 +13,7 @@ PACKAGES = (
     "",
     ".checkpoint",
     ".custom_ops",
+    ".integrations",
     ".models",
     ".nn",
     ".platform",

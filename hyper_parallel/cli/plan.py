@@ -1,6 +1,7 @@
 """Work out a run's memory, traffic and pipeline bubble, without starting it.
 
   hyper-parallel plan demo --world-size 4
+  hyper-parallel plan Qwen/Qwen3-30B-A3B --world-size 8 --train.accelerator.ep=8
   hyper-parallel plan run.yaml --world-size 16384 --memory 80GiB
 
 With --memory it also lists the fastest layouts that fit, and exits with status 1 if there is none. Any key of the
@@ -14,24 +15,26 @@ import json
 import os
 import re
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.transport.wire import Json
 
 if TYPE_CHECKING:
+    from hyper_parallel.models.huggingface.outline import Outline
     from hyper_parallel.planner.search import Cluster
     from hyper_parallel.trainer.config import Config
 
 MOST_RANKS = 1 << 20
 TRANSPORTS = ("shm", "gloo", "nccl", "hccl")
-_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([KMGT])(i?)B?|B)", re.IGNORECASE)
 _DRIVERS = ("/dev/nvidiactl", "/dev/davinci_manager")
+_MODELLED = ("activations", "peak", "bytes_sent")  # of a transformers model
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ONE_HOST = 16  # more ranks than this are taken for a cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or `demo`")
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, `demo`, or a Hugging Face folder or hub name")
     parser.add_argument("--world-size", type=int, required=True, metavar="N", help="the ranks of the whole run")
     parser.add_argument("--memory", "--memory-limit", metavar="SIZE", help="what each rank may use, such as 80GiB")
     parser.add_argument("--top", type=int, default=5, metavar="N", help="layouts to list (default: 5)")
@@ -45,36 +48,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:
-    from hyper_parallel.models import LlamaSpec, get_model_spec
+    from hyper_parallel.models.spec import get_model_spec
     from hyper_parallel.planner import text
-    from hyper_parallel.planner.search import best_layouts, estimate
-    from hyper_parallel.trainer import load_config
-    from hyper_parallel.trainer.checks import fit_to_ranks, with_model_shape
+    from hyper_parallel.planner.search import best_layouts, estimate, fitted
     from hyper_parallel.trainer.idle_keys import idle_keys
+    from hyper_parallel.trainer.memory.budget import recomputed_layers
 
     _check_numbers(args)
     limit, size = None if args.memory is None else parse_size(args.memory), args.world_size
-    config = load_config(args.config, extra)
-    if not isinstance(spec := get_model_spec(config.model.name), LlamaSpec):
-        raise UsageError("plan knows the llama and moe models only. For a Llama, Mistral or Qwen, set name: llama.")
+    given = config = _config(args.config, extra)
     for sentence in idle_keys(config):
         warnings.warn(sentence, stacklevel=1)
     if config.train.epochs:
         warnings.warn(f"plan reads no data, so its totals are for {config.train.max_steps} steps.", stacklevel=1)
-    config = with_model_shape(config)
-    cluster, count = _cluster(args, config), spec.parameter_count(config.model)
+    config, outline, count = _model(config)
+    cluster, name = _cluster(args, config), f"hf ({outline.family})" if outline else config.model.name
     result: Json = {"parameters": count, "world_size": size, "transport": cluster.transport}
-    sections = [f"{config.model.name} with {count:,} parameters, on {size:,} x {cluster.transport}"]
+    result |= {"modelled": _MODELLED} if outline else {}
+    sections = [f"{name} with {count:,} parameters, on {size:,} x {cluster.transport}"]
+    if outline and "name" not in given.model.model_fields_set:
+        sections[0] += ". To train it, set model.name to hf."
     try:
-        own = estimate(fit_to_ranks(config, size), cluster)
+        own = estimate(fitted(config, size, outline), cluster, outline)
+        recomputed_layers(own.config, get_model_spec(config.model.name), cluster.transport, 0)  # it may refuse
         result |= text.as_dict(own)
-        sections.append(text.describe(own))
+        sections.append(text.describe(own, result.get("modelled", ())))
     except UsageError as error:
         if limit is None:
             raise
         sections.append(f"The config's own layout is not possible. {error}")
     if limit is not None:
-        layouts, least = best_layouts(config, size, cluster, limit)
+        layouts, least = best_layouts(config, size, cluster, limit, outline)
         if least is None:
             raise UsageError(f"No layout spreads this model and batch over {size:,} ranks. Change either number.")
         result |= {"memory_limit": limit, "best": list(map(text.as_dict, layouts[: args.top]))}
@@ -89,11 +93,48 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     return int(result.get("best") == [])
 
 
+def _config(source: str, overrides: list[str]) -> Config:
+    from hyper_parallel.trainer import load_config
+    from hyper_parallel.trainer.config_file import with_overrides
+
+    is_on_hub = _HUB_NAME.fullmatch(source) and not (os.path.lexists(source) or source.endswith((".yaml", ".yml")))
+    if is_on_hub or os.path.isfile(os.path.join(source, "config.json")):
+        return with_overrides({"model": {"weights_path": source}}, overrides)
+    return load_config(source, overrides)
+
+
+def _model(config: Config) -> tuple[Config, Outline | None, int]:
+    """The config with the model's shape, the outline of a transformers model, and the number of parameters."""
+    from hyper_parallel.models import LlamaSpec, get_model_spec
+    from hyper_parallel.models.huggingface.config import is_ours
+    from hyper_parallel.models.huggingface.outline import Outline
+    from hyper_parallel.models.huggingface.source import Source
+    from hyper_parallel.models.transformers_spec import TransformersSpec
+    from hyper_parallel.trainer.checks import with_model_shape
+
+    if (path := config.model.weights_path) and "name" not in config.model.model_fields_set:
+        with as_usage_error("model.weights_path: "):
+            if config.model.lora.r or not is_ours(Source(path).config()):
+                config = config.with_values({"model.name": "hf"})
+    if not isinstance(spec := get_model_spec(config.model.name), (LlamaSpec, TransformersSpec)):
+        raise UsageError(f"plan knows the llama, moe and hf models only, and not {spec.name}.")
+    config = with_model_shape(config)
+    if isinstance(spec, LlamaSpec):
+        return config, None, cast(LlamaSpec, get_model_spec(config.model.name)).parameter_count(config.model)
+    outline = Outline(config.model)
+    if outline.is_recurrent:
+        warnings.warn(
+            "The activations leave out the states of the recurrent layers, which depend on their kernels.", stacklevel=1
+        )
+    return config, outline, outline.parameters
+
+
 def parse_size(text: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
+    from hyper_parallel.trainer.config import bytes_in
+
+    if not (1 <= (count := bytes_in(text)) < 1e30 and text.strip()[-1].isalpha()):
         raise UsageError(f"--memory takes a size with its unit, such as 80GiB, 64GB or 512MiB, not {text!r:.40}.")
-    power = " KMGT".index((match[2] or " ").upper())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return int(count)
 
 
 def _check_numbers(args: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.balance import Balance
 from hyper_parallel.data.samples import Samples, laid_out
 from hyper_parallel.nn import AttentionMask, dropout_keys
 from hyper_parallel.platform import Tensor, memory
@@ -21,6 +22,8 @@ class MicroBatch:
     input_ids: Tensor
     labels: Tensor
     extras: dict[str, Any] = field(default_factory=dict)  # the model's keyword arguments
+    # Of those on an accelerator. `replace` drops it, since that may bring other labels.
+    host_labels: Array | None = field(default=None, init=False)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Batches:
     device: str
     has_experts: bool = False
     limit: int | None = None  # samples in the whole run. Padding fills its last batch, so that all ranks run alike
+    whole_rows: bool = False  # whether the model cuts the sequence itself. Then only the labels are cut
+    balance: Balance | None = None
 
     def at(self, step: int, position: int | None = None) -> Batch:
         """Steps count from 1. `position` is the number of samples before it, if earlier batches had another size."""
@@ -66,22 +71,29 @@ class Batches:
         arrays = {"input_ids": ids, "labels": labels} | ({} if keys is None else {"dropout_keys": keys})
         if is_packed:
             arrays["position_ids"] = np.stack([_positions(row, length) for row in lengths])
-        elif self.positions is not None:  # the model cannot count them itself
+        elif self.positions is not None and not self.whole_rows:  # the model cannot count them itself
             arrays["position_ids"] = np.broadcast_to(np.arange(length), ids.shape)
         if self.has_experts:
             arrays["padding"] = np.arange(length) >= np.array(list(map(sum, lengths)))[:, None]
         if self.positions is not None:
-            arrays = {name: array.take(self.positions, 1) for name, array in arrays.items()}
+            cut = ["labels"] if self.whole_rows else list(arrays)
+            arrays |= {name: arrays[name].take(self.positions, 1) for name in cut}
+        if self.whole_rows:  # a mean over no tokens at all would be NaN
+            arrays["attention_mask"] = np.arange(length) < np.array([max(1, sum(row)) for row in lengths])[:, None]
         padding = arrays.pop("padding", None)
         extras: dict[str, Any] = {name: memory.from_numpy(array, self.device) for name, array in arrays.items()}
         if is_packed or self.has_experts:
             unrouted = padding if padding is not None and padding.any() else None
             extras["mask"] = AttentionMask(document_lengths=lengths if is_packed else None, unrouted=unrouted)
-        return MicroBatch(extras.pop("input_ids"), extras.pop("labels"), extras)
+        inputs = extras["input_ids"] if self.whole_rows else extras.pop("input_ids")
+        batch = MicroBatch(inputs, extras.pop("labels"), extras)
+        object.__setattr__(batch, "host_labels", None if self.device == "cpu" else arrays["labels"])
+        return batch
 
     def _batch(self, chosen: Array, step: int | None) -> Batch:
         samples, micro_batches = self.samples, []
-        for places in self.places:
+        order = self.balance.order(samples, chosen, self.size) if self.balance else None
+        for places in self.places if order is None else order[self.places]:
             rows = [samples.runs(int(chosen[place])) if place < len(chosen) else [] for place in places]
             keys = dropout_keys(step, places, samples.length) if self.has_dropout and step is not None else None
             micro_batches.append(self.micro_batch(rows, samples.is_packed, keys))

@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.config import ModelConfig
+from hyper_parallel.models.huggingface.outline import Outline
 from hyper_parallel.models.spec import get_model_spec
-from hyper_parallel.planner.memory import Memory, memory_of
-from hyper_parallel.planner.share import Share, bubble
+from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.planner.traffic import bytes_sent, replays
 from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.config import AXES, Config
+from hyper_parallel.trainer.memory.budget import share_of
+from hyper_parallel.trainer.memory.estimate import Memory, memory_of
+from hyper_parallel.trainer.memory.share import Share, bubble
+from hyper_parallel.trainer.memory.transformers_share import check_layout, unlike_ranks
 from hyper_parallel.transport.wire import Json
 
 MOST_CP, MOST_PP = 64, 128
@@ -40,13 +45,30 @@ class Estimate:
     microbatches: int
     bubble: float
     seconds: float  # a step, roughly
+    recomputed: int  # layers of the first stage
 
 
-def estimate(config: Config, cluster: Cluster) -> Estimate:
-    """`config` is one that `fit_to_ranks` has returned."""
+class _AnyLayout(TransformersSpec):
+    """The outline knows which layouts the model takes."""
+
+    axes = "tp", "cp", "pp", "ep"
+
+    def check_layout(self, settings: ModelConfig, tp: int, head_ranks: int, ep: int) -> None:
+        pass
+
+
+def fitted(config: Config, world_size: int, outline: Outline | None = None) -> Config:
+    if outline:
+        check_layout(outline, config.train.accelerator)
+    return fit_to_ranks(config, world_size, _AnyLayout() if outline else None)
+
+
+def estimate(config: Config, cluster: Cluster, outline: Outline | None = None) -> Estimate:
+    """`config` is one that `fitted` has returned. A transformers model needs its `outline`."""
     sizes = config.train.accelerator
     # The first pipeline rank has the most layers and activations, and the last one the head.
-    shares = [Share(config, cluster.transport, rank) for rank in sorted({0, sizes.pp - 1})]
+    unlike = {0, sizes.pp - 1, *(unlike_ranks(outline, sizes) if outline else ())}
+    shares = [share_of(config, cluster.transport, rank, outline) for rank in sorted(unlike)]
     first, sent = shares[0], bytes_sent(shares[0])
     idle = bubble(sizes.pp_schedule, sizes.pp, first.microbatches, sizes.stages_per_rank) if sizes.pp > 1 else 0.0
     computing = max(map(_operations, shares)) / (1e12 * cluster.tflops)
@@ -56,12 +78,14 @@ def estimate(config: Config, cluster: Cluster) -> Estimate:
     busy = (computing + sum(waits.values())) * (1 + idle)
     seconds = busy + sharding if sizes.pp > 1 else max(busy, sharding) + min(busy, sharding) / 10
     memory = max(map(memory_of, shares), key=lambda each: each.peak)
-    return Estimate(config, memory, sent, first.microbatches, idle, seconds)
+    return Estimate(
+        config, memory, sent, first.microbatches, idle, seconds, min(first.recomputed, first.stages[0].layers)
+    )
 
 
 def _operations(share: Share) -> float:
     model, width = share.model, share.model.hidden_size
-    weights = sum(unit.whole for unit in share.layer_units)
+    weights = share.largest_layer
     if share.has_experts:  # a token meets only some of the experts
         unmet = model.num_experts // share.sizes.ep - model.num_experts_per_tok
         weights -= unmet * 3 * width * share.cut(model.intermediate_size)
@@ -80,20 +104,23 @@ def _bandwidth(config: Config, cluster: Cluster, axis: str) -> float:
     return cluster.host_bandwidth if is_local else cluster.network_bandwidth
 
 
-def best_layouts(config: Config, world_size: int, cluster: Cluster, limit: int) -> tuple[list[Estimate], int | None]:
+def best_layouts(
+    config: Config, world_size: int, cluster: Cluster, limit: int, outline: Outline | None = None
+) -> tuple[list[Estimate], int | None]:
     """Those that fit, the fastest first and one for each mesh, and the least memory that any layout needs."""
     best: list[Estimate] = []
     least = None
-    for sizes in _meshes(config, world_size, cluster):
-        found = list(_variants(config, sizes, world_size, cluster, limit))
+    for sizes in _meshes(config, world_size, cluster, outline):
+        found = list(_variants(config, sizes, world_size, cluster, limit, outline))
         least = min(filter(None, (least, *(each.memory.peak for each in found))), default=None)
         if fitting := [each for each in found if each.memory.peak <= limit]:
             best.append(min(fitting, key=lambda each: each.seconds))
     return sorted(best, key=lambda each: (each.seconds, each.memory.peak)), least
 
 
-def _meshes(config: Config, world_size: int, cluster: Cluster) -> Iterator[dict[str, int]]:
-    model, train = config.model, config.train
+def _meshes(config: Config, world_size: int, cluster: Cluster, outline: Outline | None) -> Iterator[dict[str, int]]:
+    model, train = outline.settings if outline else config.model, config.train
+    has_experts = outline.has_experts if outline else "ep" in get_model_spec(model.name).axes
     rows = train.global_batch_size // math.gcd(train.global_batch_size, train.micro_batch_size or 1)
     for tp in _divisors(math.gcd(world_size, model.num_attention_heads), 2 * cluster.ranks_per_host):
         for cp in _divisors(world_size // tp, MOST_CP):
@@ -102,23 +129,21 @@ def _meshes(config: Config, world_size: int, cluster: Cluster) -> Iterator[dict[
                     continue
                 counts = _divisors(data, data)
                 for replicas in {*counts[:: -(-len(counts) // _MOST_REPLICA_COUNTS)], data}:
-                    experts = math.gcd(
-                        data // replicas, model.num_experts if "ep" in get_model_spec(model.name).axes else 1
-                    )
+                    experts = math.gcd(data // replicas, model.num_experts if has_experts else 1)
                     for ep in _divisors(experts, experts):
                         yield {"dp_replicate": replicas, "dp_shard": -1, "tp": tp, "cp": cp, "pp": pp, "ep": ep}
 
 
 def _variants(
-    config: Config, sizes: dict[str, int], world_size: int, cluster: Cluster, limit: int
+    config: Config, sizes: dict[str, int], world_size: int, cluster: Cluster, limit: int, outline: Outline | None
 ) -> Iterator[Estimate]:
     """For each schedule, more and more recompute until it fits."""
     for schedule in ("1f1b", "zero_bubble", "interleaved") if sizes["pp"] > 1 else ("1f1b",):
         layout: Json = {**sizes, "pp_schedule": schedule, "pp_stages_per_rank": None}
         with contextlib.suppress(UsageError):
-            fitted = fit_to_ranks(config.with_values({"train.accelerator": layout}), world_size)
-            for each in map(_recomputing, itertools.repeat(fitted), ("off", "selective", "full")):
-                yield (found := estimate(each, cluster))
+            laid_out = fitted(config.with_values({"train.accelerator": layout}), world_size, outline)
+            for each in map(_recomputing, itertools.repeat(laid_out), ("off", "selective", "full")):
+                yield (found := estimate(each, cluster, outline))
                 if found.memory.peak <= limit:
                     break
 
@@ -127,6 +152,7 @@ def _recomputing(config: Config, mode: str) -> Config:
     section = config.train.gradient_checkpointing
     changed = section.model_copy(
         update={"activation_checkpoint": mode, "swap_inputs": section.swap_inputs and mode != "off"}
+        | {"layers": None, "memory_budget": None}
     )
     return config.model_copy(update={"train": config.train.model_copy(update={"gradient_checkpointing": changed})})
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hyper_parallel.planner.search import Estimate
 from hyper_parallel.trainer.config import SIZES, Config
@@ -38,21 +38,27 @@ def as_dict(found: Estimate) -> Json:
         "bytes_sent_per_step": found.bytes_sent,
         "bytes_sent": {axis: count * steps for axis, count in found.bytes_sent.items()},
         "microbatches": found.microbatches,
+        "recomputed_layers": found.recomputed,
         "bubble": found.bubble,
         "seconds_per_step": found.seconds,
     }
 
 
-def describe(found: Estimate) -> str:
+def describe(found: Estimate, modelled: Collection[str] = ()) -> str:
     train = found.config.train
+    recompute = train.gradient_checkpointing
+    some = "" if recompute.layers is None and recompute.memory_budget is None else f", in {found.recomputed} layers"
     lines = [
-        f"Layout: {train.accelerator}. Recompute: {train.gradient_checkpointing.activation_checkpoint}. "
+        f"Layout: {train.accelerator}. Recompute: {recompute.mode}{some}. "
         f"Micro-batches a step: {found.microbatches}, of size {train.micro_batch_size}.",
         "",
         "Memory of the rank that needs most",
-        *(f"  {name:<14}{amount(count):>11}" for name, count in found.memory._asdict().items()),
+        *(
+            f"  {name:<14}{amount(count):>11}{'  modelled' * (name in modelled)}"
+            for name, count in found.memory._asdict().items()
+        ),
         "",
-        "Sent by rank 0 in a step",
+        "Sent by rank 0 in a step" + ", modelled" * ("bytes_sent" in modelled),
     ]
     lines += [
         f"  {axis:<14}{amount(count):>11}{count:>22,}{'  if all experts are equally busy' * (axis == 'ep')}"

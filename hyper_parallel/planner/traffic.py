@@ -6,8 +6,8 @@ import math
 from collections import Counter
 
 from hyper_parallel.pipeline.p2p import HEADER_WORDS
-from hyper_parallel.planner.share import Share, Stage
 from hyper_parallel.trainer.config import AXES
+from hyper_parallel.trainer.memory.share import Share, Stage
 
 
 def bytes_sent(share: Share) -> dict[str, int]:
@@ -19,10 +19,10 @@ def bytes_sent(share: Share) -> dict[str, int]:
     return {axis: sent[axis] for axis in (*AXES, "ep")}
 
 
-def replays(share: Share, stage: Stage) -> int:
+def replays(share: Share, stage: Stage) -> float:
     """How often backward runs a layer's forward again. A split backward does so in each half."""
     is_split = share.sizes.pp > 1 and "zero_bubble" in share.sizes.pp_schedule and not stage.is_first
-    return 0 if share.recompute == "off" else 1 + is_split
+    return share.recomputed_share * (1 + is_split)
 
 
 def _all_reduce(nbytes: int, ranks: int) -> int:
@@ -41,10 +41,13 @@ def _sharding(share: Share) -> Counter[str]:
         regathers = sizes.pp == 1 and sizes.reshard_after_forward and unit in share.layer_units
         gathered = 0 if share.shares_pages else forwards * (1 + regathers) * unit.shard * share.compute_bytes
         reduced = (unit.shard + len(unit.shapes)) * share.reduce_bytes  # a flag says whether each weight was used
+        reduced *= unit.is_trained
         reductions = forwards if sizes.reduce_every_micro_batch else 1
         sent["dp_shard"] += unit.copies * (gathered + reductions * reduced) * (unit.ranks - 1)
         sent["dp_replicate"] += unit.copies * _all_reduce(reduced, sizes.dp_replicate)
-    if sizes.pp == 1 and sizes.reshard_after_forward and not share.on_host:  # the last unit stays gathered
+    if (
+        sizes.pp == 1 and sizes.reshard_after_forward and not share.on_host and share.layer_units
+    ):  # the last unit stays gathered
         last = share.layer_units[-1]
         sent["dp_shard"] -= forwards * last.shard * share.compute_bytes * (last.ranks - 1)
     if share.shares_pages:  # in place of all gathers, one flag
@@ -68,7 +71,7 @@ def _norms(share: Share) -> Counter[str]:
 def _pipeline(share: Share) -> Counter[str]:
     if share.sizes.pp == 1:
         return Counter()
-    router_loss = 4 * (share.has_experts)
+    router_loss = 4 * (share.has_experts) + 12 * share.joint_sums  # float32 scores and int64 counts
     message = share.own_tokens * share.model.hidden_size * share.compute_bytes + router_loss
     ends = sum(stage.is_first + stage.is_last for stage in share.stages)
     tie = 4 * share.embedding.shard * (ends == 1) * share.model.tie_word_embeddings
@@ -103,9 +106,9 @@ def _tensor_parallel(share: Share, stage: Stage) -> int:
         once += backward + model.mlp_bias * vector
     again = replays(share, stage) * (outside + in_weighted_layers * (share.recompute == "full"))
     embedding = 2 * part if share.cuts_sequence else whole
-    widths = shape or 8 * (ranks - 1)  # of the ranks' logits
+    widths = 0 if share.config.train.fused_loss else shape or 8 * (ranks - 1)  # of the ranks' logits
     head = (shape + 2 * part + vector if share.cuts_sequence else whole) + widths + 8 * share.tokens * (ranks - 1)
-    layers = stage.layers * (once + in_weighted_layers + outside + again)
+    layers = round(stage.layers * (once + in_weighted_layers + outside + again))
     return layers + stage.is_first * embedding + stage.is_last * head
 
 
@@ -123,10 +126,13 @@ def _context_parallel(share: Share, stage: Stage) -> int:
         inputs = outputs + 2 * math.lcm(share.kv_heads, ranks) // ranks * head * size
         forward = inputs * own * (ranks - 1) + outputs * (length - own)
         backward = outputs * own * (ranks - 1) + inputs * (length - own)
-    sent = stage.layers * ((1 + replays(share, stage)) * (forward + _shape(share, 4, ranks)) + backward)
+    sent = round(stage.layers * ((1 + replays(share, stage)) * (forward + _shape(share, 4, ranks)) + backward))
     if share.has_experts:  # the routers' loss sums scores each way, and counts tokens
         rows, experts = stage.layers * share.rows, model.num_experts
         sent += 2 * _all_reduce(4 * rows * (experts + 1), ranks) + _all_reduce(8 * rows * experts, ranks)
+        sent += stage.is_last * (
+            2 * _all_reduce(4 * share.joint_sums, ranks) + _all_reduce(8 * share.joint_sums, ranks)
+        )
     return sent
 
 
@@ -134,4 +140,4 @@ def _expert_parallel(share: Share, stage: Stage) -> int:
     model, ranks = share.model, share.sizes.ep
     rows = share.tokens * model.num_experts_per_tok * model.hidden_size * share.compute_bytes * (ranks - 1) // ranks
     passes = 2 + replays(share, stage) * (share.recompute == "full")
-    return stage.layers * (2 * passes * rows + 8 * model.num_experts * (ranks - 1))
+    return round(stage.layers * (2 * passes * rows + 8 * model.num_experts * (ranks - 1)))

@@ -105,7 +105,7 @@ def _first_readable(paths: Sequence[Path]) -> Progress | None:
 
 
 def check_same_model(saved: Config, config: Config) -> None:
-    theirs, ours = _identity(saved.model), _identity(config.model)
+    theirs, ours = _identity(_as_recorded_now(saved, config).model), _identity(config.model)
     if found := [f"model.{k} is {theirs[k]!r} there but {ours[k]!r} here" for k in ours if ours[k] != theirs[k]]:
         raise UsageError(
             f"'{config.train.checkpoint.output_dir}' holds the checkpoints of a different model: "
@@ -120,11 +120,35 @@ def changed_settings(saved: Config, config: Config) -> list[str]:
         for key, field in dotted_fields().items()
         if key.startswith(_CHANGE_THE_CURVE) and not isinstance(field.default, BaseModel)
     ]
-    changes = []
+    changes, saved = [], _as_recorded_now(saved, config)
     for key in (*keys, "train.max_steps", "train.global_batch_size"):
         old, new = (functools.reduce(getattr, key.split("."), each) for each in (saved, config))
         changes += [f"{key} from {old} to {new}"] * (old != new)
     return changes
+
+
+def with_its_router_loss(config: Config, given: Config, progress: Progress | None) -> Config:
+    """A run that began before a Mixtral's router loss followed its config.json keeps the loss that it began with.
+
+    `config` is the `given` one with the model's shape.
+    """
+    if progress is None or config.model.router_aux_loss_scope == "layer":
+        return config
+    saved = progress.config.model
+    if saved.router_aux_loss_scope != "layer" or "router_aux_loss_scope" in given.model.model_fields_set:
+        return config
+    keys = {"router_aux_loss_scope", "router_aux_loss_coef"} - given.model.model_fields_set
+    return config.with_values({"model": saved.model_dump(include=keys)})
+
+
+def _as_recorded_now(saved: Config, config: Config) -> Config:
+    """Earlier versions left the defaults in for these sizes of an hf model. Loading compares the real ones."""
+    if not saved.model.name == config.model.name == "hf":
+        return saved
+    keys = [
+        key for key in ("num_hidden_layers", "vocab_size") if getattr(saved.model, key) == getattr(ModelConfig(), key)
+    ]
+    return saved.with_values({"model": config.model.model_dump(include=set(keys))})
 
 
 def _identity(model: ModelConfig) -> Json:

@@ -15,7 +15,7 @@ from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
-from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress
+from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress, with_its_router_loss
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
 from hyper_parallel.trainer.metrics import check_files_are_ours
 
@@ -89,7 +89,7 @@ def with_model_shape(config: Config, spec: ModelSpec | None = None, progress: Pr
     shape = (spec or get_model_spec(model.name)).completed(model, config.data.max_seq_len)
     if not shape and (model.tokenizer_path or model.weights_path) and "vocab_size" not in model.model_fields_set:
         shape = {"vocab_size": tokenizer_of(model, as_written=progress is not None and progress.data_version == 1).size}
-    return config.with_values({"model": shape}) if shape else config
+    return with_its_router_loss(config.with_values({"model": shape}), config, progress) if shape else config
 
 
 def fit_to_ranks(config: Config, world_size: int, spec: ModelSpec | None = None) -> Config:

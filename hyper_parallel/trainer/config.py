@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,12 +17,19 @@ from hyper_parallel.pipeline.generators import stages_of, usual_stages_per_rank
 from hyper_parallel.transport.wire import Json
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_SIZE = re.compile(r"(\d*\.?\d+(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?")
 
 
 MOST_STEPS = 99_999_999  # a checkpoint's name has eight digits
 SIZES = ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")
 
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # neighbouring ranks share the last, which talks most
+
+
+def bytes_in(size: str) -> float:
+    """0 if it is no size."""
+    match = _SIZE.fullmatch(size.strip().lower())
+    return float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ") if match else 0
 
 
 class AcceleratorConfig(Section):
@@ -34,7 +42,9 @@ class AcceleratorConfig(Section):
     ep_chunks: int | None = Field(
         None, ge=1, le=1024, description="Send tokens to experts in this many parts, and compute while they travel."
     )
-    sequence_parallel: bool = Field(True, description="With `tp`, also cut the sequence between the blocks.")
+    sequence_parallel: bool = Field(
+        True, description="With `tp`, also cut the sequence between the blocks; not of an `hf` model."
+    )
     cp_mode: Literal["ring", "ulysses", "gather"] = Field(
         "ring", description="With `cp`: pass keys round a ring, trade tokens for heads, or gather all keys."
     )
@@ -121,15 +131,38 @@ class RecomputeConfig(Section):
         "off", description="Run each layer again in backward, to save memory."
     )
     swap_inputs: bool = Field(False, description="Keep those layers' inputs in host memory.")
+    layers: int | None = Field(None, ge=0, description="Recompute only so many layers of each stage, the first.")
+    memory_budget: int | None = Field(
+        None,
+        description="Or the fewest with which a rank fits into this: bytes, or a size such as `60GiB`. `off` then "
+        "means `full`.",
+    )
+
+    @property
+    def mode(self) -> str:
+        is_partial = self.layers is not None or self.memory_budget is not None
+        return "full" if is_partial and self.activation_checkpoint == "off" else self.activation_checkpoint
 
     @field_validator("activation_checkpoint", mode="before")
     @classmethod
     def _false_is_off(cls, value: object) -> object:
         return "off" if value is False else value  # what a YAML 1.1 tool makes of an unquoted off
 
+    @field_validator("memory_budget", mode="before")
+    @classmethod
+    def _in_bytes(cls, value: object) -> int | None:
+        if value is None:
+            return None
+        count = bytes_in(str(value))
+        if not 1000 <= count < 1e30:  # less is a number of gigabytes, or a share of the device
+            raise ValueError(f"{value!r:.40} is not a size with its unit, such as 60GiB, 64GB or 512MiB.")
+        return int(count)
+
     @model_validator(mode="after")
-    def _check_swap(self) -> Self:
-        if self.swap_inputs and self.activation_checkpoint == "off":
+    def _check_together(self) -> Self:
+        if self.layers is not None and self.memory_budget is not None:
+            raise ValueError("memory_budget chooses the layers. Leave one of the two out.")
+        if self.swap_inputs and self.mode == "off":
             raise ValueError("swap_inputs needs activation_checkpoint to be full or selective.")
         return self
 
@@ -177,6 +210,11 @@ class TrainConfig(Section):
     )
     seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
     audit: bool = Field(True, description="Check that the first step trains all weights, and all replicas alike.")
+    fused_loss: bool = Field(
+        True, description="Compute head and loss together, on labelled tokens and without whole logits, where possible."
+    )
+    compile: bool = Field(False, description="Run the layers under `torch.compile`. On CPUs it needs a C++ compiler.")
+    compile_backend: str = Field("inductor", description="The `backend` for that.")
     accelerator: AcceleratorConfig = AcceleratorConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mixed_precision: MixedPrecisionConfig = MixedPrecisionConfig()

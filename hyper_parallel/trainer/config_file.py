@@ -41,6 +41,10 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         raise UsageError(
             f"The config '{source}' must hold the sections model, data and train, as in `train: {{seed: 1}}`."
         )
+    return with_overrides(tree, overrides)
+
+
+def with_overrides(tree: Json, overrides: Sequence[str]) -> Config:
     for key, text in _pairs(overrides):
         set_dotted(tree, key, text if _is_path(key) and text not in _NULLS else _parse(text, f"--{key}", key))
     try:

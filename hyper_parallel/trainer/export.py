@@ -25,8 +25,10 @@ from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models import load_pretrained
 from hyper_parallel.models.config import LlamaConfig, ModelConfig
 from hyper_parallel.models.huggingface.adapter import Adapter
-from hyper_parallel.models.huggingface.config import from_hf_config
+from hyper_parallel.models.huggingface.building import new_transformers_model
+from hyper_parallel.models.huggingface.config import is_ours
 from hyper_parallel.models.huggingface.export import Export, export_checkpoint
+from hyper_parallel.models.huggingface.hub_layout import HubLayout
 from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.origin import llama_config, still_there, with_other_files
 from hyper_parallel.models.huggingface.rounding import share_lost
@@ -45,7 +47,7 @@ from hyper_parallel.models.huggingface.source import (
 from hyper_parallel.models.huggingface.tokenizer import settings_of
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
-from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
+from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.paths import local_path
 from hyper_parallel.platform import Module
 from hyper_parallel.trainer.checkpointer import PATTERN, Progress
@@ -113,7 +115,7 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
     adapter = (progress.peft_config, Adapter.of_run(checkpoint)) if progress.peft_config else None
     export_checkpoint(checkpoint, output, Export(config, files, adapter, source), dtype)
     if dtype not in (None, "float32") and model.weights_path and not progress.peft_config:
-        _warn_of_rounding(checkpoint, model, str(dtype))
+        _warn_of_rounding(checkpoint, model, str(dtype), HubLayout.of(config))
 
 
 def _with_template(files: dict[str, bytes], template: str, tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -132,14 +134,14 @@ def _likely_turn_ends(progress: Progress, tokenizer: Tokenizer) -> list[int] | N
     return None
 
 
-def _warn_of_rounding(checkpoint: Checkpoint, model: ModelConfig, dtype: str) -> None:
+def _warn_of_rounding(checkpoint: Checkpoint, model: ModelConfig, dtype: str, layout: HubLayout | None) -> None:
     if not any(DTYPES[checkpoint.dtype(model_key(name))] in (np.float32, np.float64) for name in checkpoint.shapes):
         return
     try:
         start: Mapping[str, Readable] = Source(str(model.weights_path), offline=True).weights()
         if isinstance(_known_spec(model), MoESpec):
             start = as_ours(start, model.num_experts, model.hidden_size, model.intermediate_size)
-        lost = share_lost(checkpoint, start, dtype)
+        lost = share_lost(checkpoint, start, dtype, layout)
     except (OSError, ValueError, ImportError, CheckpointError):
         warnings.warn(
             f"How much of the training {dtype} rounds away is not known: the starting weights, {model.weights_path}, "
@@ -190,6 +192,7 @@ class TrainedModel:
         if model.weights_path is None:
             return self._config.data.max_seq_len
         stored = self._hf_config or {}
+        stored = stored.get("text_config") or stored
         return int(stored.get("n_positions") or stored.get("max_position_embeddings") or model.max_position_embeddings)
 
     @property
@@ -222,11 +225,8 @@ def _base_of(name: str, adapter: Json) -> str:
 
 def _pretrained_run(name: str, needs_transformers: bool) -> Config:
     """Our Llama wherever it can read the weights, since that runs on both frameworks."""
-    content, config = Source(name).config(), Config().with_values({"model.weights_path": name, "data.max_seq_len": 1})
-    try:
-        from_hf_config(content, name)
-    except ValueError:
-        needs_transformers = True
+    config = Config().with_values({"model.weights_path": name, "data.max_seq_len": 1})
+    needs_transformers = needs_transformers or not is_ours(Source(name).config())
     return with_model_shape(config.with_values({"model.name": "hf"}) if needs_transformers else config)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-from hyper_parallel.core.grads import accumulate, take_gradient
+from hyper_parallel.core.grads import Totals, accumulate, take_gradient
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.data.loader import MicroBatch
 from hyper_parallel.fsdp.module import FSDPModule
@@ -17,7 +17,9 @@ from hyper_parallel.pipeline.schedules import PipelineSchedule
 from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.platform.api import Module
+from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.memory.budget import recomputed_layers
 from hyper_parallel.trainer.objective import Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims
 from hyper_parallel.trainer.parallelize import build_part, stage_parts, tied_weights, unsharded_part
@@ -32,7 +34,11 @@ class ForwardBackward:
         self._spec, self._objective, self._train = spec, objective, config.train
         parts, indices = stage_parts(config), config.train.accelerator.stages_on(meshes.world.get_local_rank("pp"))
         self._own = [(index, parts[index]) for index in indices]
-        self.parts = [build_part(config, spec, meshes, part, whole) for _, part in self._own]
+        transport = current_world().transport_name if config.train.device == "cpu" else "nccl"
+        self.recomputed = recomputed_layers(config, spec, transport, meshes.world.get_local_rank("pp"))
+        self.parts = [build_part(config, spec, meshes, part, whole, self.recomputed) for _, part in self._own]
+        # A reduction's results are new, but autograd may give one tensor for two parameters.
+        self._is_reduced = meshes.expert_weights.size() > 1
         objective.count_experts(self.parts[0] if whole is None else whole)
 
     def __call__(
@@ -41,7 +47,7 @@ class ForwardBackward:
         """This rank's summed loss times `weight`, and the gradients of that summed over the ranks."""
         model = cast(FSDPModule, self.parts[0])
         losses: list[Tensor] = []
-        totals: dict[int, Tensor | None] = {}
+        totals = Totals[int](takes_first=self._is_reduced)
         for number, micro_batch in enumerate(micro_batches, 1):
             last = number == len(micro_batches)
             model.set_requires_gradient_sync(last or self._train.accelerator.reduce_every_micro_batch)
@@ -63,8 +69,9 @@ class ForwardBackward:
 
     def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
         model = self.parts[0]
-        output = cast(Method, model)(micro_batch.input_ids, **self._spec.keywords(model, micro_batch.extras))
-        loss, extra = self._objective.loss(output, micro_batch.labels), self._objective.auxiliary_loss(model)
+        with self._objective.fusing(model):
+            output = cast(Method, model)(micro_batch.input_ids, **self._spec.keywords(model, micro_batch.extras))
+        loss, extra = self._objective.loss(output, micro_batch), self._objective.auxiliary_loss(model)
         return (loss if extra is None else loss + extra) * weight
 
 
@@ -100,12 +107,13 @@ class PipelinedForwardBackward(ForwardBackward):
 
     def _run(self, method: Callable[..., object], micro_batches: Sequence[MicroBatch], weight: float) -> Tensor:
         keywords = [self._spec.keywords(self.parts[0], each.extras) for each in micro_batches]
-        method(
-            Microbatches(each.input_ids for each in micro_batches),
-            target=Microbatches(each.labels for each in micro_batches),
-            loss_weights=[weight] * len(micro_batches),
-            return_outputs=False,
-            **{key: Microbatches(each[key] for each in keywords) for key in keywords[0]},
-        )
+        with self._objective.fusing(self.parts[-1]):
+            method(
+                Microbatches(each.input_ids for each in micro_batches),
+                target=Microbatches(micro_batches),
+                loss_weights=[weight] * len(micro_batches),
+                return_outputs=False,
+                **{key: Microbatches(each[key] for each in keywords) for key in keywords[0]},
+            )
         loss = self._schedule.loss
         return memory.zeros((), "float32", self._train.device) if loss is None else loss

@@ -29,6 +29,12 @@ def idle_keys(config: Config, *, has_own_optimizer: bool = False) -> list[str]:
         (sizes.cp == 1, "train.accelerator.", ("cp_mode",), "cp is 1"),
         (sizes.pp == 1, "train.accelerator.", ("pp_schedule", "pp_stages_per_rank"), "pp is 1"),
         (sizes.ep == 1, "train.accelerator.", ("ep_chunks",), "ep is 1"),
+        (
+            sizes.ep > 1 and config.model.name == "hf",
+            "train.accelerator.",
+            ("ep_chunks",),
+            "the model is transformers'",
+        ),
         (optimizer.on_non_finite == "stop", "train.optimizer.", ("max_skipped_steps",), "on_non_finite is stop"),
         (
             optimizer.lr_decay_style == "constant",

@@ -68,7 +68,7 @@ def _fault(config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Ba
 
     if not spec.keywords(parts[0], batches.micro_batch([[document]], True).extras):
         return "its forward takes neither `mask` nor `position_ids`"
-    alone, fault = loss([document], False), "it carries a state from token to token"
+    alone, fault = loss([document], False), "it carries a state from token to token, in a recurrent layer"
     for _ in zip(*map(spec.ways_to_pack, parts)):
         try:
             first, second = (loss([~other, document], True) for other in others)

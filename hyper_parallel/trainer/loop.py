@@ -29,6 +29,7 @@ from hyper_parallel.platform import Tensor, autograd, modules
 from hyper_parallel.platform.common.lengths import known_cuts
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
+from hyper_parallel.runtime.heap import keep_freed_pages
 from hyper_parallel.trainer.checkpointer import (
     BEST,
     PATTERN,
@@ -39,6 +40,7 @@ from hyper_parallel.trainer.checkpointer import (
     fingerprint_of,
 )
 from hyper_parallel.trainer.checks import checked, corpus_of, fetch_inputs, with_backend
+from hyper_parallel.trainer.compiling import compile_layers
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.epochs import length_of
 from hyper_parallel.trainer.flops import StepCost
@@ -48,7 +50,7 @@ from hyper_parallel.trainer.isolation import packing_fault
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
-from hyper_parallel.trainer.parallel_dims import ParallelDims, batches_of, choose_hardware
+from hyper_parallel.trainer.parallel_dims import ParallelDims, balance_of, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
 from hyper_parallel.trainer.patience import patiently
 from hyper_parallel.trainer.weight_kinds import decay_groups
@@ -134,6 +136,13 @@ class Trainer:
         for sentence in notes + self._notes_on_settings(optimizer is not None) if get_rank() == 0 else ():
             warnings.warn(sentence, stacklevel=2)
         meshes.forget_traffic()  # that of building differs between the frameworks
+        if train.compile:
+            compile_layers(self.parts, train, spec)
+        else:
+            for part in self.parts:
+                spec._use_our_ops(part)
+        if train.device == "cpu":
+            keep_freed_pages()
         self._audit = FirstStepAudit(self.parts, self.optimizer, pp_mesh=meshes.stages) if train.audit else None
 
     def run(self, stop_after: int | None = None) -> list[Row]:
@@ -147,6 +156,9 @@ class Trainer:
         self._knows_output_dir = True
         say(headline(self.config, counts["parameters"]))
         say("\n".join(summary(self._corpus)))
+        if train.gradient_checkpointing.memory_budget:
+            stage = " of the first stage" if self.meshes.stages else ""
+            say(f"Layers{stage} that are recomputed to fit the memory budget: {self.forward_backward.recomputed}.")
         with (
             Termination() as termination,
             MetricsProcessor(self.config, self.steps_done, self.steps_done < last, self._cost.peak) as record,
@@ -229,7 +241,10 @@ class Trainer:
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
 
         def batches(samples: Samples) -> Batches:
-            return batches_of(samples, config, *place, has_experts=self._objective.has_experts)
+            plain = batches_of(
+                samples, config, *place, has_experts=self._objective.has_experts, whole_rows=spec._cuts_rows
+            )
+            return replace(plain, balance=balance_of(config, spec._mixes_rows(self.parts[0]), meshes.data_ranks))
 
         if any(samples and samples.is_packed for samples in (self._corpus.training, self._corpus.held_out)):
             with self._evaluating():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from hyper_parallel.core.replicas import fingerprint
-from hyper_parallel.data.loader import Batch
+from hyper_parallel.data.loader import Batch, MicroBatch
 from hyper_parallel.data.samples import IGNORED
 from hyper_parallel.dtensor import Shard
 from hyper_parallel.dtensor.dtensor import DTensor
@@ -21,6 +22,7 @@ from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memo
 from hyper_parallel.platform.common.collectives import gathered_numbers, ranges_of
 from hyper_parallel.platform.common.transfers import check_later
 from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.tensor_parallel.fused_loss import HeadInputs, fusing
 from hyper_parallel.tensor_parallel.vocabulary import vocab_parallel_cross_entropy
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.parallel_dims import ParallelDims
@@ -34,14 +36,21 @@ class Objective:
     def __init__(self, config: Config, spec: ModelSpec, meshes: ParallelDims, loss: Loss | None) -> None:
         self._spec, self._meshes, self._loss, self._vocab_size = spec, meshes, loss, config.model.vocab_size
         self._tp, self._weight = meshes.world["tp"], 0.0
-        self._device = config.train.device
+        self._device, self._fuses = config.train.device, config.train.fused_loss and loss is None
         self._tp_checks = get_platform().comm.group(self._tp.get_group().ranks, self._device, "checks")
         self._experts: dict[str, int] = {}  # how many each mixture has, on any stage
         self._logit_widths: tuple[int, int] | None = None  # this rank's and the whole, once they are known
         self._is_loss_tried = loss is None or _check_sums(loss, config)
 
-    def loss(self, output: object, labels: Tensor) -> Tensor:
+    def fusing(self, last_part: Module) -> AbstractContextManager[None]:
+        """Goes around the forwards whose outputs come to `loss`."""
+        return fusing(self._spec._head_owner(last_part) if self._fuses else None)
+
+    def loss(self, output: object, micro_batch: MicroBatch) -> Tensor:
         """A micro-batch's summed loss. Tensor-parallel ranks may each have a run of the vocabulary, and all get it."""
+        labels = micro_batch.labels
+        if isinstance(output, HeadInputs):
+            return output.loss(labels if micro_batch.host_labels is None else micro_batch.host_labels, IGNORED)
         logits: Tensor | DTensor = self._spec.logits(output)
         width = logits.shape[-1] if isinstance(logits, DTensor) else self._whole_width(logits, labels)
         if isinstance(logits, DTensor) or logits.shape[-1] < width:
@@ -80,7 +89,7 @@ class Objective:
 
     def count_experts(self, whole: Module) -> None:
         self._experts = {name: router.num_experts for name, router in routers_of(whole)}
-        if self._meshes.experts and not self._experts:
+        if self._meshes.experts and not (self._experts or type(self._spec)._apply_plans is not ModelSpec._apply_plans):
             raise UsageError(
                 f"ep spreads experts, and the {self._spec.name} model has no MixtureOfExperts. Set ep to 1."
             )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.core.axes import Axes
+from hyper_parallel.data.balance import Balance
 from hyper_parallel.data.loader import Batches
 from hyper_parallel.data.samples import Samples
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
@@ -63,6 +65,17 @@ class ParallelDims:
             with_ep = init_device_mesh(train.device, finer, mesh_dim_names=(*AXES[:3], "ep", *AXES[3:]))
             self.experts, self.expert_weights = with_ep["ep"], _for_sharding(with_ep)
         self.stages = self.world["pp"] if train.accelerator.pp > 1 else None
+        tp, cp = (self.world[axis] if self.world.size(axis) > 1 else None for axis in ("tp", "cp"))
+        self.axes = Axes(
+            self.world,
+            self.world["dp_replicate", "dp_shard"],
+            self.weights,
+            self.expert_weights,
+            tp,
+            cp,
+            self.experts,
+            self.stages,
+        )
         # Ranks that differ in these two read different samples.
         replica, shard = map(self.world.get_local_rank, ("dp_replicate", "dp_shard"))
         self.data_ranks = train.accelerator.dp_replicate * train.accelerator.dp_shard
@@ -107,7 +120,14 @@ def _for_sharding(world: DeviceMesh) -> DeviceMesh:
 
 
 def batches_of(
-    samples: Samples, config: Config, data_rank: int, data_ranks: int, cp_rank: int = 0, *, has_experts: bool = False
+    samples: Samples,
+    config: Config,
+    data_rank: int,
+    data_ranks: int,
+    cp_rank: int = 0,
+    *,
+    has_experts: bool = False,
+    whole_rows: bool = False,
 ) -> Batches:
     train, sizes = config.train, config.train.accelerator
     share = train.global_batch_size // data_ranks
@@ -115,5 +135,21 @@ def batches_of(
     tokens = Arrangement.of(config.data.max_seq_len, sizes.cp, True).positions(cp_rank)
     positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.hidden_dropout > 0
     return Batches(
-        samples, train.global_batch_size, train.seed, places, positions, has_dropout, train.device, has_experts
+        samples,
+        train.global_batch_size,
+        train.seed,
+        places,
+        positions,
+        has_dropout,
+        train.device,
+        has_experts,
+        whole_rows=whole_rows,
     )
+
+
+def balance_of(config: Config, mixes_rows: bool, data_ranks: int) -> Balance | None:
+    """The costs are operations for each feature of the hidden states."""
+    model, train = config.model, config.train
+    together = (train.micro_batch_size or 1) if mixes_rows else 1
+    costs = 14 * model.num_hidden_layers, 8 * model.vocab_size * train.fused_loss
+    return Balance(data_ranks, together, *costs) if data_ranks > 1 else None

@@ -6,29 +6,22 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import cast
 
 import numpy as np
 
+from hyper_parallel.composition.order import Sharding, recompute_and_shard
 from hyper_parallel.core.deferred_init import init_empty_weights, materialize
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.errors import UsageError, as_usage_error, listed
-from hyper_parallel.expert_parallel.balancing import routers_of
-from hyper_parallel.expert_parallel.layer import Experts
-from hyper_parallel.fsdp.api import fully_shard
 from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.fsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.models.huggingface.load import load_pretrained
-from hyper_parallel.models.llama import Llama
-from hyper_parallel.models.llama_plan import expert_parallel_plan
-from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec
+from hyper_parallel.models.spec import ModelSpec, Part, Splitting, get_model_spec
 from hyper_parallel.platform import Module, get_platform, memory, modules, platform_for
 from hyper_parallel.platform.common.collectives import even_ranges
-from hyper_parallel.platform.common.walk import named_modules, named_parameters
-from hyper_parallel.recompute.wrap import apply_activation_checkpointing
-from hyper_parallel.tensor_parallel.parallelize import parallelize_module
-from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
+from hyper_parallel.platform.common.walk import named_parameters
+from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 
@@ -56,7 +49,9 @@ def unsharded_part(config: Config, spec: ModelSpec, part: Part | None = None) ->
         return new_model(config, spec, part)
 
 
-def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part, whole: Module | None) -> Module:
+def build_part(
+    config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part, whole: Module | None, recomputed: int | None
+) -> Module:
     """Split, recomputed and sharded, in that order. If it is deferred, `fill_weights` gives it values."""
     train, model = config.train, unsharded_part(config, spec, part)
     if whole is not None and not spec.deferred_init:  # a stage's own draws would depend on the layout
@@ -64,12 +59,20 @@ def build_part(config: Config, spec: ModelSpec, meshes: ParallelDims, part: Part
         for each in named_tensors(model):
             if each.name in values and values[each.name].shape == each.tensor.shape:
                 memory.write(each.tensor, values[each.name])
-    _split(model, spec, train.accelerator, meshes)
+    sizes, recompute, precision = train.accelerator, train.gradient_checkpointing, train.mixed_precision
+    splitting = Splitting(sizes.cp_mode, sizes.sequence_parallel, sizes.ep_chunks, train.fused_loss and part.last)
+    spec._apply_plans(model, meshes.axes, splitting)
     _check_keywords(config, spec, model)
-    recompute = train.gradient_checkpointing
-    if recompute.activation_checkpoint != "off":
-        apply_activation_checkpointing(model, recompute.activation_checkpoint, swap_inputs=recompute.swap_inputs)
-    _shard(model, spec, train, meshes)
+    policy = MixedPrecisionPolicy(*(precision.param_dtype, precision.reduce_dtype) if precision.enabled else ())
+    sharding = Sharding(
+        recompute.mode,
+        recompute.swap_inputs,
+        policy,
+        reshard_after_forward=sizes.reshard_after_forward,
+        recomputed_layers=recomputed,
+    )
+    recompute_and_shard(model, spec, meshes.axes, sharding)
+    cast(FSDPModule, model).set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks
     return model
 
 
@@ -116,26 +119,3 @@ def _check_keywords(config: Config, spec: ModelSpec, model: Module) -> None:
                 f"{reason}, but the forward of the {spec.name} model takes no `{name}`. Add that argument, or hand it "
                 "over in its ModelSpec's `keywords`."
             )
-
-
-def _split(model: Module, spec: ModelSpec, sizes: AcceleratorConfig, meshes: ParallelDims) -> None:
-    if sizes.tp > 1:
-        parallelize_module(model, meshes.world["tp"], spec.tensor_parallel_plan(model, sizes.sequence_parallel))
-    if sizes.cp > 1:
-        parallelize_module(model, meshes.world["cp"], spec.context_parallel_plan(model, sizes.cp_mode, sizes.tp))
-    if meshes.experts and routers_of(model):
-        parallelize_module(model, meshes.experts, expert_parallel_plan(cast(Llama, model), chunks=sizes.ep_chunks))
-
-
-def _shard(model: Module, spec: ModelSpec, train: TrainConfig, meshes: ParallelDims) -> None:
-    precision = train.mixed_precision
-    policy = MixedPrecisionPolicy(*(precision.param_dtype, precision.reduce_dtype) if precision.enabled else ())
-    shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=train.accelerator.reshard_after_forward)
-    for _, module in list(named_modules(modules, model)) if meshes.experts else ():
-        if isinstance(module, Experts):
-            shard(module, mesh=meshes.expert_weights)
-    for block in {id(block): block for block in spec.blocks(model) if block is not model}.values():
-        shard(block, mesh=meshes.weights)
-    # Backward starts with the head, so freeing it after forward would save nothing.
-    shard(model, mesh=meshes.weights, reshard_after_forward=False)
-    cast(FSDPModule, model).set_gradient_divide_factor(1)  # the loss is already divided by the tokens of all ranks

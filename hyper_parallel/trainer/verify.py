@@ -16,14 +16,14 @@ from hyper_parallel.data.documents import Piece
 from hyper_parallel.data.loader import Batch
 from hyper_parallel.data.sources import built_in_text
 from hyper_parallel.errors import RankFailedError, UsageError
-from hyper_parallel.fsdp import init_empty_weights
 from hyper_parallel.models.config import LoraConfig, ModelConfig
-from hyper_parallel.models.huggingface.source import Source
+from hyper_parallel.models.huggingface.architecture import read_config, without_memory
+from hyper_parallel.models.huggingface.building import new_transformers_model
 from hyper_parallel.models.llama_spec import LlamaSpec
+from hyper_parallel.models.sizes import near
 from hyper_parallel.models.spec import get_model_spec
-from hyper_parallel.models.transformers_spec import TransformersSpec, new_transformers_model
+from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.platform import NAMES, Tensor, get_platform, modules
-from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import spawn
 from hyper_parallel.trainer.checks import (
     check_backend,
@@ -33,7 +33,7 @@ from hyper_parallel.trainer.checks import (
     with_backend,
     with_model_shape,
 )
-from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config
+from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config, RecomputeConfig
 from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.loop import Trainer
 from hyper_parallel.trainer.parallelize import seed_generators
@@ -44,15 +44,18 @@ from hyper_parallel.verification.recording import Recorder, Recording
 from hyper_parallel.verification.report import VerificationReport
 
 MOST_PARAMETERS, MOST_LENGTH, MOST_TOKENS = 3_000_000, 256, 4096
-_USUAL_RANKS = 8
+_USUAL_RANKS, _MOST_WHEN_SHRUNK = 8, 40_000_000
 
 
 class Verification:
     """The two runs. Making it checks the config, and starts nothing."""
 
-    def __init__(self, config: Config, ranks: int | None, steps: int, across_backends: bool = False) -> None:
+    def __init__(
+        self, config: Config, ranks: int | None, steps: int, across_backends: bool = False, fits: int = 1
+    ) -> None:
+        """A shrunk model also `fits` any axis of so many ranks."""
         self.notes: list[str] = []
-        config, self._device = with_model_shape(with_backend(config)), config.train.device
+        config, self.device = with_model_shape(with_backend(config)), config.train.device
         self._spec = get_model_spec(config.model.name)
         self.notes += idle_keys(config)
         if ranks is None:
@@ -60,7 +63,7 @@ class Verification:
         if not 1 <= ranks <= MOST_RANKS:
             raise UsageError(f"verify runs on 1 to {MOST_RANKS} ranks, not {ranks}. Two on an axis show most faults.")
         self._folder = tempfile.TemporaryDirectory(prefix="verify")  # removed with this object
-        config = shrunk(config, ranks, self.notes, self._folder.name)
+        config = shrunk(config, ranks, self.notes, self._folder.name, fits)
         # At the full learning rate from the start, so that the weights move.
         optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
         train = {"device": "cpu", "max_steps": steps, "epochs": None, "audit": False, "optimizer": optimizer}
@@ -76,8 +79,9 @@ class Verification:
         other = next(name for name in NAMES if name != backend) if across_backends else backend
         alone = {
             "accelerator": dict.fromkeys(SIZES, 1),
-            "gradient_checkpointing": {"activation_checkpoint": "off", "swap_inputs": False},
-            "micro_batch_size": None,
+            "gradient_checkpointing": RecomputeConfig().model_dump(),
+            # transformers takes a router loss over a whole micro-batch.
+            "micro_batch_size": self.parallel.train.micro_batch_size if self._spec._cuts_rows else None,
             "backend": other,
         }
         self.reference = checked(self.parallel.with_values({"train": alone}), 1, uses_output_dir=False)
@@ -87,10 +91,10 @@ class Verification:
 
     def run(self, tolerance: float | None = None) -> VerificationReport:
         try:
-            (reference,) = spawn(_record_on, (self.reference, True, self._device))
+            (reference,) = spawn(record_on, (self.reference, True, self.device))
             if isinstance(reference, UsageError):
                 raise reference
-            ranks = spawn(_record_on, (self.parallel, False, self._device), self.ranks)
+            ranks = spawn(record_on, (self.parallel, False, self.device), self.ranks)
         except RankFailedError as error:
             raise RunFailedError(str(error)) from None
         if refusal := next((each for each in ranks if isinstance(each, UsageError)), None):
@@ -109,14 +113,14 @@ class Verification:
         axes = {axis: getattr(train.accelerator, axis) for axis in AXES}
         if train.mixed_precision.enabled:
             reference.dtypes |= {train.mixed_precision.reduce_dtype} - {"float32"}
-        notes = self.notes + device_notes(self._device, ranks)
+        notes = self.notes + device_notes(self.device, ranks)
         return VerificationReport(title, compare(reference, ranks, axes, tolerance), notes)
 
     def _with_comparable_precision(self, config: Config) -> Config:
         precision = config.train.mixed_precision
         if not precision.enabled:
             return config
-        if "ep" in self._spec.axes:
+        if self._spec._routes_tokens(config.model):
             self.notes.append("Mixed precision is off: its rounding sends tokens to other experts.")
             return config.with_values({"train.mixed_precision.enabled": False})
         changes: Json = {"initial_loss_scale": min(precision.initial_loss_scale, 1024)}  # so that no step is skipped
@@ -152,6 +156,9 @@ def record(config: Config, is_reference: bool = False) -> Recording:
     sizes = config.train.accelerator
     has_last_stage = sizes.pp * sizes.stages_per_rank - 1 in sizes.stages_on(meshes.world.get_local_rank("pp"))
     trainer.recorder = Recorder(trainer.parts, None if is_reference else meshes.world, has_last_stage=has_last_stage)
+    if (spec := get_model_spec(config.model.name))._cuts_rows and (meshes.axes.splits and not is_reference):
+        # Inside its blocks such a model may hold any part of a value, and outside them a stage computes on nothing.
+        trainer.recorder.watch_only([block for part in trainer.parts for block in spec.blocks(part)])
     trainer.recorder.note_weights()
     for step in range(1, steps + 1):
         row = trainer.step()
@@ -162,7 +169,7 @@ def record(config: Config, is_reference: bool = False) -> Recording:
     return trainer.recorder.recording
 
 
-def _record_on(rank: int, config: Config, is_reference: bool, device: str) -> Recording | UsageError:
+def record_on(rank: int, config: Config, is_reference: bool, device: str) -> Recording | UsageError:
     os.dup2(2, 1)  # libraries print as they connect, and the report may be JSON
     available = get_platform(config.train.backend).device.available()
     device = available[0] if device == "auto" else device if device in available else "cpu"
@@ -186,14 +193,15 @@ def with_few_ranks(config: Config, notes: list[str]) -> tuple[Config, int]:
     return config.with_values({"train.accelerator": values}), _ranks(values)
 
 
-def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Config:
+def shrunk(config: Config, world_size: int, notes: list[str], folder: str, fits: int = 1) -> Config:
     """`config` has its model's shape filled in. Each change adds a note. A transformers model is remade in `folder`."""
     config = fit_to_ranks(config, world_size)
     model, sizes, train = config.model, config.train.accelerator, config.train
     changes: Json = {}
     if isinstance(spec := get_model_spec(model.name), TransformersSpec):
-        if _remake_transformers_model(config, notes, folder):
-            changes["model"] = {"weights_path": folder, "tokenizer_path": None, "vocab_size": 256}
+        if _remake_transformers_model(config, notes, folder, fits):
+            unset = {key: ModelConfig.model_fields[key].default for key in ("vocab_size", "num_hidden_layers")}
+            changes["model"] = {"weights_path": folder, "tokenizer_path": None, **unset}
     elif isinstance(spec, LlamaSpec) and (count := spec.parameter_count(model)) > MOST_PARAMETERS:
         shape = _smaller(model, sizes)
         changes["model"] = {**shape, "weights_path": None, "tokenizer_path": None}
@@ -201,7 +209,7 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str) -> Co
         notes.append(f"The model is shrunk from {count:,} parameters, with new weights: {shown}.")
     length = config.data.max_seq_len
     if length > MOST_LENGTH or (changes and length > 64):
-        changes["data.max_seq_len"] = length = _near(length, 64, 2 * sizes.cp * sizes.tp)
+        changes["data.max_seq_len"] = length = near(length, 64, 2 * sizes.cp * sizes.tp)
         notes.append(f"The sequence is shortened from {config.data.max_seq_len:,} to {length} tokens.")
         if model.sliding_window and model.sliding_window < config.data.max_seq_len:
             changes["model.sliding_window"] = min(model.sliding_window, length // 3)
@@ -240,56 +248,42 @@ def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> Json:
     """The heads stay, and so does whatever does not divide evenly."""
     stages = sizes.pp * sizes.stages_per_rank
     shape: Json = {
-        "num_hidden_layers": _near(model.num_hidden_layers, 2, stages),
+        "num_hidden_layers": near(model.num_hidden_layers, 2, stages),
         "hidden_size": min(model.hidden_size, 48),
         "head_dim": min(model.head_size, 8 if model.num_attention_heads <= 32 else 4),
-        "intermediate_size": _near(model.intermediate_size, 64, sizes.tp),
-        "vocab_size": max(256, _near(model.vocab_size, 256, sizes.tp)),  # tokens become bytes
+        "intermediate_size": near(model.intermediate_size, 64, sizes.tp),
+        "vocab_size": max(256, near(model.vocab_size, 256, sizes.tp)),  # tokens become bytes
     }
     if any(isinstance(value, list) for value in (model.rope_scaling or {}).values()):
         del shape["head_dim"]  # the scaling has a factor for each frequency
     if "ep" in get_model_spec(model.name).axes:
-        shape["num_experts"] = _near(model.num_experts, 8, sizes.ep)
+        shape["num_experts"] = near(model.num_experts, 8, sizes.ep)
         shape["num_experts_per_tok"] = min(model.num_experts_per_tok, max(1, shape["num_experts"] // 2))
-        shape["shared_expert_intermediate_size"] = _near(model.shared_expert_intermediate_size, 64, sizes.tp)
+        shape["shared_expert_intermediate_size"] = near(model.shared_expert_intermediate_size, 64, sizes.tp)
     return shape
 
 
-def _remake_transformers_model(config: Config, notes: list[str], folder: str) -> bool:
+def _remake_transformers_model(config: Config, notes: list[str], folder: str, fits: int) -> bool:
+    from hyper_parallel.models.transformers.shrinking import changes, smaller
+
     get_platform(config.train.backend)
-    settings = config.model.model_copy(update={"lora": LoraConfig()})
-
-    def count(content: Json) -> int:
-        with init_empty_weights():
-            return sum(
-                math.prod(p.shape) for _, p in named_parameters(modules, new_transformers_model(settings, content))
-            )
-
-    content = Source(str(settings.weights_path)).config()
-    if (before := count(content)) <= MOST_PARAMETERS:
+    settings, sizes = config.model.model_copy(update={"lora": LoraConfig()}), config.train.accelerator
+    whole = read_config(name := str(settings.weights_path))
+    if (before := without_memory(whole).num_parameters()) <= MOST_PARAMETERS:
         return False
-    layers = content.get("num_hidden_layers") or content.get("n_layer") or 0
-    width = 8 * (content.get("num_attention_heads") or content.get("n_head") or 8)
-    sizes = {"num_hidden_layers": 2, "n_layer": 2, "hidden_size": width, "n_embd": width, "head_dim": 8}
-    sizes |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner", "ffn_dim"), 64)
-    shape = {key: min(size, content[key]) for key, size in sizes.items() if content.get(key)} | {"vocab_size": 256}
-    by_layer = {key: value[:2] for key, value in content.items() if isinstance(value, list) and len(value) == layers}
-    content = {**content, **by_layer, **shape, **{key: 0 for key in content if key.endswith("_token_id")}}
-    if count(content) > 3 * MOST_PARAMETERS:
+    content = json.loads(whole.to_json_string(use_diff=False))
+    tp, ep, stages = (max(fits, count) for count in (sizes.tp, sizes.ep, sizes.pp * sizes.stages_per_rank))
+    if (small := smaller(name, content, tp, ep, stages, _MOST_WHEN_SHRUNK)) is None:
         raise UsageError(
-            f"'{settings.weights_path}' has {before:,} parameters, too many to verify, and its config.json does not "
-            "use the usual keys for its sizes. Point model.weights_path at a small model of its kind."
+            f"'{name}' has {before:,} parameters, too many to verify, and its config.json does not use the usual keys "
+            "for its sizes. Point model.weights_path at a small model of its kind."
         )
     seed_generators(TransformersSpec(), config.train.seed)
-    new_transformers_model(settings, content).save_pretrained(folder)
-    shown = ", ".join(f"{key} {value}" for key, value in shape.items())
-    notes.append(f"The model is shrunk from {before:,} parameters, with new weights: {shown}.")
+    new_transformers_model(settings, small).save_pretrained(folder)
+    notes.append(
+        f"The model is shrunk from {before:,} parameters, with new weights: {', '.join(changes(content, small))}."
+    )
     return True
-
-
-def _near(size: int, wanted: int, divisor: int) -> int:
-    """A size of about `wanted` that leaves the same remainder, unless `size` is smaller."""
-    return min(size, -(-wanted // divisor) * divisor + size % divisor)
 
 
 def _ranks(sizes: dict[str, int]) -> int:

@@ -83,6 +83,9 @@ class Recorder:
                         self.recording.aliases[join_names(name, key)] = first
         self._parameters = list(found.values())
 
+    def watch_only(self, chosen: Sequence[Module]) -> None:
+        self._modules = [entry for entry in self._modules if any(entry[1] is module for module in chosen)]
+
     @contextlib.contextmanager
     def watching_outputs(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:

@@ -10,7 +10,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.cli import main
 from hyper_parallel.cli.plan import parse_size
-from hyper_parallel.planner.share import bubble, in_flight
+from hyper_parallel.trainer.memory.share import bubble, in_flight
 from tests.harness.pool import ROOT, clean_environment
 
 LARGE = str(ROOT / "examples" / "llama3_405b.yaml")
@@ -84,7 +84,7 @@ def test_sizes_are_read_in_both_units():
         (["--world-size=2", "--memory=80"], "with its unit"),
         (["--world-size=2", "--memory=0GB"], "with its unit"),
         (["--world-size=2", "--tflops=nan"], "--tflops must be over 0"),
-        (["--world-size=2", "--model.name=hf"], "llama and moe models only"),
+        (["--world-size=2", "--model.name=hf"], "hf needs model.weights_path"),
     ],
 )
 def test_bad_input_is_named(arguments, message, capsys):

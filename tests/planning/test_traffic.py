@@ -8,10 +8,10 @@ import pytest
 from hyper_parallel.cli import main
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.spec import get_model_spec
-from hyper_parallel.planner.share import Share
 from hyper_parallel.planner.traffic import bytes_sent
 from hyper_parallel.trainer import Trainer
 from hyper_parallel.trainer.checks import fit_to_ranks
+from hyper_parallel.trainer.memory.share import Share
 from hyper_parallel.trainer.metrics import count_parameters as count_held
 from tests.trainer.runs import TEXT, small_config, train
 
@@ -87,6 +87,7 @@ def test_the_bytes_on_every_axis_are_exact(pool, backend, ranks, link, tmp_path)
 @pytest.mark.parametrize("backend", ["torch"])
 def test_on_a_device_they_are_exact_but_for_padding(pool, backend, ranks, tmp_path):
     rng, base = random.Random(ranks), small_config(tmp_path, {"train.device": "npu"})
+    (tmp_path / "corpus.txt").write_text(TEXT * 50, encoding="utf-8")
     for _ in range(6 - ranks):
         config = drawn(rng, base, ranks)
         sent, _ = pool.shared(backend, ranks, "simulated").run(second_step, config)[0]
@@ -98,6 +99,7 @@ def test_on_a_device_they_are_exact_but_for_padding(pool, backend, ranks, tmp_pa
 
 def test_the_command_gives_the_bytes_of_run_json(pool, backend, tmp_path, capsys):
     config = small_config(tmp_path, {"train.max_steps": 2, "train.accelerator.tp": 2})
+    (tmp_path / "corpus.txt").write_text(TEXT * 50, encoding="utf-8")  # so that every token has a label
     (tmp_path / "run.yaml").write_text(config.model_dump_json(exclude_unset=True))
     pool.shared(backend, 4).run(train, config)
     assert main(["plan", str(tmp_path / "run.yaml"), "--world-size=4", "--json"]) == 0

@@ -250,7 +250,11 @@ def test_a_tokenizer_sets_the_vocabulary_and_may_move(on_ranks, first_backend, t
         ("train bare.yaml --model.name=hf", "needs model.weights_path"),
         ("train bare.yaml --model.name=hf --model.weights_path=./gpt2", "only 32 positions"),
         ("train bare.yaml --model.name=hf --model.weights_path=./qwen2 --model.hidden_size=8", "means nothing"),
-        ("train bare.yaml --model.name=hf --model.weights_path=./qwen2 --train.accelerator.tp=2", "not by tp"),
+        (
+            "train bare.yaml --model.name=hf --model.weights_path=./qwen2 --train.accelerator.pp=2 "
+            "--train.accelerator.pp_schedule=interleaved --train.accelerator.pp_stages_per_rank=4",
+            "Every stage needs a layer",
+        ),
         ("train bare.yaml --model.lora.r=4", "Set model.name to hf"),
         ("train bare.yaml --model.lora.alpha=4", "LoRA is off"),
         ("train bare.yaml --model.tokenizer_path=bare.yaml", "is not a tokenizer.json"),

@@ -245,6 +245,8 @@ def saved(config, model, folder):
 def test_transformers_models_train_on_each_chat_as_alone(chats, tmp_path, family):
     import torch
 
+    from hyper_parallel.models.transformers.twin import LENGTH, ROWS
+
     packs, needs_no_mask, options = FAMILIES[family]
     config = saved(chats, model := tiny_model(family, options), tmp_path)
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -252,7 +254,11 @@ def test_transformers_models_train_on_each_chat_as_alone(chats, tmp_path, family
         rows = every_gradient(config)
     assert_same_gradients([rows], each_chat_alone(config, packs, model, lambda output: output.logits))
     if needs_no_mask:
-        masks = [(call.args[0].shape[2], call.kwargs["attn_mask"]) for call in kernel.call_args_list]
+        masks = [
+            (call.args[0].shape[2], call.kwargs["attn_mask"])
+            for call in kernel.call_args_list
+            if call.args[0].shape[::2] != (ROWS, LENGTH)
+        ]  # not the twin's
         assert masks and all(mask is None or "sliding_window" in options for _, mask in masks)
         assert np.median([length for length, _ in masks]) < 12
 

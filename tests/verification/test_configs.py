@@ -98,4 +98,4 @@ def test_a_transformers_model_is_shrunk_too(tmp_path):
     (tmp_path / "run.yaml").write_text("{}")
     command = [sys.executable, "-m", "hyper_parallel", "verify", str(tmp_path / "run.yaml"), "--steps=2", *model]
     done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and "n_layer 2, n_embd 16" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "n_layer 2" in done.stdout and "n_embd 16" in done.stdout, done.stdout + done.stderr

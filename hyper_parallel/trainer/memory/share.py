@@ -51,6 +51,7 @@ class Unit(NamedTuple):
     shapes: tuple[Shape, ...]
     ranks: int  # that shard them
     copies: int = 1  # of this unit on the rank
+    is_trained: bool = True
 
     @property
     def whole(self) -> int:
@@ -75,14 +76,15 @@ class Share:
         """`config` is one that `fit_to_ranks` has returned."""
         self.config, self.model, self.sizes, self.pp_rank = config, config.model, config.train.accelerator, pp_rank
         model, sizes, train = self.model, self.sizes, config.train
-        self.has_experts = "ep" in get_model_spec(model.name).axes
         precision = train.mixed_precision
         self.compute_bytes = DTYPES[precision.param_dtype].itemsize if precision.enabled else 4
         self.reduce_bytes = DTYPES[precision.reduce_dtype].itemsize if precision.enabled else 4
         self.transport, self.on_host = transport, transport in ("shm", "gloo")
         # Ranks on one host read each other's float32 shards in place. A pipeline still takes a copy.
         self.shares_pages = transport == "shm" and self.compute_bytes == 4 and sizes.pp == 1
-        self.recompute = train.gradient_checkpointing.activation_checkpoint
+        self.recompute, layers = train.gradient_checkpointing.mode, train.gradient_checkpointing.layers
+        # In each stage, at most.
+        self.recomputed = 0 if self.recompute == "off" else model.num_hidden_layers if layers is None else layers
 
         self.rows = train.micro_batch_size or 1
         self.microbatches = train.global_batch_size // (sizes.dp_shard * sizes.dp_replicate * self.rows)
@@ -104,8 +106,32 @@ class Share:
         ]
         self.layers = sum(stage.layers for stage in self.stages)
         self.sharding_ranks = sizes.dp_shard * sizes.cp
-        self.layer_units, self.root_units = self._layer_units(), [u for u in map(self._root, self.stages) if u.shapes]
+        self.layer_units = self._layer_units()
+        self.root_units = [unit for stage in self.stages for unit in self._root_units(stage) if unit.shapes]
         self.units = self.layer_units + self.root_units
+
+    @property
+    def recomputed_share(self) -> float:
+        """Of this rank's layers."""
+        return sum(min(stage.layers, self.recomputed) for stage in self.stages) / self.layers
+
+    @property
+    def has_experts(self) -> bool:
+        return "ep" in get_model_spec(self.model.name).axes
+
+    @property
+    def joint_sums(self) -> int:
+        """The numbers in each of the two sums that a balance loss over all layers needs."""
+        return self.rows * self.model.num_experts * (self.has_experts and self.model.has_joint_router_loss)
+
+    @property
+    def largest_layer(self) -> int:
+        return sum(unit.whole for unit in self.layer_units)
+
+    @property
+    def saved_by_a_layer(self) -> int | None:
+        """In bytes, unless it follows from the settings."""
+        return None
 
     def cut(self, length: int) -> int:
         """The first tensor-parallel rank's run of a dim."""
@@ -134,10 +160,11 @@ class Share:
             Unit(tuple(experts), self.sharding_ranks // self.sizes.ep, self.layers),
         ]
 
-    def _root(self, stage: Stage) -> Unit:
+    def _root_units(self, stage: Stage) -> list[Unit]:
         tables = stage.is_first + stage.is_last
         tables = min(1, tables) if self.model.tie_word_embeddings else tables
-        return Unit(self.embedding.shapes * tables + ((self.model.hidden_size,),) * stage.is_last, self.sharding_ranks)
+        norm = ((self.model.hidden_size,),) * stage.is_last
+        return [Unit(self.embedding.shapes * tables + norm, self.sharding_ranks)]
 
 
 @functools.lru_cache(maxsize=64)
