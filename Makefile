@@ -11,12 +11,13 @@ IN_PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 # The tests start a thousand processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test-fast test test-mutants test-custom-ops test-pretrained test-install test-gpu check bench bench-gpu
+.PHONY: setup demo test-fast test test-mutants test-portable test-pretrained test-families test-install test-gpu check bench bench-gpu
 .PHONY: test-install-torch test-install-mindspore frameworks simulator
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# The install compiles the C libraries into the source tree.
+$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(wildcard csrc/*.* csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable '.[torch,mindspore,hf,dev]'
 	touch $@
@@ -33,13 +34,17 @@ test: setup
 test-mutants: setup
 	$(BIN)/python -m tests.contract.mutants
 
-test-custom-ops: setup
-	bash build.sh --in-place --strict on
-	$(PYTEST) $(IN_PARALLEL) tests/custom_ops tests/trainer/test_training.py tests/trainer/test_resume.py; \
-	status=$$?; bash build.sh --in-place --custom-ops off; exit $$status
+# What an install without a compiler runs in place of the C libraries.
+test-portable: setup
+	HYPER_PARALLEL_CUSTOM_OPS=off $(PYTEST) $(IN_PARALLEL) --fast --no-simulator \
+		$(foreach name,ops expert_ops groups collectives,tests/contract/test_$(name).py) \
+		tests/transport/test_collectives.py tests/expert_parallel/test_layer.py tests/trainer/test_training.py
 
 test-pretrained: setup
 	$(BIN)/python -m pytest -q tests_pretrained
+
+test-families: setup
+	$(BIN)/python -m tests.families.matrix --write
 
 test-install: test-install-torch test-install-mindspore
 

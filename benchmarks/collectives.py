@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ import numpy as np
 
 import hyper_parallel as hp
 from benchmarks.harness import Table, verdict
+from hyper_parallel.platform.common.host_group import HostGroup
 from hyper_parallel.runtime.launcher import rank_environments
+from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.transport import shmem
 from tests.harness.pool import ROOT, clean_environment
 
 KINDS = ("all-gather", "reduce-scatter", "all-reduce")
@@ -31,15 +35,20 @@ SIZES = {"4 KiB": (4 << 10, 200, 3.0), "1 MiB": (1 << 20, 20, 1.5), "64 MiB": (6
 Call = Callable[[], Any]
 
 
-def ours(kind: str, whole: np.ndarray) -> Call:
+def ours(kind: str, whole: np.ndarray, group: Any = None) -> Call:
     platform = hp.get_platform()
-    group, half = platform.comm.group(None, "cpu"), whole.size // 2
+    group, half = group or platform.comm.group(None, "cpu"), whole.size // 2
     tensors = [platform.memory.host_tensor(whole[:half] if kind == "all-gather" else whole)]
     if kind == "all-gather":
         return lambda: group.all_gather(tensors, [(2 * half,)], "gathering")()[0]
     if kind == "reduce-scatter":
         return lambda: group.reduce_scatter(tensors, [(half,)], "scattering")()[0]
     return lambda: group.all_reduce(tensors, "reducing")()[0]
+
+
+def portable(kind: str, whole: np.ndarray) -> Call:
+    platform = hp.get_platform()
+    return ours(kind, whole, HostGroup(current_world(), (0, 1), "portable", platform.memory, platform.ops, Counter()))
 
 
 def mpich(kind: str, whole: np.ndarray) -> Call:
@@ -99,7 +108,7 @@ def on_each_rank(folder: Path, seconds: float) -> None:
         import torch.distributed as dist
 
         dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-        contenders["gloo"] = gloo
+        contenders |= {"portable": portable, "gloo": gloo}
     for size, (nbytes, count, _) in SIZES.items():
         values = (np.arange(nbytes // 4) % 1021).astype(np.float32)
         halves = np.split(values, 2)
@@ -129,11 +138,12 @@ def measure(backend: str, seconds: float) -> dict[str, dict[str, list[float]]]:
 
 
 def run(seconds: float) -> list[Table]:
+    shmem.open_library()  # or the figures would be those of the portable code
     on_torch, on_mindspore, rows = measure("torch", seconds), measure("mindspore", seconds / 2), []
     for size, (_, _, target) in SIZES.items():
         for kind in KINDS:
             both = on_torch[f"{kind} {size}"], on_mindspore[f"{kind} {size}"]
-            times = [both[0]["ours"], both[1]["ours"], both[0].get("mpich"), both[0]["gloo"]]
+            times = [both[0]["ours"], both[1]["ours"], both[0]["portable"], both[0].get("mpich"), both[0]["gloo"]]
             ratios = [
                 verdict(statistics.median(np.divide(turns["ours"], turns["mpich"])), at_most=target)
                 for turns in both
@@ -141,10 +151,12 @@ def run(seconds: float) -> list[Table]:
             ]
             micros = [1e6 * statistics.median(turns) if turns else "not installed" for turns in times]
             rows.append([size, kind, *micros, *(ratios or ["", ""])])
-    header = ["Whole", "Collective", "torch", "MindSpore", "MPICH", "gloo", "torch / MPICH", "MindSpore / MPICH"]
+    header = ["Whole", "Collective", "torch", "MindSpore", "torch, no `shmem`", "MPICH", "gloo"]
+    header += ["torch / MPICH", "MindSpore / MPICH"]
     caption = (
         "Microseconds a call, in float32. Ours take and return new framework tensors over shared memory, with the "
-        "divergence check on. MPICH (through mpi4py) and torch.distributed's gloo write into buffers made beforehand."
+        "divergence check on, and with the C library `shmem` but for one column. MPICH (through mpi4py) and "
+        "torch.distributed's gloo write into buffers made beforehand."
     )
     return [Table("Collectives on two ranks", header, rows, caption)]
 

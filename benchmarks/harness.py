@@ -62,12 +62,18 @@ class Contender:
 @dataclass
 class Result:
     turns: list[float] = field(default_factory=list)  # the median step of each, in seconds
+    processor: list[float] = field(default_factory=list)  # the same for the processor time of all threads of all ranks
     loss: float | None = None  # rank 0's last
     grown_mib: float = 0.0  # the largest peak of any rank, above its baseline
+    joint_mib: float = 0.0  # the sum of those peaks, in which a page that ranks share counts once
 
     @property
     def ms(self) -> float:
         return 1e3 * statistics.median(self.turns)
+
+    @property
+    def processor_ms(self) -> float:
+        return 1e3 * statistics.median(self.processor)
 
     def speed_over(self, other: "Result") -> float:
         return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns))
@@ -84,12 +90,14 @@ def compare(contenders: Mapping[str, Contender], seconds: float, steps: int = 2)
         deadline, turn = time.monotonic() + seconds, 0
         while turn < 3 or time.monotonic() < deadline:
             for name in list(jobs)[:: -1 if turn % 2 else 1]:
-                times, losses = zip(*jobs[name].run(_take_steps, steps))
+                times, used, losses = zip(*jobs[name].run(_take_steps, steps))
                 results[name].turns.append(statistics.median(map(max, zip(*times))))
+                results[name].processor.append(statistics.median(map(sum, zip(*used))))
                 results[name].loss = losses[0]
             turn += 1
         for name, job in jobs.items():
             results[name].grown_mib = max(job.run(grown_mib))
+            results[name].joint_mib = sum(job.run(_own_share_mib))
     return results
 
 
@@ -114,11 +122,21 @@ def status_mib(name: str) -> float:
 def mark_baseline() -> None:
     """Count memory from here. A `build` calls it after it has paged its kernels in."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    _rank["baseline"] = status_mib("VmRSS")
+    _rank["baseline"], _rank["others' share"] = status_mib("VmRSS"), _others_share_mib()
 
 
 def grown_mib() -> float:
     return status_mib("VmHWM") - _rank["baseline"]
+
+
+def _own_share_mib() -> float:
+    return grown_mib() - (_others_share_mib() - _rank["others' share"])
+
+
+def _others_share_mib() -> float:
+    """Of the shared memory that this rank has touched."""
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return status_mib("RssShmem") - next(int(line.split()[1]) for line in lines if line.startswith("Pss_Shmem")) / 1024
 
 
 def _cell(value: object) -> str:
@@ -152,11 +170,12 @@ def _build(build: Callable[..., Callable[[], Any]], args: tuple[Any, ...]) -> No
     _rank["step"] = build(*args)
 
 
-def _take_steps(count: int) -> tuple[list[float], float | None]:
-    times, loss = [], None
+def _take_steps(count: int) -> tuple[list[float], list[float], float | None]:
+    times, used, loss = [], [], None
     for _ in range(count):
         _rank["barrier"]()
-        start = time.perf_counter()
+        start, before = time.perf_counter(), time.process_time()
         loss = _rank["step"]()
         times.append(time.perf_counter() - start)
-    return times, None if loss is None else float(loss)
+        used.append(time.process_time() - before)
+    return times, used, None if loss is None else float(loss)

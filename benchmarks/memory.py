@@ -1,5 +1,6 @@
 """Peak memory per rank: by world size, with recompute, and over a long run."""
 
+from benchmarks.custom_ops import PORTABLE, kernels
 from benchmarks.harness import GLOO, Table, grown_mib, ranks, status_mib, verdict
 from benchmarks.own_llama import build
 from benchmarks.shapes import Shape
@@ -25,8 +26,12 @@ def drift_mib(recompute: str) -> float:
 
 
 def largest(backend: str, world: int, env: dict[str, str], *call: object) -> float:
-    with ranks(backend, world, env) as job:
+    with ranks(backend, world, {**kernels(), **env}) as job:
         return max(job.run(*call))
+
+
+def growth(backend: str, env: dict[str, str]) -> list[float]:
+    return [largest(backend, 2, env, drift_mib, mode) for mode in ("off", "full")]
 
 
 def run(seconds: float) -> list[Table]:
@@ -36,10 +41,10 @@ def run(seconds: float) -> list[Table]:
         for link, env in (("shm", {}), ("gloo", GLOO)):
             peaks = [largest(backend, world, env, peak_mib, MOSTLY_WEIGHTS, "off") for world in (2, 4)]
             by_world.append([backend, link, *map(round, (alone, *peaks))])
-            drift = [largest(backend, 2, env, drift_mib, mode) for mode in ("off", "full")]
-            drifts.append([backend, link, *(verdict(mib, at_most=2) for mib in drift)])
+            drifts.append([backend, "C kernels", link, *(verdict(mib, at_most=2) for mib in growth(backend, env))])
         peaks = [largest(backend, 2, {}, peak_mib, MOSTLY_ACTIVATIONS, mode) for mode in ("off", "selective", "full")]
         by_mode.append([backend, *map(round, peaks)])
+    drifts.append(["mindspore", "portable", "shm", *growth("mindspore", PORTABLE)])
     return [
         Table(
             "Memory by world size",
@@ -57,7 +62,7 @@ def run(seconds: float) -> list[Table]:
         ),
         Table(
             "Memory over a long run",
-            ["Backend", "Transport", "Growth, MiB", "With full recompute"],
+            ["Backend", "Ops", "Transport", "Growth, MiB", "With full recompute"],
             drifts,
             f"The change in resident size over {STEPS} steps on two ranks, after {WARM_UP}: width 64, 2 layers.",
         ),

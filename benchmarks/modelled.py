@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import hyper_parallel as hp
+from benchmarks import head
 from benchmarks.__main__ import PAGE, write_section
 from benchmarks.harness import Table, verdict
 from hyper_parallel import models
@@ -107,6 +108,7 @@ def column(pool: Pool, options: dict[str, Any]) -> dict[str, object]:
     ring, ulysses = (first_of(2, context_parallel, mode) for mode in ("ring", "ulysses"))
     split = first_of(8, tensor_parallel, 4)
     few, many = (first_of(2, experts, count, hollow=False) for count in (8, 128))
+    plain, fused, half = (first_of(1, head.measured, "bfloat16", way) for way in ("plain", "fused", "half"))
     assert not any(report.faults for report in (*(ours for ours, _ in fast), ring, ulysses, split, few, many))
 
     def most(of: Callable[[Report], float]) -> float:
@@ -123,6 +125,10 @@ def column(pool: Pool, options: dict[str, Any]) -> dict[str, object]:
         "Host syncs in a tensor-parallel forward and backward": split.syncs.total(),
         "Host syncs in a layer of experts": many.syncs.total(),
         "Kernels for 128 experts over those for 8": verdict(many.kernels.total() / few.kernels.total(), at_most=1.1),
+        "Peak of a plain head and loss, over the fused": verdict(plain.peak / fused.peak, at_least=4),
+        "Modelled time of the fused, over the plain": fused.time / plain.time,
+        "The same, with labels on half of the tokens": half.time / plain.time,
+        "Host syncs in that fused loss": half.syncs.total(),
     }
 
 
@@ -136,7 +142,8 @@ def main() -> None:
         "**Times are modelled, not measured.** Counts are exact. The sharded step is eight layers of Llama 3 8B on "
         "eight ranks, with 4,096 tokens each, bfloat16 weights and fused AdamW; a row gives the worse of reducing in "
         "float32 and in bfloat16. Context parallel is one layer on two ranks and 16,384 tokens. Tensor parallel is "
-        "four layers on eight ranks. The experts are on two ranks, eight to a token. A target stands in brackets."
+        "four layers on eight ranks. The experts are on two ranks, eight to a token. The head has 8,192 tokens "
+        "and a vocabulary of 128,256, in bfloat16. A target stands in brackets."
     )
     rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
     text = Table("On a modelled H100", ["", *DEVICES], rows, caption).markdown()

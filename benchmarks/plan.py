@@ -11,12 +11,12 @@ import hyper_parallel as hp
 from benchmarks.harness import GLOO, Table, grown_mib, mark_baseline, ranks, verdict
 from hyper_parallel.checkpoint.plan import SavePlan
 from hyper_parallel.planner.search import Cluster, best_layouts, estimate
-from hyper_parallel.planner.share import Share
 from hyper_parallel.platform.common.collectives import chunk_ranges
 from hyper_parallel.platform.common.group import GroupBase
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer import Config, Trainer, load_config
 from hyper_parallel.trainer.checks import fit_to_ranks
+from hyper_parallel.trainer.memory.share import Share
 from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 LARGE, WORLD = Path(__file__).parents[1] / "examples" / "llama3_405b.yaml", 16384
@@ -37,6 +37,7 @@ RUNS: dict[str, tuple[int, str, dict[str, Any]]] = {
     "dp_shard 2, mostly weights, gloo": (2, "gloo", {**_WIDE, "train.micro_batch_size": 1}),
     "dp_shard 2, full recompute": (2, "gloo", {_RECOMPUTE: "full"}),
     "dp_shard 2, selective recompute": (2, "gloo", {_RECOMPUTE: "selective"}),
+    "dp_shard 2, a budget of 200 MiB": (2, "gloo", {"train.gradient_checkpointing.memory_budget": "200MiB"}),
     "tp 2": (2, "gloo", {"train.accelerator.tp": 2}),
     "cp 2": (2, "gloo", {"train.accelerator.cp": 2}),
     "pp 2, 1F1B": (2, "gloo", {"train.accelerator.pp": 2, "train.micro_batch_size": 1}),
@@ -57,6 +58,9 @@ RUNS: dict[str, tuple[int, str, dict[str, Any]]] = {
 def peak_mib(config: Config) -> float:
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 256}
     Trainer(config.with_values({"model": small, "data.max_seq_len": 32}), resume=False).step()  # pages the code in
+    hp.get_platform().ops.linear(
+        *[hp.get_platform().memory.zeros((512, 512), "float32", "cpu")] * 2
+    )  # and that for large products
     mark_baseline()
     trainer = Trainer(config, resume=False)
     for _ in range(2):  # the optimizer's state exists from the second on
@@ -79,10 +83,14 @@ def memory() -> Table:
     return Table("Planned memory", ["Run", "Planned, MiB", "Measured, MiB", "Error, %"], rows, caption)
 
 
+class Silent(GroupBase):
+    all_gather = reduce_scatter = all_reduce = broadcast = all_to_all = exchange = barrier = note = None
+
+
 def build_meshes(config: Config) -> float:
     """In a world that only claims its size, and whose groups connect to nobody."""
     world, platform = current_world(), hp.get_platform()
-    link = mock.Mock(group=lambda members, name: GroupBase(world, members, name, "cpu", platform.memory))
+    link = mock.Mock(group=lambda members, name: Silent(world, members, name, "cpu", platform.memory, platform.ops))
     with mock.patch.object(world, "size", WORLD):
         platform.comm.attach("cpu", link)
         return _seconds(lambda: ParallelDims(config.train))

@@ -8,7 +8,7 @@ import hyper_parallel as hp
 from benchmarks.harness import GLOO, KEEP_HEAP, Contender, Result, Table, compare, verdict
 from benchmarks.shapes import SHAPES, Shape
 
-TARGETS = {"shm": (3.0, 2.2, 1.15), "gloo": (2.3, 1.7, 1.10), "one rank": (0.85, 0.95, 0.95)}
+TARGETS = {"shm": (3.0, 2.2, 1.15), "gloo": (2.3, 1.7, 1.10), "one rank": (0.9, 0.95, 0.95)}
 
 
 def build(kind: str, shape: Shape, fused: bool = False) -> Callable[[], Any]:
