@@ -58,12 +58,13 @@ def balance_experts(
     totals = np.split(memory.to_numpy(total), np.cumsum([load.shape[0] for load in loads[:-1]], dtype=np.int64))
     for router, counts in zip(routers.values(), totals):
         if update_bias and (rate := router.options.bias_update_rate):
-            step, bias = (rate * np.sign(counts.sum() - counts * len(counts))).astype(np.float32), router.expert_bias
+            step = (rate * np.sign(counts.sum() - counts * len(counts))).astype(np.float32)
+            bias = getattr(router, router.bias_name)
             moved = ops.cast(memory.alias(bias), "float32") + memory.from_numpy(step, memory.device_of(bias))
             if memory.dtype_name(bias) == "float32":
                 memory.write(bias, moved)
             else:  # it was replaced, and 16 bits would round the steps away
-                modules.buffer_table(router)["expert_bias"] = moved
+                modules.buffer_table(router)[router.bias_name] = moved
     return dict(zip(routers, totals))
 
 

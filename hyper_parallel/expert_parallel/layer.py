@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -85,6 +84,8 @@ class MixtureOfExperts(Layer):
     `shared_expert` is any module from hidden states to hidden states. All tokens pass through it too.
     """
 
+    shared_name, bias_name = "shared_expert", "expert_bias"  # a subclass may follow another model's names
+
     def __init__(
         self,
         hidden_size: int,
@@ -103,12 +104,11 @@ class MixtureOfExperts(Layer):
             )
         if not isinstance(router, RouterOptions):
             raise TypeError(f"router takes a RouterOptions, such as RouterOptions(top_k=2), not {router!r}.")
-        if router.top_k > num_experts:
-            raise ValueError(f"A token cannot visit {router.top_k} of {num_experts} experts. Lower top_k.")
+        router.check(num_experts)
         init = init or Init.unnamed()
-        self.gate = Router(hidden_size, num_experts, router, init / "gate")
+        self.gate = Router(hidden_size, num_experts, router, init / "gate", self.bias_name)
         self.experts = Experts(hidden_size, intermediate_size, num_experts, init / "experts")
-        self.shared_expert: Any = shared_expert
+        setattr(self, self.shared_name, shared_expert)
 
     def forward(self, hidden: Tensor, padding: Tensor | None = None, unrouted: Array | None = None) -> Tensor:
         """`hidden` is [..., seq, hidden]. Tokens where `padding`, [..., seq], is true count in no loss and no load.
@@ -144,7 +144,8 @@ class MixtureOfExperts(Layer):
         # Its shapes change with every choice of the router, so a compiler would gain nothing.
         routed = autograd.untraced(lambda: experts(tokens, *self.gate(tokens, sequences, counted)))
         output: Tensor = routed.reshape(hidden.shape)
-        return output if self.shared_expert is None else output + self.shared_expert(hidden)
+        shared = getattr(self, self.shared_name)
+        return output if shared is None else output + shared(hidden)
 
     def _without(self, unrouted: Array, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """Zeros for the unrouted tokens, which would otherwise all crowd the same experts."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 from typing_extensions import Self
 
+from hyper_parallel.expert_parallel.router import RouterOptions
 from hyper_parallel.models.rope import rope_frequencies
 from hyper_parallel.transport.wire import Json
 
@@ -19,8 +20,16 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def problems_in(error: ValidationError) -> str:
+    found = (": ".join([*map(str, e["loc"]), e["msg"].removeprefix("Value error, ")]) for e in error.errors())
+    return " ".join(f"{problem.rstrip('.')}." for problem in found)
+
+
 class LlamaConfig(Section):
     """The keys are Hugging Face's wherever it has one."""
+
+    aliases: ClassVar[dict[str, tuple[str, ...]]] = {"attention_bias": ("qkv_bias", "o_bias")}  # what each one sets
+    free_keys: ClassVar[set[str]] = FREE_MODEL_KEYS
 
     vocab_size: int = Field(256, ge=1, description="Number of token ids.")
     hidden_size: int = Field(128, ge=1, description="Width of the residual stream.")
@@ -51,6 +60,18 @@ class LlamaConfig(Section):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @model_validator(mode="before")
+    @classmethod
+    def _by_own_names(cls, given: object) -> object:
+        """Of two names for one thing the later counts, as an override must."""
+        if not isinstance(given, dict):
+            return given
+        return cls._arranged([(name, value) for key, value in given.items() for name in cls.aliases.get(key, (key,))])
+
+    @classmethod
+    def _arranged(cls, pairs: list[tuple[str, object]]) -> Json:
+        return dict(pairs)
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         heads = self.num_attention_heads
@@ -68,25 +89,49 @@ class LlamaConfig(Section):
 
 
 class MoEConfig(LlamaConfig):
-    """`intermediate_size` is the width of each expert."""
+    """`intermediate_size` is the width of each expert. A model with other keys overrides the properties."""
 
-    num_experts: int = Field(8, ge=1, le=1 << 16, description="`moe` only: experts in each layer.")
-    num_experts_per_tok: int = Field(2, ge=1, description="`moe` only: experts that each token visits.")
+    num_experts: int = Field(8, ge=1, le=1 << 16, description="Experts in each layer that has them.")
+    num_experts_per_tok: int = Field(2, ge=1, description="With experts: how many each token visits.")
     shared_expert_intermediate_size: int = Field(
         0, ge=0, description="`moe` only: width of an expert that all tokens visit; 0 for none."
     )
     router_score_function: Literal["softmax", "sigmoid"] = Field(
-        "softmax", description="`moe` only: what turns the router's logits into scores."
+        "softmax", description="With experts: what turns the router's logits into scores."
     )
-    norm_topk_prob: bool = Field(True, description="`moe` only: a token's chosen scores are scaled to add up to 1.")
-    router_aux_loss_coef: float = Field(0.01, ge=0, description="`moe` only: weight of the load-balance loss.")
+    norm_topk_prob: bool = Field(True, description="With experts: a token's chosen scores are scaled to add up to 1.")
+    router_aux_loss_coef: float = Field(0.01, ge=0, description="With experts: weight of the load-balance loss.")
     router_aux_loss_scope: Literal["layer", "model"] = Field(
-        "layer", description="`moe` only: add up a loss for each layer, or take one over all layers, as Mixtral does."
+        "layer", description="With experts: add up a loss for each layer, or take one over all layers, as Mixtral does."
     )
-    router_z_loss_coef: float = Field(0.0, ge=0, description="`moe` only: weight of the z-loss.")
+    router_z_loss_coef: float = Field(0.0, ge=0, description="With experts: weight of the z-loss.")
     router_bias_update_rate: float = Field(
-        0.0, ge=0, description="`moe` only: how far a step moves each expert's bias; 0 for no bias."
+        0.0, ge=0, description="With experts: how far a step moves each expert's bias; 0 for no bias."
     )
+
+    @property
+    def expert_layers(self) -> list[int]:
+        """The others have a plain feed-forward layer, of `intermediate_size`."""
+        return list(range(self.num_hidden_layers))
+
+    @property
+    def expert_size(self) -> int:
+        return self.intermediate_size
+
+    @property
+    def shared_size(self) -> int:
+        return self.shared_expert_intermediate_size
+
+    @property
+    def router(self) -> RouterOptions:
+        return RouterOptions(
+            self.num_experts_per_tok,
+            self.router_score_function,
+            self.norm_topk_prob,
+            self.router_aux_loss_coef if self.router_aux_loss_scope == "layer" else 0.0,
+            self.router_z_loss_coef,
+            self.router_bias_update_rate,
+        )
 
     @property
     def has_joint_router_loss(self) -> bool:
@@ -98,6 +143,7 @@ class MoEConfig(LlamaConfig):
             raise ValueError(
                 f"num_experts_per_tok {self.num_experts_per_tok} cannot be more than num_experts {self.num_experts}."
             )
+        self.router.check(self.num_experts)
         return self
 
 
@@ -117,8 +163,12 @@ class LoraConfig(Section):
 
 
 class ModelConfig(MoEConfig):
+    # The registered models add to these two.
+    aliases: ClassVar[dict[str, tuple[str, ...]]] = dict(MoEConfig.aliases)
+    further_keys: ClassVar[dict[str, list[str]]] = {}  # those that are kept in `args`, and the models that have each
+
     name: Annotated[str, AfterValidator(str.lower)] = Field(
-        "llama", description="`llama`, `moe`, `hf`, or the name of [your own model](own_model.md)."
+        "llama", description="One of [our models](models.md), `hf`, or the name of [your own model](own_model.md)."
     )
     weights_path: str | None = Field(None, description="A Hugging Face folder or hub name to start from.")
     tokenizer_path: str | None = Field(
@@ -126,4 +176,17 @@ class ModelConfig(MoEConfig):
         description="A `tokenizer.json`, its folder or a hub name; by default that of the weights, else UTF-8 bytes.",
     )
     lora: LoraConfig = LoraConfig()
-    args: dict[str, JsonValue] = Field({}, description="Further settings of your own model, for its `config_class`.")
+    args: dict[str, JsonValue] = Field(
+        {},
+        description="Further settings, for the model's `config_class`. Those of our models need no `args.`.",
+    )
+
+    @classmethod
+    def _arranged(cls, pairs: list[tuple[str, object]]) -> Json:
+        own = {key: value for key, value in pairs if key not in cls.further_keys}
+        if not isinstance(args := own.get("args", {}), dict):
+            return own
+        further: Json = {}
+        for key, value in pairs:
+            further |= args if key == "args" else {key: value} if key in cls.further_keys else {}
+        return own | {"args": further} if further else own

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.models.llama import Attention, Llama
+from hyper_parallel.models.llama import Llama
 from hyper_parallel.nn import AttentionCore, AttentionMask
 from hyper_parallel.platform import Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
@@ -118,7 +118,8 @@ class _RememberingCore(AttentionCore):
 
 @contextlib.contextmanager
 def _remembering(model: object) -> Iterator[None]:
-    cores = [(m, m.core) for _, m in named_modules(modules, model) if isinstance(m, Attention)]
+    members: list[Any] = [module for _, module in named_modules(modules, model)]
+    cores = [(module, module.core) for module in members if isinstance(getattr(module, "core", None), AttentionCore)]
     for attention, _ in cores:
         attention.core = _RememberingCore()
     try:

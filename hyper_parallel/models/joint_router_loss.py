@@ -33,8 +33,9 @@ class Sums(NamedTuple):
 
     @staticmethod
     def of(heard: Heard, earlier: Sums | None) -> Sums:
-        if not heard:
-            raise ValueError("With router_aux_loss_scope 'model', each part of a MoE needs a layer. Use fewer parts.")
+        if not heard:  # a part without experts, between two that have them. Its outputs must be its own tensors
+            assert earlier is not None
+            return Sums(earlier.scores + 0, earlier.counts + 0)
         (router, first), calls = heard[0], [routed for _, routed in heard]
         shape = len(calls), *first.logits.shape
         scores = router.options.scores(ops.cat([routed.logits for routed in calls], 0).reshape(shape))

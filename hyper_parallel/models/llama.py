@@ -68,10 +68,12 @@ class FeedForward(Layer):
 
 
 class DecoderLayer(Layer):
-    def __init__(self, config: LlamaConfig, init: Init, mlp: Layer | None = None) -> None:
+    def __init__(
+        self, config: LlamaConfig, init: Init, mlp: Layer | None = None, attention: Layer | None = None
+    ) -> None:
         super().__init__()
         size, eps = config.hidden_size, config.rms_norm_eps
-        self.self_attn = Attention(config, init / "self_attn")
+        self.self_attn = attention or Attention(config, init / "self_attn")
         self.mlp = mlp or FeedForward(size, config.intermediate_size, config.mlp_bias, init / "mlp")
         self.input_layernorm = RMSNorm(size, eps, init=init / "input_layernorm")
         self.post_attention_layernorm = RMSNorm(size, eps, init=init / "post_attention_layernorm")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import singledispatch
 from typing import Any
 
 from hyper_parallel.context_parallel import ContextParallel
@@ -9,6 +10,7 @@ from hyper_parallel.context_parallel.tokens import Arrangement
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 from hyper_parallel.expert_parallel import ExpertParallel, ExpertTensorParallel, MixtureOfExperts, RouterContextParallel
+from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.llama import FeedForward, Llama
 from hyper_parallel.platform import Tensor, memory, modules
 from hyper_parallel.platform.common.walk import named_modules
@@ -34,26 +36,20 @@ def tensor_parallel_plan(
     """
     config, decoder = model.config, model.model
     between = Shard(1) if sequence_parallel else Replicate()
-    heads, kv_heads = config.num_attention_heads, config.kv_heads
     plan: dict[str, ParallelStyle] = {}
     if hasattr(decoder, "embed_tokens"):
         plan["model.embed_tokens"] = RowwiseParallel(output_layouts=between)
     for number, layer in modules.children(decoder.layers):
-        styles: dict[str, ParallelStyle] = {
-            "self_attn.q_proj": ColwiseParallel(input_layouts=between, heads=heads),
-            "self_attn.[kv]_proj": ColwiseParallel(input_layouts=between, heads=heads, kv_heads=kv_heads),
-            "self_attn.o_proj": RowwiseParallel(output_layouts=between),
-        }
-        if config.qk_norm:  # each rank applies them to its own heads
-            styles["self_attn.[qk]_norm"] = SequenceParallel(sequence_dim=1)
+        within = attention_plan(getattr(layer, "self_attn", None), config, between)
+        styles = {f"self_attn.{name}": style for name, style in within.items()}
         if isinstance(mlp := getattr(layer, "mlp", None), FeedForward):
             styles |= _feed_forward_plan("mlp", between)
         elif sequence_parallel:
             styles["mlp"] = _OnWholeSequence()
         if isinstance(mlp, MixtureOfExperts):
             styles["mlp.experts"] = ExpertTensorParallel()
-            if isinstance(mlp.shared_expert, FeedForward):
-                styles |= _feed_forward_plan("mlp.shared_expert", Replicate())
+            if isinstance(getattr(mlp, mlp.shared_name), FeedForward):
+                styles |= _feed_forward_plan(f"mlp.{mlp.shared_name}", Replicate())
         if sequence_parallel:
             styles["*_layernorm"] = SequenceParallel()
             styles["*_dropout"] = PrepareModuleInput(  # the keys, one a token
@@ -64,6 +60,20 @@ def tensor_parallel_plan(
         if sequence_parallel:
             plan["model.norm"] = SequenceParallel()
         plan["lm_head"] = ColwiseParallel(input_layouts=between, output_layouts=None if loss_parallel else Replicate())
+    return plan
+
+
+@singledispatch
+def attention_plan(attention: object, config: LlamaConfig, between: Placement) -> dict[str, ParallelStyle]:
+    """Tensor parallel within one attention, whose input and output lie as `between`. Other kinds register theirs."""
+    heads, kv_heads = config.num_attention_heads, config.kv_heads
+    plan: dict[str, ParallelStyle] = {
+        "q_proj": ColwiseParallel(input_layouts=between, heads=heads),
+        "[kv]_proj": ColwiseParallel(input_layouts=between, heads=heads, kv_heads=kv_heads),
+        "o_proj": RowwiseParallel(output_layouts=between),
+    }
+    if config.qk_norm:  # each rank applies them to its own heads
+        plan["[qk]_norm"] = SequenceParallel(sequence_dim=1)
     return plan
 
 

@@ -6,14 +6,16 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from pydantic import ValidationError
 
 from hyper_parallel.core.axes import Axes
 from hyper_parallel.core.wrap import forward_name
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.expert_parallel.balancing import router_loss, routers_of
 from hyper_parallel.expert_parallel.layer import Experts
-from hyper_parallel.models.config import LlamaConfig, ModelConfig, MoEConfig
+from hyper_parallel.models.config import LlamaConfig, ModelConfig, MoEConfig, problems_in
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import expert_parallel_plan
 from hyper_parallel.platform import NAMES, Module, Tensor, modules
@@ -21,6 +23,9 @@ from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.recompute.wrap import blocks_of
 from hyper_parallel.tensor_parallel.parallelize import Plan, parallelize_module
 from hyper_parallel.transport.wire import Json
+
+if TYPE_CHECKING:
+    from hyper_parallel.models.huggingface.hub_format import HubFormat
 
 _SPECS: dict[str, ModelSpec] = {}
 
@@ -51,6 +56,7 @@ class ModelSpec(ABC):
         axes: Which of "tp", "cp", "pp" and "ep" it takes. The first two need a plan.
         seeds_itself: Whether its weights and dropout come from `Init`, and not from the framework's generators.
         takes_lora: Whether it reads `model.lora`.
+        hub_format: How transformers describes and stores it, if it is a variant of our Llama.
     """
 
     name: str
@@ -58,12 +64,17 @@ class ModelSpec(ABC):
     backends: tuple[str, ...] = NAMES
     axes: tuple[str, ...] = ()
     seeds_itself = takes_lora = False
+    hub_format: HubFormat | None = None
     _cuts_rows = False  # whether it takes whole rows under tp and cp, and itself keeps the logits of a rank's tokens
 
     @property
     def deferred_init(self) -> bool:
         """Whether to build it without weights, which `materialize` then fills in."""
         return False
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("hyper_parallel.")
 
     @abstractmethod
     def build(self, config: Any, part: Part, seed: int) -> Module:
@@ -154,6 +165,9 @@ class ModelSpec(ABC):
                 other = "" if key in LlamaConfig.model_fields else ", or set name: moe"
                 raise UsageError(f"model.{key} means nothing to a {self.name} model. Remove it{other}.")
         for key in settings.args:
+            if key not in fields and (others := ModelConfig.further_keys.get(key)):
+                fix = f"Remove it, or set name: {' or '.join(others)}."
+                raise UsageError(f"model.{key} means nothing to a {self.name} model. {fix}")
             if (key in ModelConfig.model_fields and key != "pad_token_id") or key not in fields:  # it may stand in both
                 own = [name for name in fields if name not in ModelConfig.model_fields]
                 fix = f"Set model.{key}." if key in fields else f"It takes {', '.join(own) or 'none'}."
@@ -161,7 +175,10 @@ class ModelSpec(ABC):
         # The class's own defaults stand, but for the two sizes that the trainer itself goes by.
         given = {*settings.model_fields_set, "vocab_size", "num_hidden_layers", *_required(self.config_class)}
         with as_usage_error(f"The settings of the {self.name} model: ", TypeError):
-            return self.config_class(**settings.model_dump(include=given & set(fields)) | settings.args)
+            try:
+                return self.config_class(**settings.model_dump(include=given & set(fields)) | settings.args)
+            except ValidationError as error:
+                raise ValueError(problems_in(error)) from None
 
     def _lacks(self, axis: str, method: str) -> TypeError:
         return TypeError(f"{type(self).__name__} lists {axis!r} in its axes, so it must define {method}.")
@@ -170,7 +187,21 @@ class ModelSpec(ABC):
 def register_model_spec(spec: ModelSpec) -> None:
     """Let `model.name` choose it in this process. Every rank must do so, before it loads the config."""
     check_spec(spec)
+    is_new = spec.name.lower() not in _SPECS
     _SPECS[spec.name.lower()] = spec
+    if is_new and spec._is_built_in and issubclass(spec.config_class, LlamaConfig):
+        ModelConfig.aliases.update(spec.config_class.aliases)
+        for key in spec.config_class.model_fields.keys() - ModelConfig.model_fields.keys():
+            ModelConfig.further_keys.setdefault(key, []).append(spec.name)
+
+
+def hub_formats() -> dict[HubFormat, str]:
+    """Each with the name of the first model that has it: a variant inherits the format, but is not what it stores."""
+    found: dict[HubFormat, str] = {}
+    for name, spec in _SPECS.items():
+        if spec.hub_format is not None:
+            found.setdefault(spec.hub_format, name)
+    return found
 
 
 def get_model_spec(name: str) -> ModelSpec:
@@ -190,7 +221,7 @@ def check_spec(spec: object) -> None:
     if not (isinstance(name, str) and name):
         raise TypeError(f"{kind} needs a `name`, such as 'my_model'.")
     known = _SPECS.get(name.lower())
-    if known and type(known) is not type(spec) and type(known).__module__.startswith("hyper_parallel."):
+    if known and type(known) is not type(spec) and known._is_built_in:
         raise ValueError(
             f"{kind} is named {name!r}, so its checkpoints would pass for ours. Give it a name of its own."
         )

@@ -15,7 +15,10 @@ __all__ = ["AttentionCore", "AttentionMask"]
 
 
 class AttentionCore(Layer):
-    """Attention on [batch, heads, seq, head_dim], with as many key heads or fewer. It is causal by default."""
+    """Attention on [batch, heads, seq, head_dim], with as many key heads or fewer. It is causal by default.
+
+    The values may have a width of their own.
+    """
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask | None = None) -> Tensor:
         return _attend(query, key, value, mask or AttentionMask())
@@ -31,7 +34,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> T
         output = autograd.uncompiled(_by_blocks, query, key, value, mask)
         if output is not None:
             return output
-    return ops.attention(query, key, value, mask.dense(length, device) if has_rules else None, mask.causal)
+    dense, width = mask.dense(length, device) if has_rules else None, value.shape[3]
+    if width >= key.shape[3]:
+        return ops.attention(query, key, value, dense, mask.causal)
+    # The flash kernels take one width. Without them, all the scores may be kept.
+    padded = ops.pad(value, 3, 0, key.shape[3] - width)
+    return ops.narrow(ops.attention(query, key, padded, dense, mask.causal), 3, 0, width)
 
 
 def by_documents(

@@ -7,18 +7,21 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.config import ModelConfig
 from hyper_parallel.models.huggingface.outline import Outline
+from hyper_parallel.models.sizes import FeedForwardSizes
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.planner.traffic import bytes_sent, replays
+from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.config import AXES, Config
 from hyper_parallel.trainer.memory.budget import share_of
 from hyper_parallel.trainer.memory.estimate import Memory, memory_of
-from hyper_parallel.trainer.memory.share import Share, bubble
+from hyper_parallel.trainer.memory.share import Share, Stage, bubble
 from hyper_parallel.trainer.memory.transformers_share import check_layout, unlike_ranks
 from hyper_parallel.transport.wire import Json
 
@@ -67,12 +70,14 @@ def estimate(config: Config, cluster: Cluster, outline: Outline | None = None) -
     """`config` is one that `fitted` has returned. A transformers model needs its `outline`."""
     sizes = config.train.accelerator
     # The first pipeline rank has the most layers and activations, and the last one the head.
-    unlike = {0, sizes.pp - 1, *(unlike_ranks(outline, sizes) if outline else ())}
-    shares = [share_of(config, cluster.transport, rank, outline) for rank in sorted(unlike)]
-    first, sent = shares[0], bytes_sent(shares[0])
+    first = share_of(config, cluster.transport, 0, outline)
+    unlike = {sizes.pp - 1, *(unlike_ranks(outline, sizes) if outline else _unlike_ranks(first))} - {0}
+    shares = [first, *(share_of(config, cluster.transport, rank, outline) for rank in sorted(unlike))]
+    sent, busiest = bytes_sent(first), max(shares, key=lambda share: share.mixtures)
+    most = sent if busiest is first else bytes_sent(busiest)
     idle = bubble(sizes.pp_schedule, sizes.pp, first.microbatches, sizes.stages_per_rank) if sizes.pp > 1 else 0.0
     computing = max(map(_operations, shares)) / (1e12 * cluster.tflops)
-    waits = {axis: count / (1e9 * _bandwidth(config, cluster, axis)) for axis, count in sent.items()}
+    waits = {axis: count / (1e9 * _bandwidth(config, cluster, axis)) for axis, count in most.items()}
     # A pipeline gathers before its first forward and reduces after its last backward, so nothing hides that.
     sharding = waits.pop("dp_shard") + waits.pop("dp_replicate")
     busy = (computing + sum(waits.values())) * (1 + idle)
@@ -83,17 +88,28 @@ def estimate(config: Config, cluster: Cluster, outline: Outline | None = None) -
     )
 
 
+def _unlike_ranks(first: Share) -> list[int]:
+    """The first pipeline rank with each number of layers that have experts."""
+    sizes, routed = first.sizes, set(first.expert_layers)
+    if len(routed) in (0, len(first.feed_forwards)):
+        return []
+    runs = even_ranges(len(first.feed_forwards), sizes.pp * sizes.stages_per_rank)
+    counts = [sum(n in routed for stage in sizes.stages_on(rank) for n in runs[stage]) for rank in range(sizes.pp)]
+    return list(map(counts.index, set(counts)))
+
+
 def _operations(share: Share) -> float:
-    model, width = share.model, share.model.hidden_size
-    weights = share.largest_layer
-    if share.has_experts:  # a token meets only some of the experts
-        unmet = model.num_experts // share.sizes.ep - model.num_experts_per_tok
-        weights -= unmet * 3 * width * share.cut(model.intermediate_size)
-    reach = min(sum(share.lengths) / 2, model.sliding_window or math.inf)
-    attention, total = 4 * share.heads * model.head_size * reach, 0.0
-    for stage in share.stages:
-        again = replays(share, stage) * (attention + 2 * weights * (share.recompute == "full"))
-        total += stage.layers * (3 * (2 * weights + attention) + again) + stage.is_last * 6 * share.embedding.whole
+    heads, reach = share.attention, min(sum(share.lengths) / 2, share.model.sliding_window or math.inf)
+    attention = 2 * heads.heads * (heads.key_size + heads.value_size) * reach
+
+    def layer(stage: Stage, kind: FeedForwardSizes, is_recomputed: bool) -> float:
+        unmet = kind.experts // share.sizes.ep - kind.top_k  # a token meets only some of the experts
+        weights = share.weights_in(kind) - unmet * 3 * share.model.hidden_size * kind.expert_size
+        again = is_recomputed * replays(share, stage) * (attention + 2 * weights * (share.recompute == "full"))
+        return 3 * (2 * weights + attention) + again
+
+    head = 6 * share.embedding.whole
+    total = sum(share.over_layers(stage, partial(layer, stage)) + stage.is_last * head for stage in share.stages)
     return total * share.tokens * share.microbatches
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from hyper_parallel.models.sizes import FeedForwardSizes
 from hyper_parallel.pipeline.p2p import HEADER_WORDS
 from hyper_parallel.trainer.config import AXES
 from hyper_parallel.trainer.memory.share import Share, Stage
@@ -19,10 +20,10 @@ def bytes_sent(share: Share) -> dict[str, int]:
     return {axis: sent[axis] for axis in (*AXES, "ep")}
 
 
-def replays(share: Share, stage: Stage) -> float:
-    """How often backward runs a layer's forward again. A split backward does so in each half."""
+def replays(share: Share, stage: Stage) -> int:
+    """How often backward runs a recomputed layer's forward again. A split backward does so in each half."""
     is_split = share.sizes.pp > 1 and "zero_bubble" in share.sizes.pp_schedule and not stage.is_first
-    return share.recomputed_share * (1 + is_split)
+    return 1 + is_split
 
 
 def _all_reduce(nbytes: int, ranks: int) -> int:
@@ -59,7 +60,8 @@ def _norms(share: Share) -> Counter[str]:
     """Weights that are cut by the same groups share one number, which goes round each of those groups."""
     sizes, precision = share.sizes, share.config.train.mixed_precision
     shard, tp = ("dp_shard", share.sharding_ranks), ("tp", sizes.tp)
-    cuts = [(shard,), (tp, shard), *[(tp, ("ep", sizes.ep), ("dp_shard", shard[1] // sizes.ep))] * (sizes.ep > 1)]
+    spread = tp, ("ep", sizes.ep), ("dp_shard", shard[1] // sizes.ep)
+    cuts = [(shard,), (tp, shard), *[spread] * (sizes.ep > 1 and share.mixtures > 0)]
     checks_overflow = precision.enabled and "float16" in (precision.param_dtype, precision.reduce_dtype)
     sent = Counter[str]()
     for groups in {tuple(group for group in cut if group[1] > 1) for cut in cuts} | {(("pp", sizes.pp),)}:
@@ -71,73 +73,89 @@ def _norms(share: Share) -> Counter[str]:
 def _pipeline(share: Share) -> Counter[str]:
     if share.sizes.pp == 1:
         return Counter()
-    router_loss = 4 * (share.has_experts) + 12 * share.joint_sums  # float32 scores and int64 counts
-    message = share.own_tokens * share.model.hidden_size * share.compute_bytes + router_loss
+    hidden, routed = share.own_tokens * share.model.hidden_size * share.compute_bytes, share.expert_layers
     ends = sum(stage.is_first + stage.is_last for stage in share.stages)
-    tie = 4 * share.embedding.shard * (ends == 1) * share.model.tie_word_embeddings
+    sent = 4 * share.embedding.shard * (ends == 1) * share.model.tie_word_embeddings
     own, count = share.sizes.stages_on(share.pp_rank), share.sizes.pp * share.sizes.stages_per_rank
-    elsewhere = sum(0 <= other < count and other not in own for stage in own for other in (stage - 1, stage + 1))
-    return Counter(pp=elsewhere * (share.microbatches * message + 8 * HEADER_WORDS) + tie)
+    for index, stage in zip(own, share.stages):
+        # Forward, the sums are float32 scores and int64 counts. Only the former have a gradient.
+        for other, edge, sum_bytes in (index - 1, stage.numbers.start, 4), (index + 1, stage.numbers.stop, 12):
+            if 0 <= other < count and other not in own:
+                has_loss = bool(routed) and routed[0] < edge
+                router = has_loss and 4 + sum_bytes * share.joint_sums * (edge <= routed[-1])
+                sent += share.microbatches * (hidden + router) + 8 * HEADER_WORDS
+    return Counter(pp=sent)
 
 
 def _tensor_parallel(share: Share, stage: Stage) -> int:
-    model, ranks, size = share.model, share.sizes.tp, share.compute_bytes
-    width, shape = model.hidden_size, _shape(share, 3, ranks)
+    ranks, size, attention, is_cut = share.sizes.tp, share.compute_bytes, share.attention, share.cuts_sequence
+    width, shape = share.model.hidden_size, _shape(share, 3, ranks)
 
     def summed(count: int) -> int:
         return _all_reduce(count * size, ranks)
 
-    whole, part = summed(share.tokens * width), share.own_tokens * width * size * (ranks - 1)
-    # A block's traffic each way, and that for the gradient of a weight that is applied to a part of the sequence.
-    forward, backward, vector = (
-        (shape + 2 * part, 2 * part, summed(width)) if share.cuts_sequence else (whole, whole, 0)
-    )
-    keys = share.kv_held * model.head_size * (width + model.qkv_bias) * size
-    once = backward + (2 + model.o_bias) * vector + 2 * model.qk_norm * summed(model.head_size)
-    once += 2 * _all_reduce(keys, share.kv_replicas)
-    in_weighted_layers, outside = forward, 0  # a selective replay steps over the former
-    if share.has_experts:  # every rank routes the whole sequence
-        blocks = 1 + bool(model.shared_expert_intermediate_size)
-        in_weighted_layers += blocks * whole
-        outside = (shape + part) * share.cuts_sequence
-        once += blocks * whole + summed(share.tokens * model.num_experts_per_tok) + part * share.cuts_sequence
-    else:
-        in_weighted_layers += forward
-        once += backward + model.mlp_bias * vector
-    again = replays(share, stage) * (outside + in_weighted_layers * (share.recompute == "full"))
-    embedding = 2 * part if share.cuts_sequence else whole
+    def part(width: int) -> int:
+        return share.own_tokens * width * size * (ranks - 1)
+
+    def entering(width: int) -> tuple[int, int]:
+        """A split region's traffic in forward and in backward, for one input."""
+        return (shape + part(width), part(width)) if is_cut else (0, summed(share.tokens * width))
+
+    whole, vector = summed(share.tokens * width), summed(width) * is_cut  # for a weight that sees only some tokens
+    leaving = (part(width), part(width)) if is_cut else (whole, 0)
+
+    def layer(kind: FeedForwardSizes, is_recomputed: bool) -> int:
+        weighted = [*map(entering, attention.inputs), leaving]  # a selective replay steps over these
+        others = [*map(entering, attention.shared)]
+        once = 2 * vector + sum(map(summed, attention.unsplit)) * is_cut
+        once += sum(_all_reduce(count * size, replicas) for count, replicas in attention.summed)
+        if kind.experts:  # every rank routes the whole sequence
+            weighted += [(whole, whole)] * (1 + bool(kind.dense))
+            others += [entering(width)] * is_cut
+            once += summed(share.tokens * kind.top_k)
+        else:
+            weighted += [entering(width), leaving]
+            once += kind.has_bias * vector
+        again = sum(forward for forward, _ in others + weighted * (share.recompute == "full"))
+        return once + sum(map(sum, weighted + others)) + is_recomputed * replays(share, stage) * again
+
     widths = 0 if share.config.train.fused_loss else shape or 8 * (ranks - 1)  # of the ranks' logits
-    head = (shape + 2 * part + vector if share.cuts_sequence else whole) + widths + 8 * share.tokens * (ranks - 1)
-    layers = round(stage.layers * (once + in_weighted_layers + outside + again))
-    return layers + stage.is_first * embedding + stage.is_last * head
+    head = sum(entering(width)) + vector + widths + 8 * share.tokens * (ranks - 1)
+    return round(share.over_layers(stage, layer)) + stage.is_first * sum(leaving) + stage.is_last * head
 
 
 def _context_parallel(share: Share, stage: Stage) -> int:
-    model, ranks, size = share.model, share.sizes.cp, share.compute_bytes
-    own, length, head = share.lengths[0], sum(share.lengths), share.rows * model.head_size
-    pairs = 2 * share.kv_heads * head  # the keys and values of one position
+    ranks, size, attention = share.sizes.cp, share.compute_bytes, share.attention
+    own, length, pair = share.lengths[0], sum(share.lengths), share.rows * (attention.key_size + attention.value_size)
+    pairs = attention.kv_heads * pair  # the keys and values of one position
     if share.sizes.cp_mode == "ring":  # every block but the next rank's, and in backward the others' float32 gradients
         forward = pairs * (length - share.lengths[1]) * size
         backward = forward + pairs * (length - own) * 4
     elif share.sizes.cp_mode == "gather":
         forward = backward = pairs * max(share.lengths) * size * (ranks - 1)
     else:
-        outputs = share.heads // ranks * head * size
-        inputs = outputs + 2 * math.lcm(share.kv_heads, ranks) // ranks * head * size
+        heads = attention.heads // ranks * share.rows
+        outputs = heads * attention.value_size * size
+        inputs = (heads * attention.key_size + math.lcm(attention.kv_heads, ranks) // ranks * pair) * size
         forward = inputs * own * (ranks - 1) + outputs * (length - own)
         backward = outputs * own * (ranks - 1) + inputs * (length - own)
-    sent = round(stage.layers * ((1 + replays(share, stage)) * (forward + _shape(share, 4, ranks)) + backward))
-    if share.has_experts:  # the routers' loss sums scores each way, and counts tokens
-        rows, experts = stage.layers * share.rows, model.num_experts
+    forward += _shape(share, 4, ranks)
+    sent = round(share.over_layers(stage, lambda _, again: (1 + again * replays(share, stage)) * forward + backward))
+    if mixtures := sum(number in stage.numbers for number in share.expert_layers):
+        # The routers' loss sums scores each way, and counts tokens.
+        rows, experts = mixtures * share.rows, share.model.num_experts
         sent += 2 * _all_reduce(4 * rows * (experts + 1), ranks) + _all_reduce(8 * rows * experts, ranks)
-        sent += stage.is_last * (
-            2 * _all_reduce(4 * share.joint_sums, ranks) + _all_reduce(8 * share.joint_sums, ranks)
-        )
+        if share.expert_layers[-1] in stage.numbers:
+            sent += 2 * _all_reduce(4 * share.joint_sums, ranks) + _all_reduce(8 * share.joint_sums, ranks)
     return sent
 
 
 def _expert_parallel(share: Share, stage: Stage) -> int:
-    model, ranks = share.model, share.sizes.ep
-    rows = share.tokens * model.num_experts_per_tok * model.hidden_size * share.compute_bytes * (ranks - 1) // ranks
-    passes = 2 + replays(share, stage) * (share.recompute == "full")
-    return round(stage.layers * (2 * passes * rows + 8 * model.num_experts * (ranks - 1)))
+    ranks = share.sizes.ep
+
+    def layer(kind: FeedForwardSizes, is_recomputed: bool) -> int:
+        rows = share.tokens * kind.top_k * share.model.hidden_size * share.compute_bytes * (ranks - 1) // ranks
+        passes = 2 + replays(share, stage) * (is_recomputed and share.recompute == "full")
+        return 2 * passes * rows + 8 * kind.experts * (ranks - 1)
+
+    return round(share.over_layers(stage, layer))

@@ -26,10 +26,10 @@ from hyper_parallel.models import load_pretrained
 from hyper_parallel.models.config import LlamaConfig, ModelConfig
 from hyper_parallel.models.huggingface.adapter import Adapter
 from hyper_parallel.models.huggingface.building import new_transformers_model
-from hyper_parallel.models.huggingface.config import is_ours
+from hyper_parallel.models.huggingface.config import format_of, is_ours
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.export import Export, export_checkpoint
 from hyper_parallel.models.huggingface.hub_layout import HubLayout
-from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.origin import llama_config, still_there, with_other_files
 from hyper_parallel.models.huggingface.rounding import share_lost
 from hyper_parallel.models.huggingface.source import (
@@ -45,7 +45,7 @@ from hyper_parallel.models.huggingface.source import (
     token_ids,
 )
 from hyper_parallel.models.huggingface.tokenizer import settings_of
-from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
+from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.paths import local_path
@@ -139,8 +139,8 @@ def _warn_of_rounding(checkpoint: Checkpoint, model: ModelConfig, dtype: str, la
         return
     try:
         start: Mapping[str, Readable] = Source(str(model.weights_path), offline=True).weights()
-        if isinstance(_known_spec(model), MoESpec):
-            start = as_ours(start, model.num_experts, model.hidden_size, model.intermediate_size)
+        if isinstance(spec := _known_spec(model), LlamaSpec):
+            start = format_of(shape := spec.shape(model)).as_ours(start, shape)
         lost = share_lost(checkpoint, start, dtype, layout)
     except (OSError, ValueError, ImportError, CheckpointError):
         warnings.warn(
@@ -224,7 +224,7 @@ def _base_of(name: str, adapter: Json) -> str:
 
 
 def _pretrained_run(name: str, needs_transformers: bool) -> Config:
-    """Our Llama wherever it can read the weights, since that runs on both frameworks."""
+    """One of our models wherever it can read the weights, since that runs on both frameworks."""
     config = Config().with_values({"model.weights_path": name, "data.max_seq_len": 1})
     needs_transformers = needs_transformers or not is_ours(Source(name).config())
     return with_model_shape(config.with_values({"model.name": "hf"}) if needs_transformers else config)
@@ -232,7 +232,7 @@ def _pretrained_run(name: str, needs_transformers: bool) -> Config:
 
 def _known_spec(settings: ModelConfig) -> ModelSpec:
     with contextlib.suppress(UsageError):
-        if type(spec := get_model_spec(settings.name)) in (LlamaSpec, MoESpec, TransformersSpec):
+        if (spec := get_model_spec(settings.name))._is_built_in:
             return spec
     raise UsageError(
         f"This run trained your own model, {settings.name}, which neither this command nor transformers knows. Build "

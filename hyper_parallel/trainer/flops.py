@@ -114,9 +114,13 @@ def _attention(settings: ModelConfig, spec: ModelSpec, part: Module) -> list[tup
     """Scores and mixing each take 2 operations for an element of a head, and backward takes twice as many."""
     if text_config := getattr(getattr(part, "config", None), "get_text_config", None):
         return _attention_of_transformers(text_config())
-    if not (isinstance(spec, LlamaSpec) or "num_attention_heads" in settings.model_fields_set):
+    if isinstance(spec, LlamaSpec):
+        sizes = spec.attention_sizes(spec.shape(settings), 1)
+        cost = 6 * sizes.heads * (sizes.key_size + sizes.value_size)
+    elif "num_attention_heads" in settings.model_fields_set:
+        cost = 12 * settings.num_attention_heads * settings.head_size
+    else:
         return []
-    cost = 12 * settings.num_attention_heads * settings.head_size
     return [(cost, settings.sliding_window)] * settings.num_hidden_layers
 
 

@@ -33,7 +33,7 @@ from hyper_parallel.trainer.checks import (
     with_backend,
     with_model_shape,
 )
-from hyper_parallel.trainer.config import AXES, SIZES, AcceleratorConfig, Config, RecomputeConfig
+from hyper_parallel.trainer.config import AXES, SIZES, Config, RecomputeConfig
 from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.loop import Trainer
 from hyper_parallel.trainer.parallelize import seed_generators
@@ -203,9 +203,9 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str, fits:
             unset = {key: ModelConfig.model_fields[key].default for key in ("vocab_size", "num_hidden_layers")}
             changes["model"] = {"weights_path": folder, "tokenizer_path": None, **unset}
     elif isinstance(spec, LlamaSpec) and (count := spec.parameter_count(model)) > MOST_PARAMETERS:
-        shape = _smaller(model, sizes)
+        shape = spec.smaller(whole := spec.shape(model), sizes.tp, sizes.ep, sizes.pp * sizes.stages_per_rank)
         changes["model"] = {**shape, "weights_path": None, "tokenizer_path": None}
-        shown = ", ".join(f"{key} {value}" for key, value in shape.items() if value != getattr(model, key))
+        shown = ", ".join(f"{key} {value}" for key, value in shape.items() if value != getattr(whole, key))
         notes.append(f"The model is shrunk from {count:,} parameters, with new weights: {shown}.")
     length = config.data.max_seq_len
     if length > MOST_LENGTH or (changes and length > 64):
@@ -242,25 +242,6 @@ def _short_documents(folder: str, length: int) -> DataConfig:
     rows = ({"text": text[start : start + 1 + start % (2 * length // 3 or 1)]} for start in range(0, 50_000, 101))
     path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
     return DataConfig(train_path=str(path), packing="whole", max_seq_len=length)
-
-
-def _smaller(model: ModelConfig, sizes: AcceleratorConfig) -> Json:
-    """The heads stay, and so does whatever does not divide evenly."""
-    stages = sizes.pp * sizes.stages_per_rank
-    shape: Json = {
-        "num_hidden_layers": near(model.num_hidden_layers, 2, stages),
-        "hidden_size": min(model.hidden_size, 48),
-        "head_dim": min(model.head_size, 8 if model.num_attention_heads <= 32 else 4),
-        "intermediate_size": near(model.intermediate_size, 64, sizes.tp),
-        "vocab_size": max(256, near(model.vocab_size, 256, sizes.tp)),  # tokens become bytes
-    }
-    if any(isinstance(value, list) for value in (model.rope_scaling or {}).values()):
-        del shape["head_dim"]  # the scaling has a factor for each frequency
-    if "ep" in get_model_spec(model.name).axes:
-        shape["num_experts"] = near(model.num_experts, 8, sizes.ep)
-        shape["num_experts_per_tok"] = min(model.num_experts_per_tok, max(1, shape["num_experts"] // 2))
-        shape["shared_expert_intermediate_size"] = near(model.shared_expert_intermediate_size, 64, sizes.tp)
-    return shape
 
 
 def _remake_transformers_model(config: Config, notes: list[str], folder: str, fits: int) -> bool:

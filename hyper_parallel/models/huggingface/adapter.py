@@ -15,8 +15,8 @@ from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.checkpoint.holdings import holdings
 from hyper_parallel.core.initializers import adapter_children
 from hyper_parallel.core.state_dict import named_tensors
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import HubLayout, as_stored, dtype_of, key_among, reader_of
-from hyper_parallel.models.huggingface.mixtral import Readable
 from hyper_parallel.models.huggingface.source import hf_library
 from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules

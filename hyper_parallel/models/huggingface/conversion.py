@@ -13,8 +13,8 @@ from hyper_parallel.checkpoint.holdings import without_wrappers
 from hyper_parallel.checkpoint.tensor_file import Stored
 from hyper_parallel.errors import CheckpointMismatchError, UsageError, listed
 from hyper_parallel.models.huggingface import private
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import HubLayout
-from hyper_parallel.models.huggingface.mixtral import Readable
 from hyper_parallel.models.huggingface.tracing import on_meta, traced, view_of
 from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.platform import Module, platform_for

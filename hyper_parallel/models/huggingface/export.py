@@ -23,9 +23,10 @@ from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import listed
 from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.models.huggingface.adapter import Adapter, adapter_config
+from hyper_parallel.models.huggingface.config import format_for, from_hf_config, model_class_of
 from hyper_parallel.models.huggingface.conversion import Conversion
+from hyper_parallel.models.huggingface.expert_files import as_theirs
 from hyper_parallel.models.huggingface.hub_layout import LAYOUT, PRIVATE, HubLayout, as_stored, dtype_of, reader_of
-from hyper_parallel.models.huggingface.mixtral import as_theirs
 from hyper_parallel.models.huggingface.origin import (
     as_json,
     llama_config,
@@ -49,7 +50,6 @@ from hyper_parallel.models.huggingface.ties import TIE, check_adapter_ties, with
 from hyper_parallel.models.huggingface.tokenizer import carried_over
 from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.models.llama import Llama
-from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
@@ -115,7 +115,7 @@ def export_checkpoint(checkpoint: Checkpoint, path: PathLike, export: Export, dt
 def _export_of(model: Any, tokenizer: PathLike | None) -> Export:
     adapter, named = adapter_config(model), None if tokenizer is None else Source(tokenizer)
     source = origin_of(model) or (still_there(adapter.get("base_model_name_or_path")) if adapter else None)
-    if isinstance(model, Llama) and type(model).build_layer in (Llama.build_layer, MoE.build_layer):
+    if isinstance(model, Llama) and _has_usual_layers(model):
         config = llama_config(model.config, source, token_ids(named))
     elif hasattr(getattr(model, "config", None), "to_json_string"):
         config = transformers_config(model)
@@ -131,6 +131,12 @@ def _export_of(model: Any, tokenizer: PathLike | None) -> Export:
     if adapter and source and not adapter.get("base_model_name_or_path"):
         adapter["base_model_name_or_path"] = source.name
     return Export(config, files, (adapter, Adapter.of_model(model)) if adapter else None, source)
+
+
+def _has_usual_layers(model: Llama) -> bool:
+    builders = ("build_layer", "build_attention")
+    usual = model_class_of(model.config)
+    return all(getattr(type(model), name, None) is getattr(usual, name, None) for name in builders)
 
 
 def transformers_config(model: Any) -> Json:
@@ -183,6 +189,8 @@ def _write(checkpoint: Checkpoint, folder: Path, export: Export, dtype: str | No
     config = {key: value for key, value in export.config.items() if key not in (_BUFFERS, LAYOUT)}
     layout, texts = HubLayout.of(export.config), dict(export.files)
     buffers = {*export.config.get(_BUFFERS, ()), *(layout.buffers if layout else ())}
+    endings = kind.buffers if (kind := format_for(config.get("model_type"))) else ()
+    buffers |= {name for name in checkpoint.shapes if name.endswith(endings)}
 
     def is_weight(view: View) -> bool:
         return next(view.leaves()).how not in buffers and dtype_of(checkpoint, view) in FLOAT_DTYPES
@@ -227,10 +235,15 @@ def _has_dtype(value: object) -> bool:
 def _with_their_experts(
     checkpoint: Checkpoint, tensors: list[Outgoing], views: Mapping[str, View], config: Json
 ) -> list[Outgoing]:
-    if config.get("model_type") != "mixtral" or not any(t.key.endswith(".mlp.experts.up_proj") for t in tensors):
-        return tensors  # transformers' own Mixtral has no such name
+    kind = format_for(config.get("model_type"))
+    if kind is None or not any(t.key.endswith(".mlp.experts.up_proj") for t in tensors):
+        return tensors  # transformers' own models have no such name
     runs = [functools.partial(_runs, checkpoint, views[t.key], t.dtype) for t in tensors]
-    return [part for pair in zip(tensors, runs) for part in as_theirs(*pair, config["hidden_size"])]
+    theirs = [
+        part for pair in zip(tensors, runs) for part in as_theirs(*pair, kind.expert_names, config["hidden_size"])
+    ]
+    empty = kind.empty_tensors(from_hf_config(config, "the model"))
+    return theirs + [Outgoing(key, tensors[0].dtype, shape, list) for key, shape in empty.items()]
 
 
 def _check_whole(names: list[str], config: Json, layout: HubLayout | None) -> None:

@@ -13,16 +13,14 @@ from hyper_parallel.checkpoint.reader import PathLike
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import CheckpointMismatchError
 from hyper_parallel.fsdp import init_empty_weights, materialize
-from hyper_parallel.models.config import MoEConfig
 from hyper_parallel.models.huggingface.adapter import adapter_config, adapter_keys, adapter_tensors, with_prefix
-from hyper_parallel.models.huggingface.config import differences, from_hf_config
+from hyper_parallel.models.huggingface.config import differences, format_of, from_hf_config, model_class_of
 from hyper_parallel.models.huggingface.conversion import Conversion
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import name_in_base
-from hyper_parallel.models.huggingface.mixtral import Readable, as_ours
 from hyper_parallel.models.huggingface.origin import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
-from hyper_parallel.models.moe import MoE
 from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
@@ -39,13 +37,13 @@ _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out")  # of
 def from_pretrained(
     name_or_path: PathLike, *, dtype: DTypeLike = "float32", device: str = "cpu", revision: str | None = None
 ) -> Llama:
-    """A whole Hugging Face Llama, Mistral, Mixtral, Qwen2 or Qwen3: token ids to logits. It needs no other ranks."""
+    """A whole Hugging Face model, as the one of ours that computes it: token ids to logits. It needs no ranks."""
     if (name := memory.dtype_name(dtype)) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
     source = Source(name_or_path, revision)
     config = from_hf_config(source.config(), source.name)
     with init_empty_weights():
-        model = (MoE if isinstance(config, MoEConfig) else Llama)(config, dtype=dtype)
+        model = model_class_of(config)(config, dtype=dtype)
     load = _Load(model, source, strict=True)
     load.judge([vars(load.findings)])
     load.check_ties()
@@ -137,10 +135,9 @@ def _weights(model: Models, source: Source, conversion: Conversion | None) -> Ma
     if conversion:
         names = [name_in_base(name) for held in holdings(model) for name in held.names]
         return conversion.as_in_model(source.weights(), names)
-    if isinstance(parts_of(model)[0][1], MoE):
+    if isinstance(parts_of(model)[0][1], Llama) and not source.adapter():
         stored = from_hf_config(source.config(), source.name)
-        if isinstance(stored, MoEConfig):
-            return as_ours(source.weights(), stored.num_experts, stored.hidden_size, stored.intermediate_size)
+        return format_of(stored).as_ours(source.weights(), stored)
     return source.weights()
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from hyper_parallel.errors import CheckpointError, listed
 from hyper_parallel.models.config import LlamaConfig
-from hyper_parallel.models.huggingface.config import from_hf_config, to_hf_config
-from hyper_parallel.models.huggingface.mixtral import Readable
+from hyper_parallel.models.huggingface.config import format_of, from_hf_config, to_hf_config
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.source import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -65,6 +65,7 @@ def llama_config(config: LlamaConfig, source: Source | None, ids: Json) -> Json:
     exported = to_hf_config(config, family)
     own = to_hf_config(from_hf_config(exported, "the model"), family)
     fixed = "model_type", "architectures", *["router_aux_loss_coef"] * bool(exported.get("router_aux_loss_coef"))
+    fixed += format_of(config).never_copied
     for key, value in given.items():
         is_stale = key == "layer_types" and len(value or ()) != config.num_hidden_layers
         with contextlib.suppress(ValueError):

@@ -8,8 +8,8 @@ import numpy as np
 
 from hyper_parallel.checkpoint import Checkpoint
 from hyper_parallel.checkpoint.boxes import Box, bands
+from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import HubLayout, as_stored, dtype_of, key_among, reader_of
-from hyper_parallel.models.huggingface.mixtral import Readable
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES
 
 _BAND = 1 << 20

@@ -24,7 +24,7 @@ def recomputed_layers(config: Config, spec: ModelSpec, transport: str, pp_rank: 
         return settings.layers
     if not isinstance(spec, LlamaSpec | TransformersSpec):
         raise UsageError(
-            f"memory_budget can size the llama, moe and hf models only, and not {spec.name}. Set "
+            f"memory_budget can size our models and hf ones only, and not {spec.name}. Set "
             "train.gradient_checkpointing.layers in its place."
         )
     outline = Outline(config.model) if isinstance(spec, TransformersSpec) else None

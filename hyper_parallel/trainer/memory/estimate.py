@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+from hyper_parallel.models.sizes import FeedForwardSizes, PerToken
 from hyper_parallel.tensor_parallel.head_terms import DEVICE_TILE_BYTES, HOST_TILE_BYTES, MOST_KEPT_BYTES
 from hyper_parallel.trainer.memory.share import Share, Unit, in_flight
 
@@ -55,19 +57,19 @@ def _totals(units: list[Unit]) -> tuple[int, int]:
 
 def _activations(share: Share) -> int:
     sizes, model = share.sizes, share.model
-    saved, again = _saved_by_a_layer(share), share.recomputed_share
-    kept = again * _kept_by_a_layer(share) + (1 - again) * saved
+    kept = _in_a_stage(share, lambda kind, again: (_kept_for_replay if again else _saved_by_a_layer)(share, kind))
     held = 1
     if sizes.pp > 1:
         held = in_flight(sizes.pp_schedule, sizes.pp, share.microbatches, sizes.stages_per_rank, share.pp_rank)
     hidden = share.own_tokens * model.hidden_size * share.compute_bytes
-    total = math.ceil(held * (share.layers / len(share.stages) * kept + hidden))
+    total = math.ceil(held * (kept + hidden))
     pending = 0  # backwards whose weight gradients are still to come
     if sizes.pp > 1 and "zero_bubble" in sizes.pp_schedule and not share.stages[-1].is_first:
         pending = held if sizes.pp_schedule == "zbv_zero_bubble" else min(share.pp_rank + 1, held)
-        total += math.ceil(pending * share.layers / len(share.stages) * _output_gradients(share))
-    widest = share.cut(model.intermediate_size) * (model.num_experts_per_tok if share.has_experts else 1)
-    working = 3 * share.tokens * widest * share.compute_bytes + (saved if again == 1 else 0)
+        total += math.ceil(pending * _in_a_stage(share, lambda kind, _: _output_gradients(share, kind)))
+    widest = max(kind.top_k * kind.expert_size or kind.dense for kind in share.kinds)
+    replayed = max(_saved_by_a_layer(share, kind) for kind in share.kinds) if share.recomputed_share == 1 else 0
+    working = 3 * share.tokens * widest * share.compute_bytes + replayed
     if share.stages[-1].is_last:
         logits = 4 * share.tokens * share.cut(model.vocab_size)
         # Only the last stage's forwards hold log-probabilities. Backward adds their gradient and that of the logits.
@@ -85,52 +87,48 @@ def _activations(share: Share) -> int:
     return total + working
 
 
-def _saved_by_a_layer(share: Share) -> int:
+def _in_a_stage(share: Share, amount: Callable[[FeedForwardSizes, bool], float]) -> float:
+    """The mean over this rank's stages."""
+    return sum(share.over_layers(stage, amount) for stage in share.stages) / len(share.stages)
+
+
+def _elements(share: Share, each: PerToken) -> int:
+    return share.tokens * each.whole + share.own_tokens * each.own
+
+
+def _saved_by_a_layer(share: Share, kind: FeedForwardSizes) -> int:
     if (saved := share.saved_by_a_layer) is not None:
         return saved
-    model, sizes, size, width = share.model, share.sizes, share.compute_bytes, share.model.hidden_size
-    queries, keys = share.heads * model.head_size, share.kv_heads * model.head_size
-    norms = 2 * size * share.own_tokens * width  # each keeps its input
-    attention = width + 2 * queries + 2 * keys + model.qk_norm * (queries + keys)
-    mask, builds_masks = 0, share.on_host or size == 4  # an accelerator's flash kernel needs none
+    sizes, size, width, heads = share.sizes, share.compute_bytes, share.model.hidden_size, share.attention
+    each, mask, builds_masks = width, 0, share.on_host or size == 4  # an accelerator's flash kernel needs no mask
     if sizes.cp > 1:
-        attention += queries + (2 * keys * (sizes.cp - 1) if sizes.cp_mode == "gather" else 0)
+        each += heads.heads * heads.value_size
     if sizes.cp > 1 and sizes.cp_mode == "gather":
+        each += heads.kv_heads * (heads.key_size + heads.value_size) * (sizes.cp - 1)
         mask = share.lengths[0] * sum(share.lengths)
-    elif model.sliding_window and (sizes.cp == 1 or sizes.cp_mode == "ulysses"):
+    elif share.model.sliding_window and (sizes.cp == 1 or sizes.cp_mode == "ulysses"):
         mask = sum(share.lengths) ** 2
-    feed_forward = 3 * share.cut(model.intermediate_size)
-    if share.has_experts:
-        feed_forward = model.num_experts_per_tok * (2 * width + feed_forward)
-        if sizes.ep > 1:  # the tokens as they arrive, beside those sorted by expert
-            feed_forward += model.num_experts_per_tok * width
-        feed_forward += 3 * share.cut(model.shared_expert_intermediate_size)
-    return norms + size * (share.tokens * (attention + width + feed_forward) + mask * builds_masks)
+    copies = 2 + (sizes.ep > 1)  # of a token at an expert. With ep, as they arrive, beside those sorted by expert
+    each += 3 * kind.dense + kind.top_k * (copies * width + 3 * kind.expert_size)
+    others = PerToken(each, 2 * width)  # each norm keeps its input
+    return size * (_elements(share, heads.saved) + _elements(share, others) + mask * builds_masks)
 
 
-def _output_gradients(share: Share) -> int:
+def _output_gradients(share: Share, kind: FeedForwardSizes) -> int:
     """Of a layer's parts that have weights. The weight-gradient pass starts from these."""
-    model, width = share.model, share.model.hidden_size
-    inner = 2 * share.cut(model.intermediate_size) + width
-    if share.has_experts:
-        inner = model.num_experts_per_tok * inner + 2 * share.cut(model.shared_expert_intermediate_size)
-    projected = (share.heads + 2 * share.kv_heads) * model.head_size + width + inner
-    return (share.tokens * projected + 2 * share.own_tokens * width) * share.compute_bytes
+    width = share.model.hidden_size
+    inner = 2 * kind.dense + (kind.top_k * (2 * kind.expert_size + width) if kind.experts else width)
+    others = PerToken(width + inner, 2 * width)
+    return (_elements(share, share.attention.outputs) + _elements(share, others)) * share.compute_bytes
 
 
-def _kept_by_a_layer(share: Share) -> int:
-    """From its forward to its backward."""
-    if share.recompute == "off":
-        return _saved_by_a_layer(share)
-    model, width = share.model, share.model.hidden_size
+def _kept_for_replay(share: Share, kind: FeedForwardSizes) -> int:
+    """By a recomputed layer, from its forward to its backward."""
+    width = share.model.hidden_size
     is_swapped = share.config.train.gradient_checkpointing.swap_inputs and not share.on_host
     kept = 0 if is_swapped else share.own_tokens * width
-    if share.recompute == "selective":  # the outputs of the layers with weights
-        inner = 2 * share.cut(model.intermediate_size)
-        if share.has_experts:  # experts keep all that they save
-            inner = model.num_experts_per_tok * 2 * (width + inner) + 2 * share.cut(
-                model.shared_expert_intermediate_size
-            )
-        projected = (share.heads + 2 * share.kv_heads) * model.head_size + inner + 2 * width * share.cuts_sequence
-        kept += share.tokens * projected + 2 * share.own_tokens * width
+    if share.recompute == "selective":  # the outputs of the layers with weights. Experts keep all that they save
+        inner = 2 * kind.dense + kind.top_k * 2 * (width + 2 * kind.expert_size)
+        others = PerToken(inner + 2 * width * share.cuts_sequence, 2 * width)
+        kept += _elements(share, share.attention.outputs) + _elements(share, others)
     return kept * share.compute_bytes

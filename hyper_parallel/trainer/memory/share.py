@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 from hyper_parallel.context_parallel.tokens import Arrangement
+from hyper_parallel.models.config import LlamaConfig
+from hyper_parallel.models.llama_spec import LlamaSpec
+from hyper_parallel.models.sizes import FeedForwardSizes, first_run
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.pipeline.generators import GENERATORS
 from hyper_parallel.pipeline.plan import most_in_flight
 from hyper_parallel.pipeline.simulator import Timeline, simulate
 from hyper_parallel.platform import Shape
 from hyper_parallel.platform.common.collectives import even_ranges
-from hyper_parallel.tensor_parallel.layers import head_share
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.transport.arrays import DTYPES
 
@@ -64,9 +68,13 @@ class Unit(NamedTuple):
 
 
 class Stage(NamedTuple):
-    layers: int
+    numbers: range  # of its layers
     is_first: bool
     is_last: bool
+
+    @property
+    def layers(self) -> int:
+        return len(self.numbers)
 
 
 class Share:
@@ -94,17 +102,14 @@ class Share:
         # The tokens of the hidden states between blocks.
         self.own_tokens = self.rows * self.cut(self.lengths[0]) if self.cuts_sequence else self.tokens
 
-        heads = head_share(model.num_attention_heads, model.kv_heads, sizes.tp, 0)
-        self.heads, self.kv_heads = model.num_attention_heads // sizes.tp, len(heads.used)
-        self.kv_held, self.kv_replicas = len(heads.held), len(heads.replicas)
-        if self.kv_replicas == 1:
-            self.kv_heads = self.kv_held
-        count = sizes.pp * sizes.stages_per_rank
-        self.stages = [
-            Stage(len(even_ranges(model.num_hidden_layers, count)[index]), index == 0, index == count - 1)
-            for index in sizes.stages_on(pp_rank)
-        ]
+        spec, shape = self._sized_as()
+        self.attention = spec.attention_sizes(shape, sizes.tp)
+        self.feed_forwards = spec.feed_forward_sizes(shape, sizes.tp)  # of all the model's layers
+        self.expert_layers = [number for number, each in enumerate(self.feed_forwards) if each.experts]
+        runs = even_ranges(model.num_hidden_layers, sizes.pp * sizes.stages_per_rank)
+        self.stages = [Stage(runs[index], index == 0, index == len(runs) - 1) for index in sizes.stages_on(pp_rank)]
         self.layers = sum(stage.layers for stage in self.stages)
+        self.kinds = Counter(self.feed_forwards[number] for stage in self.stages for number in stage.numbers)
         self.sharding_ranks = sizes.dp_shard * sizes.cp
         self.layer_units = self._layer_units()
         self.root_units = [unit for stage in self.stages for unit in self._root_units(stage) if unit.shapes]
@@ -116,17 +121,28 @@ class Share:
         return sum(min(stage.layers, self.recomputed) for stage in self.stages) / self.layers
 
     @property
-    def has_experts(self) -> bool:
-        return "ep" in get_model_spec(self.model.name).axes
+    def mixtures(self) -> int:
+        """How many of this rank's layers have experts."""
+        return sum(count for kind, count in self.kinds.items() if kind.experts)
 
     @property
     def joint_sums(self) -> int:
         """The numbers in each of the two sums that a balance loss over all layers needs."""
-        return self.rows * self.model.num_experts * (self.has_experts and self.model.has_joint_router_loss)
+        return self.rows * self.model.num_experts * (bool(self.expert_layers) and self.model.has_joint_router_loss)
 
     @property
     def largest_layer(self) -> int:
-        return sum(unit.whole for unit in self.layer_units)
+        return max(map(self.weights_in, self.kinds))
+
+    def weights_in(self, kind: FeedForwardSizes) -> int:
+        """Of a layer that has this feed-forward block."""
+        return sum(unit.whole for unit in self._units_of(kind))
+
+    def over_layers(self, stage: Stage, amount: Callable[[FeedForwardSizes, bool], float]) -> float:
+        """The sum of what a layer needs, by its feed-forward block and by whether it is recomputed."""
+        own = self.feed_forwards[stage.numbers.start : stage.numbers.stop]
+        runs = (own[: self.recomputed], True), (own[self.recomputed :], False)
+        return sum(amount(kind, again) * run.count(kind) for run, again in runs for kind in self.kinds if kind in run)
 
     @property
     def saved_by_a_layer(self) -> int | None:
@@ -135,30 +151,28 @@ class Share:
 
     def cut(self, length: int) -> int:
         """The first tensor-parallel rank's run of a dim."""
-        return -(-length // self.sizes.tp)
+        return first_run(length, self.sizes.tp)
 
     @property
     def embedding(self) -> Unit:
         return Unit(((self.cut(self.model.vocab_size), self.model.hidden_size),), self.sharding_ranks)
 
+    def _sized_as(self) -> tuple[LlamaSpec, LlamaConfig]:
+        spec = cast(LlamaSpec, get_model_spec(self.model.name))
+        return spec, spec.shape(self.model)
+
     def _layer_units(self) -> list[Unit]:
-        model, width = self.model, self.model.hidden_size
-        queries, keys = self.heads * model.head_size, self.kv_held * model.head_size
-        shapes: list[Shape] = [(queries, width), (keys, width), (keys, width), (width, queries), (width,), (width,)]
-        shapes += [(queries,), (keys,), (keys,)] * model.qkv_bias + [(width,)] * model.o_bias
-        shapes += [(model.head_size,)] * 2 * model.qk_norm
-        experts: list[Shape] = []
-        if self.has_experts:
-            experts = [(model.num_experts // self.sizes.ep * width, self.cut(model.intermediate_size))] * 3
-            shapes.append((model.num_experts, width))
-        if inner := self.cut(model.shared_expert_intermediate_size if experts else model.intermediate_size):
-            shapes += [(inner, width), (inner, width), (width, inner)] + [(inner,), (inner,), (width,)] * model.mlp_bias
-        if self.sizes.ep == 1:
-            return [Unit((*shapes, *experts), self.sharding_ranks, self.layers)]
-        return [
-            Unit(tuple(shapes), self.sharding_ranks, self.layers),
-            Unit(tuple(experts), self.sharding_ranks // self.sizes.ep, self.layers),
-        ]
+        """Those of the last layer come last."""
+        kinds = sorted(self.kinds, key=self.feed_forwards[self.stages[-1].numbers[-1]].__eq__)
+        return [unit for kind in kinds for unit in self._units_of(kind, self.kinds[kind])]
+
+    def _units_of(self, kind: FeedForwardSizes, copies: int = 1) -> list[Unit]:
+        width, ep = self.model.hidden_size, self.sizes.ep
+        shapes = (*self.attention.weights, (width,), (width,), *kind.weights(width))
+        experts = tuple(kind.expert_weights(width, ep))
+        if ep == 1 or not experts:
+            return [Unit(shapes + experts, self.sharding_ranks, copies)]
+        return [Unit(shapes, self.sharding_ranks, copies), Unit(experts, self.sharding_ranks // ep, copies)]
 
     def _root_units(self, stage: Stage) -> list[Unit]:
         tables = stage.is_first + stage.is_last

@@ -7,7 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.config import LlamaConfig
 from hyper_parallel.models.huggingface.outline import Layer, Outline, Weight
+from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
+from hyper_parallel.models.sizes import FeedForwardSizes
 from hyper_parallel.platform import Shape
 from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.trainer.config import AcceleratorConfig, Config
@@ -26,10 +29,6 @@ class TransformersShare(Share):
         super().__init__(config.model_copy(update={"model": outline.settings, "train": train}), transport, pp_rank)
 
     @property
-    def has_experts(self) -> bool:
-        return self._outline.has_experts
-
-    @property
     def saved_by_a_layer(self) -> int:
         """The mean of this rank's layers."""
         return sum(self._saved(layer) * copies for layer, copies in self._layers.items()) // self.layers
@@ -37,6 +36,12 @@ class TransformersShare(Share):
     @property
     def largest_layer(self) -> int:
         return max((sum(unit.whole for unit in self._units(layer.weights)) for layer in self._layers), default=0)
+
+    def weights_in(self, kind: FeedForwardSizes) -> int:
+        return self.largest_layer
+
+    def _sized_as(self) -> tuple[LlamaSpec, LlamaConfig]:
+        return MoESpec() if self._outline.has_experts else LlamaSpec(), self.model
 
     def _layer_units(self) -> list[Unit]:
         return [unit for layer, copies in self._layers.items() for unit in self._units(layer.weights, copies)]
@@ -61,10 +66,10 @@ class TransformersShare(Share):
         count = self.cut(values.split) + values.whole
         each = size * count + 4 * values.wide
         if values.attends and sizes.cp > 1:
-            gathered = 2 * self.kv_heads * (sizes.cp - 1) * (sizes.cp_mode == "gather")
-            each += size * (self.heads + gathered) * self.model.head_size
+            gathered = 2 * self.attention.kv_heads * (sizes.cp - 1) * (sizes.cp_mode == "gather")
+            each += size * (self.attention.heads + gathered) * self.model.head_size
         elif values.attends and self._outline.keeps_scores:  # in float32, and once more if the products are not
-            each += self.heads * sum(self.lengths) * (4 + size * (size != 4))
+            each += self.attention.heads * sum(self.lengths) * (4 + size * (size != 4))
         elif values.attends and 0 < self._outline.window < sum(self.lengths):  # a mask, in some of the layers
             each += round(self._outline.windowed * sum(self.lengths) * size)
         return self.tokens * each

@@ -1,4 +1,4 @@
-"""Translates between Mixtral's experts and ours, which lie side by side in three matrices a layer."""
+"""Translates between transformers' experts and ours, which lie side by side in three matrices a layer."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.tensor_file import Outgoing, Stored
 from hyper_parallel.errors import CheckpointMismatchError
+from hyper_parallel.expert_parallel.layer import MATRICES
 from hyper_parallel.transport.arrays import DTYPES, Array
 
-_THEIRS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_ROUTER = re.compile(r"(.*)\.(?:block_sparse_moe|mlp)\.gate\.weight")
+_ROUTER = ".mlp.gate.weight"
 _OURS = re.compile(r"(.*)\.mlp\.experts\.(gate_proj|up_proj|down_proj)")
 
 Read = Callable[[Box, Array], None]
@@ -26,6 +26,15 @@ class Readable(Protocol):
     def tensors(self) -> Mapping[str, Stored]: ...
 
     def read(self, key: str, box: Box, out: Array) -> None: ...
+
+
+class ExpertNames(NamedTuple):
+    """In files that have a tensor for each expert."""
+
+    block: str = "mlp"
+    gate_proj: str = "gate_proj"
+    up_proj: str = "up_proj"
+    down_proj: str = "down_proj"
 
 
 class _Block(NamedTuple):
@@ -70,7 +79,9 @@ class _Translated:
                 common.within(box).of(out)[...] = common.within(block).of(self._latest[1])
 
 
-def as_ours(files: Mapping[str, Readable], experts: int, hidden: int, inner: int) -> dict[str, Readable]:
+def as_ours(
+    files: Mapping[str, Readable], names: ExpertNames, experts: int, hidden: int, inner: int
+) -> dict[str, Readable]:
     """Takes a tensor for each expert, as on the hub, or the fused ones that transformers 5 computes with."""
     result, translated = dict(files), _Translated(hidden)
 
@@ -78,35 +89,36 @@ def as_ours(files: Mapping[str, Readable], experts: int, hidden: int, inner: int
         stored = files[key].tensors[key] if key in files else None
         if stored is None or stored.shape != shape:
             found = "is missing" if stored is None else f"has shape {stored.shape}"
-            raise CheckpointMismatchError(
-                f"The config of this Mixtral implies '{key}' of shape {shape}, but it {found}."
-            )
+            raise CheckpointMismatchError(f"The config of this model implies '{key}' of shape {shape}, but it {found}.")
         result.pop(key, None)
         return files[key]
 
     def block(layer: str, matrix: str, expert: int) -> _Block:
         is_down, fused = matrix == "down_proj", f"{layer}.mlp.experts.gate_up_proj"
         if fused not in files:
-            key = f"{layer}.block_sparse_moe.experts.{expert}.{_THEIRS[matrix]}.weight"
+            key = f"{layer}.{names.block}.experts.{expert}.{getattr(names, matrix)}.weight"
             return _Block(taken(key, *((hidden, inner) if is_down else (inner, hidden))), key, (), 0, not is_down)
         key = f"{layer}.mlp.experts.down_proj" if is_down else fused
         file = taken(key, experts, *((hidden, inner) if is_down else (2 * inner, hidden)))
         return _Block(file, key, (expert,), inner if matrix == "up_proj" else 0, not is_down)
 
-    for match in filter(None, map(_ROUTER.fullmatch, files)):
+    router = re.compile(rf"(.*)\.(?:{names.block}|mlp)\.gate\.weight")
+    for match in filter(None, map(router.fullmatch, files)):
         file, name = taken(match[0], experts, hidden), f"{match[1]}.mlp.gate.weight"
         translated.tensors[name], translated.routers[name] = file.tensors[match[0]], partial(file.read, match[0])
-        for matrix in _THEIRS:
+        for matrix in MATRICES:
             name = f"{match[1]}.mlp.experts.{matrix}"
             first, *_ = translated.blocks[name] = [block(match[1], matrix, expert) for expert in range(experts)]
             translated.tensors[name] = first.file.tensors[first.key]._replace(shape=(experts * hidden, inner))
     return result | dict.fromkeys(translated.tensors, translated)
 
 
-def as_theirs(tensor: Outgoing, runs: Callable[[Box], Iterator[Array]], hidden: int) -> list[Outgoing]:
-    """One of our tensors as the hub's Mixtrals store it. `runs` gives the values of a box of it."""
-    if router := _ROUTER.fullmatch(tensor.key):
-        return [tensor._replace(key=f"{router[1]}.block_sparse_moe.gate.weight")]
+def as_theirs(
+    tensor: Outgoing, runs: Callable[[Box], Iterator[Array]], names: ExpertNames, hidden: int
+) -> list[Outgoing]:
+    """One of our tensors as the hub's models store it. `runs` gives the values of a box of it."""
+    if tensor.key.endswith(_ROUTER):
+        return [tensor._replace(key=f"{tensor.key.removesuffix(_ROUTER)}.{names.block}.gate.weight")]
     if not (match := _OURS.fullmatch(tensor.key)):
         return [tensor]
     (rows, inner), transposed = tensor.shape, match[2] != "down_proj"
@@ -117,7 +129,7 @@ def as_theirs(tensor: Outgoing, runs: Callable[[Box], Iterator[Array]], hidden: 
 
     return [
         Outgoing(
-            f"{match[1]}.block_sparse_moe.experts.{expert}.{_THEIRS[match[2]]}.weight",
+            f"{match[1]}.{names.block}.experts.{expert}.{getattr(names, match[2])}.weight",
             tensor.dtype,
             (inner, hidden) if transposed else (hidden, inner),
             partial(values, expert),
