@@ -87,8 +87,10 @@ def with_model_shape(config: Config, spec: ModelSpec | None = None, progress: Pr
     """The weights decide the shape. Without any, the tokenizer decides `vocab_size`, unless that is given."""
     model = config.model
     shape = (spec or get_model_spec(model.name)).completed(model, config.data.max_seq_len)
-    if not shape and (model.tokenizer_path or model.weights_path) and "vocab_size" not in model.model_fields_set:
-        shape = {"vocab_size": tokenizer_of(model, as_written=progress is not None and progress.data_version == 1).size}
+    is_sized = "vocab_size" in (*model.model_fields_set, *shape) or (shape and model.weights_path)
+    if (model.tokenizer_path or model.weights_path) and not is_sized:
+        tokenizer = tokenizer_of(model, as_written=progress is not None and progress.data_version == 1)
+        shape = {**shape, "vocab_size": tokenizer.size}
     return with_its_router_loss(config.with_values({"model": shape}), config, progress) if shape else config
 
 
