@@ -18,7 +18,7 @@ from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.fsdp.param import fsdp_param_of
 from hyper_parallel.fsdp.param_group import group_of
-from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
+from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec
 from hyper_parallel.platform import Module, Tensor, memory, modules
 from hyper_parallel.platform.common.walk import named_parameters
@@ -34,7 +34,7 @@ def packing_fault(
     config: Config, spec: ModelSpec, parts: Sequence[Module], batches: Batches, loss_of: _LossOf
 ) -> str | None:
     """None once the model is set up to keep them apart. All ranks call it; `loss_of` gives the sum over all."""
-    if type(spec) in (LlamaSpec, MoESpec):
+    if isinstance(spec, LlamaSpec) and spec._is_built_in:
         return None
     with contextlib.ExitStack() as stack:
         weights = [pair for part in parts for pair in named_parameters(modules, part)]
