@@ -106,19 +106,24 @@ def _config(source: str, overrides: list[str]) -> Config:
 def _model(config: Config) -> tuple[Config, Outline | None, int]:
     """The config with the model's shape, the outline of a transformers model, and the number of parameters."""
     from hyper_parallel.models import LlamaSpec, get_model_spec
-    from hyper_parallel.models.huggingface.config import is_ours
+    from hyper_parallel.models.huggingface.config import QUANTIZATION, is_ours
     from hyper_parallel.models.huggingface.outline import Outline
     from hyper_parallel.models.huggingface.source import Source
     from hyper_parallel.models.transformers_spec import TransformersSpec
     from hyper_parallel.trainer.checks import with_model_shape
 
-    if (path := config.model.weights_path) and "name" not in config.model.model_fields_set:
-        with as_usage_error("model.weights_path: "):
-            if config.model.lora.r or not is_ours(Source(path).config()):
-                config = config.with_values({"model.name": "hf"})
+    with as_usage_error("model.weights_path: "):
+        stored = dict(Source(path).config()) if (path := config.model.weights_path) else {}
+    is_quantized = stored.pop(QUANTIZATION, None) is not None
+    if path and "name" not in config.model.model_fields_set and (config.model.lora.r or not is_ours(stored)):
+        config = config.with_values({"model.name": "hf"})
     if not isinstance(spec := get_model_spec(config.model.name), (LlamaSpec, TransformersSpec)):
-        raise UsageError(f"plan knows the llama, moe and hf models only, and not {spec.name}.")
-    config = with_model_shape(config)
+        raise UsageError(f"plan knows our models and hf ones only, and not {spec.name}.")
+    if is_quantized and isinstance(spec, LlamaSpec):
+        warnings.warn(f"{path} has a {QUANTIZATION}. The plan is for a copy that is not quantized.", stacklevel=1)
+        config = config.with_values({"model": spec.stored_shape(config.model, stored)})
+    else:
+        config = with_model_shape(config)
     if isinstance(spec, LlamaSpec):
         return config, None, cast(LlamaSpec, get_model_spec(config.model.name)).parameter_count(config.model)
     outline = Outline(config.model)
