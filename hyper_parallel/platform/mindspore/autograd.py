@@ -163,7 +163,8 @@ class MindSporeAutograd:
         def finish() -> list[Tensor | None]:
             with contextlib.ExitStack() as hooks:
                 for fork in forks:
-                    later.extend((private.GradientEdge(*edge, None), grad) for edge, grad in fork.finished)
+                    # A node's Python object may not keep it alive. The outputs do.
+                    later.extend((private.GradientEdge(*edge, outputs), grad) for edge, grad in fork.finished)
                     if fork.incoming:
                         later.extend(
                             (private.GradientEdge(fork.node, slot, None), grad)
