@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from hyper_parallel.context_parallel.tokens import Arrangement
-from hyper_parallel.models.config import LlamaConfig
+from hyper_parallel.models.config import LlamaConfig, ModelConfig
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.sizes import FeedForwardSizes, first_run
 from hyper_parallel.models.spec import get_model_spec
@@ -159,7 +159,7 @@ class Share:
 
     def _sized_as(self) -> tuple[LlamaSpec, LlamaConfig]:
         spec = cast(LlamaSpec, get_model_spec(self.model.name))
-        return spec, spec.shape(self.model)
+        return spec, _shape(spec, self.model.model_dump_json(exclude_unset=True))
 
     def _layer_units(self) -> list[Unit]:
         """Those of the last layer come last."""
@@ -179,6 +179,11 @@ class Share:
         tables = min(1, tables) if self.model.tie_word_embeddings else tables
         norm = ((self.model.hidden_size,),) * stage.is_last
         return [Unit(self.embedding.shapes * tables + norm, self.sharding_ranks)]
+
+
+@functools.lru_cache(maxsize=8)  # a search asks for it in each layout
+def _shape(spec: LlamaSpec, settings: str) -> LlamaConfig:
+    return spec.shape(ModelConfig.model_validate_json(settings))
 
 
 @functools.lru_cache(maxsize=64)
