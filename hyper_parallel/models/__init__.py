@@ -6,6 +6,7 @@ from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
 from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
 from hyper_parallel.models.moe import MoE
+from hyper_parallel.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig, Qwen3MoeSpec
 from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec, register_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 
@@ -18,6 +19,9 @@ __all__ = [
     "MoESpec",
     "ModelSpec",
     "Part",
+    "Qwen3Moe",
+    "Qwen3MoeConfig",
+    "Qwen3MoeSpec",
     "context_parallel_plan",
     "expert_parallel_plan",
     "from_pretrained",
@@ -30,5 +34,5 @@ __all__ = [
 ]
 
 
-for _spec in (LlamaSpec(), MoESpec(), TransformersSpec()):
+for _spec in (LlamaSpec(), MoESpec(), Qwen3MoeSpec(), TransformersSpec()):
     register_model_spec(_spec)

@@ -36,15 +36,16 @@ def test_the_weights_of_a_llama_are_as_for_our_own_in_every_layout(tmp_path):
 
 def test_experts_and_what_cannot_be_split(tmp_path):
     (model := model_of("qwen3_moe")).config.save_pretrained(tmp_path / "moe")
+    moe = tmp_path / "moe", "--model.name=hf"
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    alone, by_tp = planned(tmp_path / "moe", ranks=1), planned(tmp_path / "moe", "--train.accelerator.tp=2")
+    alone, by_tp = planned(*moe, ranks=1), planned(*moe, "--train.accelerator.tp=2")
     assert alone["memory"]["weights"] == 4 * alone["parameters"] == 4 * sum(sizes.values())
     split = sum(size for name, size in sizes.items() if "_proj" in name) // 2 + 2 * 48 * 32
     assert by_tp["memory"]["weights"] == 4 * (alone["parameters"] - split)
-    best = planned(tmp_path / "moe", "--memory=1GiB", "--top=99")["best"]
+    best = planned(*moe, "--memory=1GiB", "--top=99")["best"]
     for axis in ("tp", "cp", "pp", "ep"):
         assert any(each["overrides"][f"train.accelerator.{axis}"] == 2 and each["bytes_sent"][axis] for each in best)
-    assert "modelled" in command("plan", tmp_path / "moe", "--world-size=2")
+    assert "modelled" in command("plan", *moe, "--world-size=2")
 
     config_of("mamba2").save_pretrained(tmp_path / "mamba")
     for axis, cause in {"tp": "no linear layers", "cp": "is a recurrent layer", "ep": "no experts"}.items():
