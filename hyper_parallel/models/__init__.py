@@ -1,6 +1,7 @@
 """Language models that run on both frameworks. They know nothing of meshes: plans are applied from outside."""
 
 from hyper_parallel.models.config import LlamaConfig, MoEConfig
+from hyper_parallel.models.deepseek_v3 import DeepseekV3, DeepseekV3Config, DeepseekV3Spec
 from hyper_parallel.models.huggingface import from_pretrained, load_pretrained, pretrained_config, save_pretrained
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.llama_plan import context_parallel_plan, expert_parallel_plan, tensor_parallel_plan
@@ -11,6 +12,9 @@ from hyper_parallel.models.spec import ModelSpec, Part, get_model_spec, register
 from hyper_parallel.models.transformers_spec import TransformersSpec
 
 __all__ = [
+    "DeepseekV3",
+    "DeepseekV3Config",
+    "DeepseekV3Spec",
     "Llama",
     "LlamaConfig",
     "LlamaSpec",
@@ -34,5 +38,5 @@ __all__ = [
 ]
 
 
-for _spec in (LlamaSpec(), MoESpec(), Qwen3MoeSpec(), TransformersSpec()):
+for _spec in (LlamaSpec(), MoESpec(), Qwen3MoeSpec(), DeepseekV3Spec(), TransformersSpec()):
     register_model_spec(_spec)
