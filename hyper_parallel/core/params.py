@@ -14,6 +14,10 @@ from hyper_parallel.platform import Module, Shape, Tensor, get_platform, memory,
 
 _OWNER = "_hyper_parallel_owner"
 KEPT_EQUAL = "_hyper_parallel_kept_equal"  # on a whole parameter whose gradient someone reduces, or need not
+# On a parameter that is several matrices, one below the other: how many, and whether their rows are a layer's inputs.
+# Its module has the same by the parameter's name, since a copy of a parameter loses its attributes.
+STACK = "_hyper_parallel_stack"
+FEEDS_A_STAGE = "_hyper_parallel_feeds_a_stage"  # on the module of a pipeline stage: whether another follows
 
 
 class ParamOwner(Protocol):
@@ -97,7 +101,7 @@ def shard_parameter(
 
     `cut` adds the new cuts to a layout. The values are those of their rank at index `source`, or with None its own.
     """
-    before = Layout(memory.shape_of(parameter))
+    before, stack = Layout(memory.shape_of(parameter)), vars(parameter).get(STACK)
     own, layout = cut(before), cut(layout_of(parameter) or before)
     shape = stored_shape or own.local_shape
     if memory.device_of(parameter) == "meta":
@@ -109,6 +113,8 @@ def shard_parameter(
             data = padded(data, shape, device or memory.device_of(data))
     shard = modules.reshaped_parameter(parameter, data)
     set_layout(shard, layout)
+    if stack:
+        vars(shard)[STACK] = stack
     return shard
 
 

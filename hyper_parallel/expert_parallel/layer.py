@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from hyper_parallel.core.grads import AVERAGED_OVER
+from hyper_parallel.core.params import STACK
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.expert_parallel.batches import Work, swiglu_of
 from hyper_parallel.expert_parallel.dispatch import Dispatch, dispatch_and_combine, plan_alone, plan_together
@@ -45,8 +46,10 @@ class Experts(WeightedLayer):
         super().__init__(init)
         self.hidden_size, self.num_experts = hidden_size, num_experts
         self.spread: Spread | None = None
+        stacks = vars(self)[STACK] = {name: (num_experts, name != "down_proj") for name in MATRICES}
         for name in MATRICES:
             self.add_parameter(name, (num_experts * hidden_size, intermediate_size))
+            vars(getattr(self, name))[STACK] = stacks[name]
 
     def forward(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """For each token, the weighted sum of its experts' outputs. `weights` and `choices` are [tokens, top_k]."""

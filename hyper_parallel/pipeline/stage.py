@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from hyper_parallel.core.grads import take_gradient
+from hyper_parallel.core.params import FEEDS_A_STAGE
 from hyper_parallel.dtensor.mesh import as_mesh, is_mesh
 from hyper_parallel.platform import Group, Module, Tensor, autograd, memory, modules, platform_for
 from hyper_parallel.platform.common.comm import as_group
@@ -56,6 +57,7 @@ class PipelineStage:
         self.names_its_ties = tied_weights is not None
         self.group = self._find_group(group, device)
         self.tied_parameters()
+        vars(submodule)[FEEDS_A_STAGE] = not self.is_last
 
     @property
     def is_first(self) -> bool:
