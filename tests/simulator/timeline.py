@@ -24,6 +24,7 @@ class Report:
     faults: Counter = field(default_factory=Counter)
     warnings: Counter = field(default_factory=Counter)
     communicators: int = 0  # that made their first call
+    flops: float = 0.0  # of products and attention
     peak: int = 0  # bytes
     time: float = 0.0  # modelled seconds
     busy: float = 0.0  # of those, the main stream's in kernels
@@ -109,6 +110,7 @@ class Timeline:
         bandwidth = PCIE if op in ("h2d", "d2h") else MEMORY
         cost = max(SHORTEST_KERNEL, moved / bandwidth, float(flops) / (FLOAT32 if itemsize == "4" else TENSOR_CORES))
         self._report.kernels[op] += 1
+        self._report.flops += float(flops)
         self._report.traffic[op, "main" if stream == MAIN_STREAM else "side"] += moved
         self._report.busy += cost * (stream == MAIN_STREAM)
         self._launch(stream, cost)
