@@ -115,7 +115,7 @@ def _trained(model: Module, optimizers: Any) -> Iterator[_Trained]:
 def _state_of(one: _Trained) -> Iterator[tuple[str, object]]:
     parameter, optimizer = one.held.tensor, one.slot.optimizer
     state, layout, shape = optimizer.state(parameter), layout_of(parameter), memory.shape_of(parameter)
-    if optimizer.kind == "adam" and not state.tensors and autograd.requires_grad(parameter):
+    if optimizer.kind in ("adam", "muon") and not state.tensors and autograd.requires_grad(parameter):
         # What its first step would begin from, so that a fresh optimizer's state has all keys.
         dtype, device = optimizer.state_dtype(parameter) or "float32", memory.device_of(parameter)
         keys = sorted(one.slot.info.tensor_keys or ())

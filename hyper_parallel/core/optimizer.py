@@ -15,9 +15,13 @@ from hyper_parallel.platform.common.collectives import zeros_like
 class Optimizer(ABC):
     """The base of our optimizers. Checkpoints, the audit and the trainer know them by it, and not by name."""
 
+    @property
+    @abstractmethod
+    def parameters(self) -> list[Tensor]: ...
+
     @abstractmethod
     def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
-        """`grads` has one entry for each parameter of each group, in order."""
+        """`grads` has one entry for each of `parameters`."""
 
     @abstractmethod
     def _access(self) -> OptimizerAccess[Tensor]: ...
@@ -32,7 +36,7 @@ def optimizer_access(optimizer: object) -> OptimizerAccess[Tensor]:
     ):
         return access
     raise TypeError(
-        f"Expected a {platform.name} optimizer, hyper_parallel.AdamW or a list of them, not "
+        f"Expected a {platform.name} optimizer, hyper_parallel.AdamW or Muon, or a list of them, not "
         f"{type(optimizer).__module__}.{type(optimizer).__name__}."
     )
 
@@ -41,7 +45,7 @@ def step_optimizer(optimizer: Any, parameters: Sequence[Tensor], grads: Sequence
     """Update from these gradients, whatever the order of the optimizer's parameters."""
     by_id = dict(zip(map(id, parameters), grads))
     if isinstance(optimizer, Optimizer):
-        optimizer.step([by_id.get(id(p)) for own, _ in optimizer._access().groups() for p in own])
+        optimizer.step([by_id.get(id(p)) for p in optimizer.parameters])
     elif backward_stores_gradients():
         for parameter, grad in zip(parameters, grads):
             modules.set_grad(parameter, grad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 from typing_extensions import Self
@@ -78,9 +78,26 @@ class AcceleratorConfig(Section):
 
 
 class OptimizerConfig(Section):
-    lr: float = Field(1e-3, ge=0, description="AdamW's peak learning rate.")
-    betas: tuple[_Beta, _Beta] = Field((0.9, 0.999), description="Decay of the two moments.")
-    eps: float = Field(1e-8, gt=0, description="Added to the root of the second moment.")
+    MUON_KEYS: ClassVar[tuple[str, ...]] = ("momentum", "nesterov", "ns_steps", "ns_dtype", "adjust_lr_fn", "adamw_lr")
+
+    name: Literal["adamw", "muon"] = Field(
+        "adamw", description="`muon` trains the layers' matrices with Muon, and the other weights with AdamW."
+    )
+    lr: float = Field(1e-3, ge=0, description="The peak learning rate.")
+    betas: tuple[_Beta, _Beta] = Field((0.9, 0.999), description="Decay of AdamW's two moments.")
+    eps: float = Field(1e-8, gt=0, description="Added to the root of AdamW's second moment.")
+    momentum: _Beta = Field(0.95, description="Decay of Muon's momentum.")
+    nesterov: bool = Field(True, description="Muon looks a step ahead along its momentum.")
+    ns_steps: int = Field(5, ge=1, le=99, description="Muon's Newton-Schulz iterations.")
+    ns_dtype: Literal["bfloat16", "float32"] | None = Field(
+        None, description="Their precision. By default float32 on CPUs, and bfloat16 on accelerators."
+    )
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = Field(
+        "match_rms_adamw", description="Scales Muon's rate by a matrix's shape. The default suits AdamW's usual `lr`."
+    )
+    adamw_lr: float | None = Field(
+        None, ge=0, description="With `muon`, the peak rate of the weights that go to AdamW. By default `lr`."
+    )
     weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the weights.")
     decay_norms_and_biases: bool = Field(True, description="If false, only matrices and embeddings decay.")
     max_grad_norm: float | None = Field(1.0, ge=0, description="Clip the global norm to this; 0 or null never clips.")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from hyper_parallel.trainer.config import Config, MixedPrecisionConfig, dotted_fields
+from hyper_parallel.trainer.config import Config, MixedPrecisionConfig, OptimizerConfig, dotted_fields
 
-_ADAMW_KEYS = ("lr", "betas", "eps", "weight_decay", "decay_norms_and_biases")
+_OPTIMIZER_KEYS = ("name", "lr", "betas", "eps", "weight_decay", "decay_norms_and_biases", *OptimizerConfig.MUON_KEYS)
 
 
 def idle_keys(config: Config, *, has_own_optimizer: bool = False) -> list[str]:
@@ -42,7 +42,13 @@ def idle_keys(config: Config, *, has_own_optimizer: bool = False) -> list[str]:
             ("min_lr_ratio", "lr_decay_ratio"),
             "lr_decay_style is constant",
         ),
-        (has_own_optimizer, "train.optimizer.", _ADAMW_KEYS, "the optimizer that Trainer was given has its own"),
+        (has_own_optimizer, "train.optimizer.", _OPTIMIZER_KEYS, "the optimizer that Trainer was given has its own"),
+        (
+            optimizer.name != "muon" and not has_own_optimizer,
+            "train.optimizer.",
+            optimizer.MUON_KEYS,
+            f"train.optimizer.name is {optimizer.name}",
+        ),
         (not train.logging.wandb, "train.logging.", ("wandb_project",), "train.logging.wandb is false"),
         (
             not 0 < train.logging.eval_steps < train.max_steps,

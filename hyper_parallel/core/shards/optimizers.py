@@ -83,7 +83,7 @@ def _refusal(name: str) -> TypeError:
     return TypeError(
         f"{name} looks at a weight as a whole, but would see only this rank's shard: the update of an element depends "
         "on its shape, or on elements that other ranks hold. Use an elementwise optimizer such as AdamW or SGD for "
-        "sharded parameters."
+        "sharded parameters, or hyper_parallel.Muon, which orthogonalises each matrix whole."
     )
 
 
