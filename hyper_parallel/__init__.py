@@ -57,7 +57,7 @@ from hyper_parallel.fsdp import (
     materialize,
     register_fsdp_forward_method,
 )
-from hyper_parallel.optim import AdamW
+from hyper_parallel.optim import AdamW, Muon
 from hyper_parallel.pipeline import (
     Microbatches,
     PipelineError,
@@ -123,6 +123,7 @@ __all__ = [
     "Microbatches",
     "MixedPrecisionPolicy",
     "MixtureOfExperts",
+    "Muon",
     "OffloadPolicy",
     "ParallelDropout",
     "ParallelStyle",

@@ -14,10 +14,10 @@ from hyper_parallel.expert_parallel.layer import Experts
 from hyper_parallel.models.config import ModelConfig
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec
+from hyper_parallel.optim.weight_kinds import matrices_of, whole_shape
 from hyper_parallel.platform import Group, Module, autograd, get_platform, memory, modules
 from hyper_parallel.platform.api.device import SHARING
 from hyper_parallel.trainer.config import Config, TrainConfig
-from hyper_parallel.trainer.weight_kinds import matrices_of, whole_shape
 
 # Dense TFLOP/s in 16 bits, and in float32 without TF32. A name must match whole: a MIG slice's is longer.
 _PEAKS = {

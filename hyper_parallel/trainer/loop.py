@@ -23,7 +23,6 @@ from hyper_parallel.data.summary import concerns, summary
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
-from hyper_parallel.optim import AdamW
 from hyper_parallel.paths import is_taken_literally
 from hyper_parallel.platform import Tensor, autograd, modules
 from hyper_parallel.platform.common.lengths import known_cuts
@@ -50,10 +49,10 @@ from hyper_parallel.trainer.isolation import packing_fault
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
+from hyper_parallel.trainer.optimizer import new_optimizer
 from hyper_parallel.trainer.parallel_dims import ParallelDims, balance_of, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
 from hyper_parallel.trainer.patience import patiently
-from hyper_parallel.trainer.weight_kinds import decay_groups
 from hyper_parallel.verification import FirstStepAudit
 
 
@@ -67,7 +66,7 @@ class Trainer:
         loss: Takes a micro-batch's float32 logits [batch, seq, vocab] and its labels, of which those that are -100 do
             not count. It returns the sum over the tokens, which the trainer divides by the labels of all ranks.
         optimizer: Takes this rank's trainable shards, and returns an elementwise optimizer of the framework's, or
-            `hyper_parallel.AdamW`. Each group's learning rate is the peak of the config's schedule.
+            `hyper_parallel.AdamW` or `Muon`. Each group's learning rate is the peak of the config's schedule.
     """
 
     def __init__(
@@ -91,7 +90,7 @@ class Trainer:
         self.config = config = checked(config, get_world_size(), model_spec, uses_output_dir=resume)
         spec = model_spec or get_model_spec(config.model.name)
         custom_ops.enable_if_available()
-        train, settings = config.train, config.train.optimizer
+        train = config.train
         checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None
         progress = Progress.of(checkpoint) if checkpoint else None
         self._corpus = patiently(partial(fetch_inputs, config, progress))
@@ -109,14 +108,7 @@ class Trainer:
         self.parameters = [p for _, p in self.named_parameters if autograd.requires_grad(p)]
         if not (self.parameters or meshes.stages):
             raise UsageError(f"Every weight of the {spec.name} model is frozen, so there is nothing to train.")
-        groups = decay_groups(self.parts, self.parameters, settings.decay_norms_and_biases)
-        self.optimizer: Any = (
-            optimizer(list(self.parameters))
-            if optimizer and self.parameters  # a pipeline stage may be frozen whole, which the frameworks' refuse
-            else AdamW(groups, settings.lr, settings.betas, settings.eps, settings.weight_decay)
-        )
-        if isinstance(self.optimizer, (list, tuple)):
-            raise TypeError(f"optimizer must return one optimizer, not a {type(self.optimizer).__name__}. Use groups.")
+        self.optimizer: Any = new_optimizer(config, self.parts, optimizer, checkpoint)
         self._access = optimizer_access(self.optimizer)
         self._peak_rates = (
             {i: info.options["lr"] for i, (_, info) in enumerate(self._access.groups()) if "lr" in info.options}

@@ -66,6 +66,7 @@ class Verification:
         config = shrunk(config, ranks, self.notes, self._folder.name, fits)
         # At the full learning rate from the start, so that the weights move.
         optimizer = {"lr_warmup_ratio": 0, "lr_decay_style": "constant", "on_non_finite": "stop", "eps": CALM_EPS}
+        optimizer["ns_dtype"] = "float32"  # bfloat16's rounding would hide faults
         train = {"device": "cpu", "max_steps": steps, "epochs": None, "audit": False, "optimizer": optimizer}
         train |= {
             "logging": {"eval_steps": 0, "tensorboard": False, "wandb": False},

@@ -19,6 +19,7 @@ from hyper_parallel.core.optimizer import step_optimizer
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.fsdp import full_state_dict, load_full_state_dict
 from hyper_parallel.optim import AdamW
+from hyper_parallel.optim.weight_kinds import TrainedParameters
 from hyper_parallel.pipeline import PipelineSchedule
 from hyper_parallel.platform import Module, Tensor, autograd, get_platform, memory, modules, ops, platform_for
 from hyper_parallel.platform.api.device import DEVICE_TYPES, SHARING
@@ -244,7 +245,7 @@ class Trial:
         result = self.parallelize(model, mesh)
         if isinstance(result, PipelineSchedule):
             parts, has_loss = [stage.submod for stage in result.stages], result.stages[-1].is_last
-            parameters, passes = result.parameters(), _pipelined(result)
+            parameters, passes = _trainable(parts), _pipelined(result)
         else:
             parts, has_loss = [model if result is None else result], True
             parameters, own = _trainable(parts), self.parallel_loss_fn
@@ -285,7 +286,7 @@ class Trial:
 
 def _trainable(parts: Sequence[Module]) -> list[Tensor]:
     platform_for(parts[0])
-    return [p for part in parts for _, p in named_parameters(modules, part) if autograd.requires_grad(p)]
+    return TrainedParameters(parts)
 
 
 def _arguments(inputs: object) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -8,7 +8,7 @@ from hyper_parallel.platform import modules
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer import Trainer
 from hyper_parallel.trainer.flops import StepCost, peak_tflops
-from hyper_parallel.trainer.weight_kinds import decay_groups
+from hyper_parallel.trainer.optimizer import decay_groups
 from tests.trainer.runs import small_config, train
 
 # With so large an eps, only decay moves a weight: by a half in each step.

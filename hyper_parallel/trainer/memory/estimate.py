@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hyper_parallel.models.sizes import FeedForwardSizes, PerToken
 from hyper_parallel.tensor_parallel.head_terms import DEVICE_TILE_BYTES, HOST_TILE_BYTES, MOST_KEPT_BYTES
+from hyper_parallel.trainer.memory.optimizer import optimizer_bytes
 from hyper_parallel.trainer.memory.share import Share, Unit, in_flight
 
 
@@ -46,8 +47,9 @@ def memory_of(share: Share) -> Memory:
     if share.transport == "shm" and is_sharded:
         # A process is also charged for the shared pages that it reads: the others' shards, and what they stage for it.
         buffers += (4 * wholes - shards) * share.shares_pages + reduced * share.reduce_bytes
-    peak = shards + 2 * trained_shards + buffers + max(early + activations, late)
-    return Memory(shards, late, 2 * trained_shards, activations, buffers, peak)
+    state, stepping = optimizer_bytes(share)
+    peak = shards + state + max(buffers + max(early + activations, late), trained_shards + stepping)
+    return Memory(shards, late, state, activations, buffers, peak)
 
 
 def _totals(units: list[Unit]) -> tuple[int, int]:
