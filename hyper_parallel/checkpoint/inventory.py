@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +32,13 @@ class Item(NamedTuple):
 class Inventory:
     """`table` is the same on most ranks, and `boxes` is short: one for each cut, that is, each shape and box."""
 
-    def __init__(self, held: list[LocalShard], optimizers: object) -> None:
+    def __init__(self, held: list[LocalShard], optimizers: object, left_out: Container[int] = ()) -> None:
         self.items: dict[str, Item] = {}
         self._cuts: dict[tuple[Shape, Box | None], int] = {}
         self.table: Json = {"tensors": {}, "buffers": [], "aliases": {}, "groups": [], "optimizer": {}}
         slots = slots_of(optimizers, held)
         firsts: dict[str, LocalShard] = {}
-        for one in held:
+        for one in (one for one in held if id(one) not in left_out):
             if (first := firsts.setdefault(one.name, one)) is one:
                 self._add(model_key(one.name), one.tensor, one, one.is_parameter)
             elif not _are_copies(first, one):

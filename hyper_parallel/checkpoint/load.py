@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyper_parallel.checkpoint import plain
+from hyper_parallel.checkpoint.base import Report, records_of, refuse_changed, report_of
 from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable
 from hyper_parallel.checkpoint.manifest import model_key, state_key
@@ -53,7 +54,8 @@ def load_checkpoint(
 ) -> LoadResult:
     """Restore, in place, what `save_checkpoint` saved. Every rank must call it.
 
-    Keys, shapes and checksums are checked on all ranks before any changes anything. An error is raised on all.
+    Keys, shapes and checksums are checked on all ranks before any changes anything. An error is raised on all. Of a
+    checkpoint that was saved with `trained_only`, the model must hold the same frozen weights already.
 
     Args:
         optimizer: It may be fresh. Without one, saved optimizer state is not read.
@@ -74,6 +76,8 @@ def load_checkpoint(
     missing, unexpected = everyone.consult_distinct(
         vars(load.matcher.findings), load.checkpoint.manifest.save_id, judge
     )
+    if load.checkpoint.manifest.base:
+        everyone.consult(load.report_base, load.check_base)
     own_rank = everyone.rank if load.checkpoint.world_size == everyone.size else None
     own = everyone.together(lambda: load.verify(own_rank))
     rng_restored = everyone.together(lambda: load.apply(own.get("random") if rng else None))
@@ -97,6 +101,15 @@ class _Load:
         self._matches = [match for match in matches if match]
         self._schedulers = list(zip(schedulers, match_schedulers(schedulers, self.checkpoint.manifest.schedulers)))
         self.matcher.findings.missing += [f"scheduler {type(s).__name__}" for s, r in self._schedulers if r is None]
+
+    def report_base(self) -> list[Report]:
+        base = self.checkpoint.manifest.base
+        return [report_of(held, [name], base[name].dtype) for held, name in self.matcher.in_base]
+
+    def check_base(self, reports: list[Any]) -> list[None]:
+        found = {name: record.fingerprint for name, record in records_of(reports).items()}
+        refuse_changed(found, self.checkpoint.manifest.base, self.checkpoint.path)
+        return [None] * len(reports)
 
     def verify(self, rank: int | None) -> Json:
         """Check all that `apply` will read, and return what this rank saved of its own."""

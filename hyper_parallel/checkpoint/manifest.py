@@ -17,10 +17,10 @@ from hyper_parallel.checkpoint import disk, plain
 from hyper_parallel.checkpoint.boxes import Box, tile_exactly
 from hyper_parallel.checkpoint.tensor_file import CODES
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
-from hyper_parallel.transport.arrays import Array
+from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
 from hyper_parallel.transport.wire import Json
 
-VERSION = 1  # that we write. Each one keeps a checkpoint in tests/checkpoint/fixtures for good
+VERSION = 2  # the newest. Each one keeps a checkpoint in tests/checkpoint/fixtures for good
 FORMAT = "hyper_parallel checkpoint"
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 30
@@ -90,6 +90,15 @@ class StateRecord(_Record):
     scalars: Json
 
 
+class BaseRecord(_Record):
+    """A frozen weight that is left out."""
+
+    shape: list[NonNegativeInt]
+    dtype: str
+    aliases: list[str]
+    fingerprint: NonNegativeInt
+
+
 class Manifest(_Record):
     save_id: str
     created: str
@@ -102,6 +111,12 @@ class Manifest(_Record):
     tensors: dict[str, TensorRecord]
     partitions: list[Partition]
     files: list[FileRecord]  # one for each rank
+    base: dict[str, BaseRecord] = {}  # from version 2 on
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold it, so that earlier releases read what they can."""
+        return 2 if self.base else 1
 
 
 def checksum(content: Json) -> int:
@@ -112,7 +127,8 @@ def checksum(content: Json) -> int:
 
 def stage_manifest(folder: Path, manifest: Manifest) -> Path:
     """Write it durably under another name. Renaming that file commits the save."""
-    content = {"format": FORMAT, "version": VERSION, "crc32": 0, **manifest.model_dump()}
+    content = {"format": FORMAT, "version": manifest.version, "crc32": 0}
+    content |= manifest.model_dump(exclude=None if manifest.base else {"base"})
     content["crc32"] = checksum(content)
     lines = [f"{json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items()]
     path = folder / f"manifest-{manifest.save_id}.partial"
@@ -168,7 +184,7 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DamagedCheckpointError(f"{path} is corrupt: {error}.") from None
-    if not is_intact or version != VERSION or content.get("format") != FORMAT:
+    if not is_intact or version != manifest.version or content.get("format") != FORMAT:
         raise DamagedCheckpointError(f"{path} is corrupt, or was edited: it does not match its checksum.")
     return manifest
 
@@ -204,4 +220,7 @@ def _check(manifest: Manifest) -> None:
     for alias, name in manifest.aliases.items():
         if model_key(name) not in manifest.tensors:
             raise ValueError(f"'{alias}' is tied to '{name}', which is absent")
+    for name, record in manifest.base.items():
+        if record.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"the frozen '{name}' has an unknown dtype")
     plain.decode([manifest.extra, manifest.schedulers, [group.options for group in manifest.groups]])

@@ -87,18 +87,22 @@ class Matcher:
         self.options: dict[tuple[Any, int], Json] = {}  # by optimizer and group
         self._checkpoint, self._manifest = checkpoint, checkpoint.manifest
         self._rename, self._with_optimizer = rename or str, with_optimizer
+        base = self._manifest.base
+        self._base_names = {alias: name for name in base for alias in base[name].aliases} | {n: n for n in base}
+        self.in_base: list[tuple[LocalShard, str]] = []  # the tensors of which it has only a fingerprint
 
     def offered(self) -> list[str]:
         states = map(state_label, self._manifest.optimizer) if self._with_optimizer else ()
         names = (name for name in self._checkpoint.shapes if name not in self._manifest.aliases)
-        return [*filter(_is_required, names), *states]
+        return [*filter(_is_required, names), *states, *self._manifest.base]
 
     def match(self, held: LocalShard, slot: OptimizerSlot | None, hyperparameters: bool) -> Match | None:
         checkpoint, findings = self._checkpoint, self.findings
         names = dict.fromkeys(checkpoint.stored_name(self._rename(name)) for name in held.names)
         sources = [name for name in names if model_key(name) in self._manifest.tensors]
         if not sources:
-            findings.missing += filter(_is_required, [held.name])
+            if not self._match_base(held, slot):
+                findings.missing += filter(_is_required, [held.name])
             return None
         findings.used += sources
         for name in sources:
@@ -113,6 +117,17 @@ class Matcher:
         source = max(stated, key=lambda name: len(self._manifest.optimizer[name].tensors))
         self._check_state(held, source, self._manifest.optimizer[source], slot, hyperparameters)
         return Match(held, sources, slot, source)
+
+    def _match_base(self, held: LocalShard, slot: OptimizerSlot | None) -> bool:
+        names = dict.fromkeys(self._base_names.get(self._rename(name)) for name in held.names)
+        for name in (found := list(filter(None, names))):
+            record = self._manifest.base[name]
+            self.findings.check_tensor(held, tuple(record.shape), record.dtype)
+            self.in_base.append((held, name))
+        self.findings.used += found
+        if found and slot and getattr(held.tensor, "requires_grad", False):
+            self.findings.missing.append(state_label(held.name))
+        return bool(found)
 
     def _check_state(
         self, held: LocalShard, source: str, record: StateRecord, slot: OptimizerSlot | None, with_options: bool

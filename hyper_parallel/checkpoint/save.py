@@ -17,11 +17,13 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from hyper_parallel.checkpoint import disk, plain
+from hyper_parallel.checkpoint.base import frozen_among, records_of, report_of
 from hyper_parallel.checkpoint.holdings import Models, holdings
 from hyper_parallel.checkpoint.inventory import Inventory, Item, sample
 from hyper_parallel.checkpoint.manifest import (
     MANIFEST,
     RANK_STATE,
+    BaseRecord,
     FileRecord,
     Manifest,
     has_own_manifest,
@@ -37,7 +39,7 @@ from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.core.replicas import leading_values
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
-from hyper_parallel.platform import get_platform
+from hyper_parallel.platform import get_platform, memory
 from hyper_parallel.platform.common.transfers import finish_checks
 from hyper_parallel.transport.world import World
 
@@ -104,6 +106,7 @@ def save_checkpoint(
     extra: object = None,
     rank_extra: object = None,
     background: Literal[True],
+    trained_only: bool = False,
 ) -> PendingSave: ...
 
 
@@ -117,6 +120,7 @@ def save_checkpoint(
     extra: object = None,
     rank_extra: object = None,
     background: bool = False,
+    trained_only: bool = False,
 ) -> PendingSave | None: ...
 
 
@@ -129,6 +133,7 @@ def save_checkpoint(
     extra: object = None,
     rank_extra: object = None,
     background: bool = False,
+    trained_only: bool = False,
 ) -> PendingSave | None:
     """Save training state, and the random generators, to a folder that all ranks see. Every rank must call it.
 
@@ -141,9 +146,14 @@ def save_checkpoint(
         extra: Plain values, such as the step and the data position. Rank 0's are saved.
         rank_extra: Plain values of this rank. They come back only to as many ranks.
         background: Return once this rank's part is copied to host memory, and write it from a thread.
+        trained_only: Keep only a fingerprint of each frozen weight. The model that loads it must have those already.
     """
     everyone = ObjectCollectives("saving a checkpoint")
-    save = everyone.together(lambda: _Save(everyone, path, model, optimizer, scheduler, extra, rank_extra))
+    save = everyone.together(
+        lambda: _Save(everyone, path, model, optimizer, scheduler, extra, rank_extra, trained_only)
+    )
+    if trained_only:
+        save.note_base()
     save.plan()
     if not background:
         save.collect(copy=False)
@@ -163,12 +173,14 @@ class _Save:
         scheduler: object,
         extra: object,
         own: object,
+        trained_only: bool,
     ) -> None:
         finish_checks()  # what a bad batch has led to must not be saved
         wait_for_saves()
         self.folder, self._everyone = as_folder(path), everyone
         held = holdings(model)
-        self._inventory = Inventory(held, optimizer)
+        self._frozen, self._base = frozen_among(held, optimizer) if trained_only else [], dict[str, BaseRecord]()
+        self._inventory = Inventory(held, optimizer, left_out={id(one) for one in self._frozen})
         self._extra = plain.encode(extra, "extra")
         self._schedulers = [scheduler_record(one) for one in as_list(scheduler)]
         self._rank_state = json.dumps({"random": random_record(held), "extra": plain.encode(own, "rank_extra")})
@@ -181,6 +193,13 @@ class _Save:
         inventory = self._inventory
         self._save_id, write_items = self._everyone.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
         self._write_items = [WriteItem(*write_item) for write_item in write_items]
+
+    def note_base(self) -> None:
+        def note(reports: list[Any]) -> list[None]:
+            self._base = records_of(reports)
+            return [None] * len(reports)
+
+        self._everyone.consult(lambda: [report_of(h, h.names, memory.dtype_name(h.tensor)) for h in self._frozen], note)
 
     def collect(self, *, copy: bool) -> None:
         """Take all that is needed from the live tensors, or with no `copy`, arrange to read them one by one."""
@@ -265,6 +284,7 @@ class _Save:
             tensors=plan.tensors,
             partitions=plan.partitions,
             files=files,
+            base=self._base,
         )
         staged = stage_manifest(folder, manifest)
         self._is_committed = True  # set first: an interrupt must never lead to deleting what the manifest names

@@ -115,14 +115,14 @@ def test_a_manifest_that_makes_no_sense_is_refused(saved, change):
 @pytest.mark.ranks(2)
 def test_a_newer_version_is_refused_and_left_alone(tmp_path):
     hp.save_checkpoint(folder := tmp_path / "step-1", model := build("rows", 1))
-    on_first(lambda: edit_manifest(folder, lambda content: content.update(version=2, tensors="all new")))
+    on_first(lambda: edit_manifest(folder, lambda content: content.update(version=3, tensors="all new")))
     for attempt in (
         lambda: hp.load_checkpoint(folder, model),
         lambda: hp.save_checkpoint(folder, model),
         lambda: hp.latest_checkpoint(tmp_path),
         lambda: remove_checkpoint(folder),
     ):
-        with pytest.raises(hp.CheckpointError, match=r"version 2, from a newer hyper_parallel.*Upgrade"):
+        with pytest.raises(hp.CheckpointError, match=r"version 3, from a newer hyper_parallel.*Upgrade"):
             attempt()
     assert len(shards(folder)) == 2
 

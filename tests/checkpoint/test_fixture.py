@@ -34,3 +34,14 @@ def test_version_1_loads():
         moment = hp.get_platform().memory.to_numpy(hp.full_tensor(state["exp_avg"], like=parameter))
         np.testing.assert_array_equal(moment, whole(name, 100).astype(np.float32) / 2)
         assert state["step"] == 1
+
+
+@pytest.mark.ranks(3)
+def test_version_2_loads_onto_its_base_only():
+    """Two torch ranks saved it: `build("rows", 1)` with only the embedding trainable."""
+    with pytest.raises(hp.CheckpointError, match="the base has changed"):
+        hp.load_checkpoint(FIXTURES / "version-2", build("columns", 2))
+    model = build("columns", 1)
+    hp.get_platform().memory.write(model.embed.weight, build("columns", 2).embed.weight)
+    hp.load_checkpoint(FIXTURES / "version-2", model)
+    assert_holds(model, 1)
