@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from hyper_parallel.core.grads import backward_stores_gradients
@@ -35,6 +35,7 @@ _INITIALIZERS = (
     "resize_token_embeddings",
 )
 
+ON_SPLIT: list[Callable[[Module], None]] = []  # called with each module that a plan has laid out
 _UNSETTLED = "_hyper_parallel_unsettled"  # on a module: the parameters that its next forward must start watching
 
 
@@ -89,6 +90,8 @@ def guard_split(root: Module) -> None:
         vars(module)[IN_PLAN] = True
         if module is root or any(p is not None and layout_of(p) for _, p in modules.parameter_table(module).items()):
             guard_module(module)
+    for listener in ON_SPLIT:
+        listener(root)
 
 
 def guard_module(module: Module) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.layout import Layout, layout_of, set_layout
@@ -156,3 +157,22 @@ def load_value(parameter: Tensor, value: object) -> None:
         write_part(parameter, value.to_local() if value.layout == layout else layout.cut(value.full_tensor()))
     else:
         write_part(parameter, layout.cut(value))
+
+
+@contextlib.contextmanager
+def shadowed(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> Iterator[None]:
+    """A lookup finds these before the parameter table. fully_shard may have put its own there."""
+    before = [vars(owner).get(key) for owner, key in slots]
+    _shadow(slots, values)
+    try:
+        yield
+    finally:
+        _shadow(slots, before)
+
+
+def _shadow(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> None:
+    for (owner, key), value in zip(slots, values):
+        if value is None:
+            vars(owner).pop(key, None)
+        else:
+            vars(owner)[key] = value

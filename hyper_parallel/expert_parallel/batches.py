@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -106,24 +106,54 @@ def _padding(slots: Tensor, length: int) -> LinearMap:
     return LinearMap(there, lambda padded: selected(padded, slots))
 
 
-def swiglu_of(rows: Tensor, matrices: Sequence[Tensor], arrangement: Arrangement) -> Tensor:
+class Factors(NamedTuple):
+    """LoRA on one of the three matrices. Each is [experts x rank, features]: of its inputs, and of its outputs."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+Adapters = Sequence[Factors | None]  # for gate, up and down, or none at all
+
+
+def swiglu_of(rows: Tensor, matrices: Sequence[Tensor], arrangement: Arrangement, adapters: Adapters = ()) -> Tensor:
     """Each row through its expert. `matrices` are gate, up and down, each [experts x hidden, inner].
 
     If no rows arrive, the arrangement must be that of one. Zeros then stand in, so that an idle rank saves and gathers
     the weights at the same points as its peers.
     """
     if not rows.shape[0]:
-        return no_rows(swiglu_of(ops.sum(rows, 0, keepdim=True), matrices, arrangement))
+        return no_rows(swiglu_of(ops.sum(rows, 0, keepdim=True), matrices, arrangement, adapters))
     entering, batches = arrangement.entering, arrangement.batches
     runs = split(entering(rows) if entering else rows, [batch.rows for batch in batches])
-    blocks = [split(matrix, [len(batch.experts) * rows.shape[1] for batch in batches]) for matrix in matrices]
-    outputs = [
-        batch.times(ops.swiglu(batch.times(own, gate), batch.times(own, up)), down, transposed=True)
-        for batch, own, gate, up, down in zip(batches, runs, *blocks)
-        if batch.rows
-    ]
+    gate, up, down = (
+        _products(matrix, factors, batches, transposed)
+        for matrix, factors, transposed in zip(matrices, adapters or [None] * 3, (False, False, True))
+    )
+    outputs = [down(i, ops.swiglu(gate(i, own), up(i, own))) for i, own in enumerate(runs) if batches[i].rows]
     output = ops.cast(joined(outputs), memory.dtype_name(rows))  # autocast may have chosen another
     return LinearMap(entering.back, entering.there)(output) if entering else output
+
+
+def _products(
+    matrix: Tensor, factors: Factors | None, batches: Sequence[Batch], transposed: bool
+) -> Callable[[int, Tensor], Tensor]:
+    """Multiplies the rows of the batch at an index."""
+    counts = [len(batch.experts) for batch in batches]
+    blocks, *low = (
+        split(each, [count * each.shape[0] // sum(counts) for count in counts])
+        for each in ([matrix] if factors is None else [matrix, factors.a, factors.b])
+    )
+
+    def product(index: int, rows: Tensor) -> Tensor:
+        times = batches[index].times
+        output = times(rows, blocks[index], transposed)
+        if factors is None:
+            return output
+        return output + times(times(rows, low[0][index], True) * factors.scale, low[1][index])
+
+    return product
 
 
 def split(rows: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:

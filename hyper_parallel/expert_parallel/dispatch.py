@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hyper_parallel.expert_parallel.batches import Arrangement, Batch, Work, arrange, swiglu_of
+from hyper_parallel.expert_parallel.batches import Adapters, Arrangement, Batch, Work, arrange, swiglu_of
 from hyper_parallel.expert_parallel.runs import by_column, selected
 from hyper_parallel.platform import Group, Tensor, get_platform, memory, ops
 from hyper_parallel.platform.common.collectives import gathered_values
@@ -88,8 +88,10 @@ def _counts(ends: Array) -> Array:
     return counts
 
 
-def dispatch_and_combine(rows: Tensor, matrices: Sequence[Tensor], chunk: Chunk, group: Group) -> Tensor:
+def dispatch_and_combine(
+    rows: Tensor, matrices: Sequence[Tensor], chunk: Chunk, group: Group, adapters: Adapters = ()
+) -> Tensor:
     all_to_all = get_platform().differentiable_all_to_all
     rows = all_to_all(rows, group, input_split_sizes=chunk.sent, output_split_sizes=chunk.received)
-    rows = swiglu_of(rows, matrices, chunk.arrangement)
+    rows = swiglu_of(rows, matrices, chunk.arrangement, adapters)
     return all_to_all(rows, group, input_split_sizes=chunk.received, output_split_sizes=chunk.sent)

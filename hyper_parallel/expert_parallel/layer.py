@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.core.params import STACK
 from hyper_parallel.dtensor import DeviceMesh
-from hyper_parallel.expert_parallel.batches import Work, swiglu_of
+from hyper_parallel.expert_parallel.batches import Adapters, Factors, Work, swiglu_of
 from hyper_parallel.expert_parallel.dispatch import Dispatch, dispatch_and_combine, plan_alone, plan_together
 from hyper_parallel.expert_parallel.fused import overlapped
 from hyper_parallel.expert_parallel.router import Router, RouterOptions
@@ -23,6 +25,8 @@ from hyper_parallel.platform.common.replay import remembered
 from hyper_parallel.transport.arrays import Array
 
 MATRICES = ("gate_proj", "up_proj", "down_proj")
+# LoRA's factors for each of them. Gate and up share the first, as in transformers, where they are one weight.
+FACTORS = ("lora_A_gate_up", "lora_B_gate"), ("lora_A_gate_up", "lora_B_up"), ("lora_A_down", "lora_B_down")
 _DEFAULT_ROUTER = RouterOptions()
 
 
@@ -41,6 +45,8 @@ class Experts(WeightedLayer):
     So expert parallel cuts rows, tensor parallel cuts columns, and fully_shard divides evenly however few experts a
     rank has.
     """
+
+    _scales: Mapping[str, float] = MappingProxyType({})  # of its adapters, by the name of the first factor
 
     def __init__(self, hidden_size: int, intermediate_size: int, num_experts: int, init: Init) -> None:
         super().__init__(init)
@@ -61,19 +67,27 @@ class Experts(WeightedLayer):
 
     def _mix(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         spread, matrices = self.spread, [getattr(self, name) for name in MATRICES]
-        work = Work.of(tokens, matrices[0])
+        work, adapters = Work.of(tokens, matrices[0]), self._adapters(memory.dtype_name(tokens))
         if spread is None or len(spread.owned) == 1:
             dispatch = remembered(lambda: plan_alone(choices, self.num_experts, work))
-            rows = swiglu_of(_copies(tokens, dispatch, choices), matrices, dispatch.chunks[0].arrangement)
+            rows = swiglu_of(_copies(tokens, dispatch, choices), matrices, dispatch.chunks[0].arrangement, adapters)
         else:
-            group = spread.mesh.get_group()
-            dispatch = remembered(lambda: plan_together(choices, spread.owned, group, spread.chunks, work))
+            group, chunks = spread.mesh.get_group(), None if adapters else spread.chunks  # the fused path has none
+            dispatch = remembered(lambda: plan_together(choices, spread.owned, group, chunks, work))
             rows = _copies(tokens, dispatch, choices)
-            if spread.chunks is None:
-                rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], group)
+            if chunks is None:
+                rows = dispatch_and_combine(rows, matrices, dispatch.chunks[0], group, adapters)
             else:
                 rows = overlapped(rows, matrices, dispatch.chunks, group)
         return ops.unpermute_tokens(rows, weights, dispatch.order, dispatch.inverse)
+
+    def _adapters(self, dtype: str) -> Adapters:
+        return [
+            Factors(ops.cast(getattr(self, a), dtype), ops.cast(getattr(self, b), dtype), self._scales[a])
+            if a in self._scales
+            else None
+            for a, b in (FACTORS if self._scales else ())
+        ]
 
 
 def _copies(tokens: Tensor, dispatch: Dispatch, choices: Tensor) -> Tensor:

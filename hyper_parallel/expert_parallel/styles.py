@@ -6,17 +6,18 @@ from functools import partial
 
 from hyper_parallel.core.grads import AVERAGED_OVER
 from hyper_parallel.core.guards import guard_split
-from hyper_parallel.core.params import replace_parameter, shard_parameter
+from hyper_parallel.core.params import replace_parameter, shadowed, shard_parameter
 from hyper_parallel.core.style import Change, ParallelStyle, Site, even_cut
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor import Partial, Replicate
 from hyper_parallel.dtensor.layout import Layout, layout_of
 from hyper_parallel.dtensor.redistribute import copy_to_parallel_region, redistribute_along
-from hyper_parallel.expert_parallel.layer import MATRICES, Experts, MixtureOfExperts, Spread
-from hyper_parallel.platform import Module, Tensor, modules
-from hyper_parallel.platform.common.collectives import even_ranges
+from hyper_parallel.expert_parallel.layer import FACTORS, MATRICES, Experts, MixtureOfExperts, Spread
+from hyper_parallel.platform import Module, Tensor, memory, modules
+from hyper_parallel.platform.common.collectives import even_ranges, with_summed_gradients
 
 MOST_CHUNKS = 1024
+_OF_HIDDEN_SIZE = FACTORS[0][0], FACTORS[2][1]
 
 
 class ExpertParallel(ParallelStyle):
@@ -67,10 +68,15 @@ class ExpertTensorParallel(ParallelStyle):
         entering = copy_to_parallel_region(group, f"summing the gradients of the inputs of {site.label}")
         leaving = redistribute_along(group, Partial(), Replicate(), doing=f"summing the outputs of {site.label}")
 
-        def around(_: Module, call: Method, /, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
-            return leaving(call(entering(tokens), entering(weights), choices))
+        own, label = _weights_of(site.module), f"the adapters of {site.label}"
+        whole = [name for name in _OF_HIDDEN_SIZE if name in own]
 
-        return Change({name: even_cut(site, name, 1) for name in MATRICES}, around)
+        def around(module: Module, call: Method, /, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
+            factors = with_summed_gradients([getattr(module, name) for name in whole], group, label)
+            with shadowed([(module, name) for name in whole], factors):
+                return leaving(call(entering(tokens), entering(weights), choices))
+
+        return Change({name: even_cut(site, name, 1) for name in own if name not in whole}, around)
 
 
 class RouterContextParallel(ParallelStyle):
@@ -87,18 +93,21 @@ class RouterContextParallel(ParallelStyle):
 def _spread_out(experts: Experts, spread: Spread) -> None:
     if experts.spread is not None:  # the plan matched both the layer and its experts
         return
-    table, size = modules.parameter_table(experts), experts.hidden_size
-    rows = [range(run.start * size, run.stop * size) for run in spread.owned]
-    for name in MATRICES:
-        matrix = table[name]
+    for name in _weights_of(experts):
+        matrix = modules.parameter_table(experts)[name]
         assert matrix is not None
-        shard = shard_parameter(
-            matrix, lambda old: old.split(spread.mesh, 0, rows), "spreading experts over their ranks"
-        )
+        size = memory.shape_of(matrix)[0] // experts.num_experts
+        rows = [range(run.start * size, run.stop * size) for run in spread.owned]
+        cut = partial(Layout.split, mesh=spread.mesh, dim=0, ranges=rows)
+        shard = shard_parameter(matrix, cut, "spreading experts over their ranks")
         replace_parameter(experts, name, shard)
     experts.spread = spread
     vars(experts)[AVERAGED_OVER] = spread.mesh.size()
     guard_split(experts)
+
+
+def _weights_of(experts: Experts) -> list[str]:
+    return [*MATRICES, *dict.fromkeys(name for pair in FACTORS if pair[0] in experts._scales for name in pair)]
 
 
 def _misplaced(style: ParallelStyle, site: Site, wanted: str) -> TypeError:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.core.params import shadowed
 from hyper_parallel.core.shards.dispatch import IN_PLAN
 from hyper_parallel.core.state_dict import full_state_dict
 from hyper_parallel.core.wrap import Method, wrap_call, wrap_forward, wrappers_of
@@ -17,17 +18,17 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp.module import own_class, state_of
 from hyper_parallel.integrations.sharded import axes_around, is_sharded, outer_units, refuse_stages
+from hyper_parallel.models.huggingface.adapter import adapter_tensors
 from hyper_parallel.platform import modules
-from hyper_parallel.tensor_parallel.prepare import shadowed
 
 _WITHOUT_STAGES = "Call save_pretrained, and load the adapter into a model without that axis."
 
 
 def add_adapter(call: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
-    if (axes := axes_around(model)) and axes.tp:
+    if (axes := axes_around(model)) and axes.tp and any(map(layout_of, adapter_tensors(model))):
         raise UsageError(
-            "An adapter cannot be added to layers that tp has split, and DPOTrainer adds one as its reference. Add all "
-            "adapters before parallelize, or give the trainer the model unsplit, with mesh=."
+            "An adapter cannot join others that tp has split, and DPOTrainer adds one as its reference. Add all "
+            "adapters before parallelize or all after it, or give the trainer the model unsplit, with mesh=."
         )
     call(model, *args, **kwargs)
 

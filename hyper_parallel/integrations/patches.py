@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from hyper_parallel.integrations import private
-from hyper_parallel.integrations.sharded import is_sharded
+from hyper_parallel.integrations.sharded import is_sharded, is_split
 from hyper_parallel.platform import Module
 
 
@@ -83,11 +83,12 @@ def _patch(module: ModuleType) -> None:
 
 def _wrapper(original: Callable[..., Any], ours: str) -> Callable[..., Any]:
     module, _, name = ours.partition(".")
+    concerns = is_split if module == "late_adapters" else is_sharded
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         held = getattr(args[0], "__dict__", {}).get("model") if args else None  # a trainer's
-        if not any(map(is_sharded, (*args, *kwargs.values(), held))):
+        if not any(map(concerns, (*args, *kwargs.values(), held))):
             return original(*args, **kwargs)
         return getattr(import_module(f"{__package__}.{module}"), name)(original, *args, **kwargs)
 

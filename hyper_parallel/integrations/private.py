@@ -25,6 +25,7 @@ WRAPPED = {
         "ParamWrapper.get_param": "adapters.get_param",
     },
     "peft.tuners.tuners_utils": {
+        "BaseTuner.inject_adapter": "late_adapters.inject_adapter",
         "BaseTuner.merge_adapter": "adapters.merge",
         "BaseTuner.merge_and_unload": "adapters.unload",
         "BaseTuner.unload": "adapters.unload",

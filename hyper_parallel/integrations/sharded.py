@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.core.axes import Axes, axes_of
+from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.parts import broadcast
 from hyper_parallel.errors import UsageError
@@ -18,7 +19,7 @@ from hyper_parallel.fsdp.lookup import GatheringTable
 from hyper_parallel.fsdp.module import FSDPModule, units_in
 from hyper_parallel.fsdp.param_group import FSDPParamGroup, group_of
 from hyper_parallel.platform import Module, Tensor, get_platform, memory, modules, ops
-from hyper_parallel.platform.common.walk import named_modules
+from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.runtime import get_rank, get_world_size
 
 FROM_DDP = "Resuming from a checkpoint of DDP", "Resume and save once without that axis."
@@ -29,6 +30,11 @@ def is_sharded(model: object) -> bool:
         isinstance(module, FSDPModule) or isinstance(modules.parameter_table(module), GatheringTable)
         for _, module in named_modules(modules, model)
     )
+
+
+def is_split(model: object) -> bool:
+    """By a plan, or by `fully_shard`."""
+    return isinstance(model, modules.base) and any(layout_of(p) for _, p in named_parameters(modules, model))
 
 
 def outer_units(model: Module) -> list[FSDPParamGroup]:

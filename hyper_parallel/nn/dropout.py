@@ -12,6 +12,7 @@ from hyper_parallel.transport.arrays import Array
 
 _RANGE = 1 << 24  # of a key; the product of two is exact in any kernel, even one that goes through float64
 _PRIME = _RANGE - 3
+_MASKS, _RUN = 10_000, 32
 
 
 def dropout_keys(step: int, samples: Array, length: int) -> Array:
@@ -35,18 +36,41 @@ class Dropout(Layer):
     def forward(self, input: Tensor, keys: Tensor | None = None) -> Tensor:
         if keys is None or not self.p:
             return input
-        if tuple(keys.shape) != tuple(input.shape[:-1]):
-            raise ValueError(
-                f"Dropout '{self.init.name}' needs one key a token, but got keys of shape {tuple(keys.shape)} for an "
-                f"input of shape {tuple(input.shape)}. Cut the keys as the tokens were cut."
-            )
-        # Untraced, since only the first forward uploads them, and a recompute must see the same ops.
-        factor, offset = autograd.untraced(_salts, self.init, input.shape[-1], memory.device_of(input))
-        mixed = (keys.reshape((*keys.shape, 1)) * factor + offset) % _PRIME
-        kept = (mixed * mixed + offset) % _PRIME >= round(self.p * _PRIME)
+        kept = _hashes(input, keys, self.init, input.shape[-1]) >= round(self.p * _PRIME)
         return ops.where(kept, input * (1 / (1 - self.p)), 0)
 
 
-@functools.lru_cache(maxsize=1024)  # not on the layer, which is copied and pickled
+def thinned(input: Tensor, keys: Tensor, p: float, init: Init) -> Tensor:
+    """Dropout without its scaling, and cheaper: one hash picks a ready mask for a whole run of features."""
+    *tokens, width = input.shape
+    runs = -(-width // _RUN)
+    rows = (_hashes(input, keys, init, runs) % _MASKS).reshape((-1,))
+    masks = ops.index_select(autograd.untraced(_masks, p, memory.device_of(input)), 0, rows)
+    dropped = ops.equal(ops.narrow(masks.reshape((*tokens, runs * _RUN)), len(tokens), 0, width), 0)
+    return ops.where(~dropped, input, 0)
+
+
+@functools.lru_cache(maxsize=16)
+def _masks(p: float, device: str) -> Tensor:
+    """Each feature is dropped by the same share of them."""
+    ranks = np.random.default_rng(0).random((_MASKS, _RUN)).argsort(0)
+    return memory.from_numpy((ranks >= round(p * _MASKS)).astype(np.float32), device)
+
+
+def _hashes(input: Tensor, keys: Tensor, init: Init, count: int) -> Tensor:
+    """So many for each token."""
+    if tuple(keys.shape) != tuple(input.shape[:-1]):
+        raise ValueError(
+            f"Dropout '{init.name}' needs one key a token, but got keys of shape {tuple(keys.shape)} for an "
+            f"input of shape {tuple(input.shape)}. Cut the keys as the tokens were cut."
+        )
+    # Untraced, since only the first forward uploads them, and a recompute must see the same ops.
+    factor, offset = autograd.untraced(_salts, init, count, memory.device_of(input))
+    mixed = (keys.reshape((*keys.shape, 1)) * factor + offset) % _PRIME
+    hashes: Tensor = (mixed * mixed + offset) % _PRIME
+    return hashes
+
+
+@functools.lru_cache(maxsize=4096)  # not on the layer, which is copied and pickled
 def _salts(init: Init, width: int, device: str) -> tuple[Tensor, ...]:
     return tuple(memory.from_numpy(salt, device) for salt in init.generator().integers(1, _PRIME, (2, width)))

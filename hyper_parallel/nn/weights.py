@@ -8,11 +8,13 @@ from functools import partial
 import numpy as np
 
 from hyper_parallel.dtensor.layout import layout_of
+from hyper_parallel.nn.dropout import thinned
 from hyper_parallel.nn.layer import Init, Layer
+from hyper_parallel.nn.low_rank import DROPOUT_KEYS, LowRank, Term
 from hyper_parallel.platform import Shape, Tensor, memory, modules, ops
 from hyper_parallel.transport.arrays import Array
 
-_RECIPE = "_hyper_parallel_recipe"
+RECIPE = "_hyper_parallel_recipe"
 _Recipe = tuple[int, str, float, Shape, float | None]  # plain values, since torch saves them with a parameter
 
 
@@ -31,10 +33,12 @@ class WeightedLayer(Layer):
 
     def add_parameter(self, name: str, shape: Shape, fill: float | None = None) -> None:
         """Normally distributed, unless it is filled with one value."""
-        init = self.init / name
+        self._add(name, shape, fill, self.init / name)
+
+    def _add(self, name: str, shape: Shape, fill: float | None, init: Init) -> None:
         recipe = self._recipes[name] = (init.seed, init.name, init.std, tuple(shape), fill)
         parameter, initialized = modules.lazy_parameter(shape, init.dtype, partial(_draw, self.init, recipe))
-        vars(parameter)[_RECIPE] = recipe  # a layer that is tied to it later must draw the same values
+        vars(parameter)[RECIPE] = recipe  # a layer that is tied to it later must draw the same values
         setattr(self, name, parameter)
         if not initialized:
             self._reset(name)
@@ -47,7 +51,7 @@ class WeightedLayer(Layer):
         parameter = modules.parameter_table(self)[name]
         if parameter is None or memory.device_of(parameter) == "meta":
             return
-        values, layout = _draw(self.init, vars(parameter).get(_RECIPE, self._recipes[name])), layout_of(parameter)
+        values, layout = _draw(self.init, vars(parameter).get(RECIPE, self._recipes[name])), layout_of(parameter)
         part = values if layout is None else values[layout.box]
         if part.size:
             memory.write(parameter, memory.host_tensor(np.ascontiguousarray(part)))
@@ -56,6 +60,7 @@ class WeightedLayer(Layer):
 class Linear(WeightedLayer):
     weight: Tensor
     bias: Tensor | None
+    _low_rank: LowRank | None = None  # with it come the parameters `lora_A` and `lora_B`
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False, *, init: Init | None = None) -> None:
         super().__init__(init)
@@ -67,7 +72,16 @@ class Linear(WeightedLayer):
             self.bias = None
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
+        output = ops.linear(input, self.weight, self.bias)
+        return output if self._low_rank is None else self._term(input).added_to(output, input)
+
+    def _term(self, input: Tensor) -> Term:
+        assert self._low_rank
+        (scale, p, init), keys = self._low_rank, getattr(self, DROPOUT_KEYS, None)
+        a, b = (ops.cast(factor, memory.dtype_name(input)) for factor in (self.lora_A, self.lora_B))
+        if keys is None:
+            return Term(a, b, scale)
+        return Term(a, b, scale / (1 - p), partial(thinned, keys=keys, p=p, init=init))
 
 
 class Embedding(WeightedLayer):

@@ -222,6 +222,8 @@ def is_plain_linear(layer: Module) -> bool:
     if facts is None or facts.kind != "linear" or facts.activation is not None or modules.has_hooks(layer):
         return False
     casts = facts.product_dtype is not None and facts.product_dtype(layer) is not None
+    if getattr(layer, "_low_rank", None):
+        return False
     return computes_as(layer, facts.origin) and not casts and forward_name(layer) not in vars(layer)
 
 

@@ -13,6 +13,7 @@ from hyper_parallel.nn.padding import PaddedEmbedding
 from hyper_parallel.platform import Module, modules
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.walk import named_modules
+from hyper_parallel.tensor_parallel.adapters import inner_layer
 
 # With these set, torch's encoders hand their layers' weights to a fused kernel for inference, and skip the layers.
 _SHORTCUTS = ("activation_relu_or_gelu", "use_nested_tensor")
@@ -103,7 +104,7 @@ def _guess(site: Site, rows: int) -> tuple[int | None, int | None]:
     width, name = getattr(site.parent, "head_dim", None), site.name.rpartition(".")[2]
     if not isinstance(width, int) or width < 1 or rows % width or name not in (*_QUERY_NAMES, *_KEY_VALUE_NAMES):
         return None, None
-    for key, sibling in modules.children(site.parent):
-        if key in _QUERY_NAMES and modules.parameter_table(sibling).get("weight") is not None:
+    for key, child in modules.children(site.parent):
+        if key in _QUERY_NAMES and modules.parameter_table(sibling := inner_layer(child)).get("weight") is not None:
             return whole_shape(Site(key, sibling, site.parent, site.mesh), "weight")[0] // width, rows // width
     return rows // width, None

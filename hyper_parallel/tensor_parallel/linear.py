@@ -14,6 +14,7 @@ from hyper_parallel.platform import Module, Tensor, memory, modules, ops
 from hyper_parallel.platform.api.modules import LayerFacts
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import edges
+from hyper_parallel.tensor_parallel.adapters import inner_layer, with_adapter_columns, with_adapter_rows
 from hyper_parallel.tensor_parallel.counts import note_counts
 from hyper_parallel.tensor_parallel.edges import PARTIAL, REPLICATE, Placed, moved, one_placement, placed
 from hyper_parallel.tensor_parallel.layers import facts_of, head_counts, head_share, splittable
@@ -64,13 +65,15 @@ class ColwiseParallel(ParallelStyle):
         cut, group = even_cut(site, "weight", 0), site.mesh.get_group()
         linear, source, label = _product(facts), self.input_layout, f"the input of {site.label}"
         mesh, finish = site.mesh, _finisher(site, facts, self.output_layout, self.use_local_output)
+        own, name = [cut.ranges[group.index]], site.label
 
         def compute(module: Any, value: object) -> object:
             whole = edges.whole_for_split_use(placed(value, source, mesh, label), group, label)
             output = linear(module, whole, module.weight, module.bias)
+            output = with_adapter_rows(module, whole, output, own, group, name)
             return finish(Placed(output, Shard(output.ndim - 1), cut.ranges))
 
-        around = self._around(site, compute, [cut.ranges[group.index]], counts and rows // counts[1])
+        around = self._around(site, compute, own, counts and rows // counts[1])
         around = replace(around, runs=cut.ranges)
         return Change(_with_bias(site, cut), around, lambda: _share_with_siblings(site))
 
@@ -90,6 +93,7 @@ class ColwiseParallel(ParallelStyle):
         ).get_group()
         source, label, name = self.input_layout, f"the input of {site.label}", site.label
         linear = _product(facts)
+        own = [range(head * width, (head + 1) * width) for head in map(share.held.__getitem__, share.used)]
 
         def select(weight: Tensor | None) -> Any:
             if weight is None or len(share.held) == 1 == len(share.used):
@@ -100,6 +104,7 @@ class ColwiseParallel(ParallelStyle):
             whole = edges.whole_for_split_use(placed(value, source, mesh, label), group, label)
             weight, bias = with_summed_gradients([module.weight, module.bias], replicas, name)
             output = linear(module, whole, select(weight), select(bias))
+            output = with_adapter_rows(module, whole, output, own, group, name)
             return output if facts.activation is None else facts.activation(output)
 
         def finish() -> None:
@@ -109,7 +114,6 @@ class ColwiseParallel(ParallelStyle):
                     note_counts(site.parent)
                     setattr(site.parent, attribute, share.serves)
 
-        own = [range(head * width, (head + 1) * width) for head in map(share.held.__getitem__, share.used)]
         return Change(_with_bias(site, cut), self._around(site, compute, own, width), finish)
 
     def _embedding(self, site: Site, facts: LayerFacts, cut: Cut) -> Wrapper:
@@ -156,7 +160,8 @@ class RowwiseParallel(ParallelStyle):
                     f"{name} takes {width} of its {cut.ranges[-1].stop} input features on this rank, but got "
                     f"{part.shape[-1]}. Make the layer before it ColwiseParallel, or pass input_layouts=Replicate()."
                 )
-            result = moved(Placed(linear(module, part, module.weight), PARTIAL), target, group, result_label)
+            term = with_adapter_columns(module, part, linear(module, part, module.weight), own, group, name)
+            result = moved(Placed(term, PARTIAL), target, group, result_label)
             bias = module.bias
             return finish(result if bias is None else result._replace(local=result.local + share_of(bias, result)))
 
@@ -228,6 +233,6 @@ def _with_bias(site: Site, cut: Cut) -> dict[str, Cut]:
 
 
 def _share_with_siblings(site: Site) -> None:
-    children = () if site.parent is None else modules.children(site.parent)
-    if sum(facts is not None and facts.kind == "linear" for facts in (facts_of(child) for _, child in children)) > 1:
+    children = [] if site.parent is None else [inner_layer(child) for _, child in modules.children(site.parent)]
+    if sum(facts is not None and facts.kind == "linear" for facts in map(facts_of, children)) > 1:
         edges.share_inputs(site.parent)

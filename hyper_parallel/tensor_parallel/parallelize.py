@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from hyper_parallel.core.guards import guard_split
@@ -15,10 +16,12 @@ from hyper_parallel.dtensor.placements import Shard
 from hyper_parallel.platform import Module, modules, platform_for
 from hyper_parallel.platform.common.lengths import RecordCuts
 from hyper_parallel.platform.common.walk import named_modules
+from hyper_parallel.tensor_parallel.adapters import follow_inner_layer, inner_layer, odd_part_of
 from hyper_parallel.tensor_parallel.blocks import watch_blocks
 from hyper_parallel.tensor_parallel.drift import watch_drift
 from hyper_parallel.tensor_parallel.dropout import guard_dropouts
 from hyper_parallel.tensor_parallel.layers import keep_layers_called
+from hyper_parallel.tensor_parallel.linear import ColwiseParallel, RowwiseParallel
 from hyper_parallel.tensor_parallel.parameters import check_cuts, place_parameters
 from hyper_parallel.tensor_parallel.prepare import PrepareModuleInput, PrepareModuleOutput
 from hyper_parallel.tensor_parallel.regions import Gathering
@@ -52,6 +55,17 @@ def parallelize_module(
     if src_data_rank is not None and src_data_rank not in range(device_mesh.size()):
         raise ValueError(f"src_data_rank={src_data_rank!r} is not an index into {device_mesh!r}.")
     matches = _match(module, device_mesh, as_plan(parallelize_plan))
+    adapted = [site for site, style in matches if _is_for_inner_layer(site, style)]
+    for site in adapted:
+        if odd := odd_part_of(site.module):
+            raise TypeError(
+                f"Of PEFT's adapters, a plan takes plain LoRA on linear layers, and {site.label} has {odd}. Use plain "
+                "LoRA, or leave that layer out of the plan."
+            )
+    matches = [
+        (replace(site, module=inner_layer(site.module)) if _is_for_inner_layer(site, style) else site, style)
+        for site, style in matches
+    ]
     changes: list[tuple[Site, Change]] = [(site, style.plan(site)) for site, style in matches]
     replicate = any(style.replicates_parameters for _, style in matches)
     places = replicate or any(change.cuts for _, change in changes)
@@ -63,6 +77,8 @@ def parallelize_module(
     for (site, change), (_, style) in sorted(zip(changes, matches), key=lambda pair: not pair[0][1].cuts):
         if change.around is not None:
             _wrap(site.module, change.around, style)
+    for site in adapted:
+        follow_inner_layer(site.module)
     keep_layers_called(module, [site.name for site, _ in changes])
     if device_mesh.size() > 1:
         if replicate:
@@ -77,6 +93,11 @@ def parallelize_module(
         if change.finish is not None:
             change.finish()
     return module
+
+
+def _is_for_inner_layer(site: Site, style: ParallelStyle) -> bool:
+    """A plan that was written for a model also serves when PEFT has wrapped its layers."""
+    return isinstance(style, (ColwiseParallel, RowwiseParallel)) and inner_layer(site.module) is not site.module
 
 
 def _wrap(module: Module, around: Wrapper, style: ParallelStyle) -> None:

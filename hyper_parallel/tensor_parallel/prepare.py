@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from hyper_parallel.core.params import shadowed
 from hyper_parallel.core.style import Change, ParallelStyle, Site
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor.dtensor import DTensor
 from hyper_parallel.dtensor.mesh import DeviceMesh
 from hyper_parallel.dtensor.placements import Placement, Shard, checked_placement
+from hyper_parallel.nn.low_rank import DROPOUT_KEYS
 from hyper_parallel.platform import Module, memory, modules
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.platform.common.walk import named_modules
@@ -164,10 +165,13 @@ class SequenceParallel(ParallelStyle):
             if args and isinstance(args[0], DTensor):
                 part = edges.moved(edges.placed(args[0], self.layout, mesh, label), self.layout, group, label)
                 args = (part.local, *args[1:])
-            slots = [
-                (owner, key) for _, owner in named_modules(modules, module) for key in modules.parameter_table(owner)
-            ]
+            owners = [owner for _, owner in named_modules(modules, module)]
+            slots = [(owner, key) for owner in owners for key in modules.parameter_table(owner)]
             weights = with_summed_gradients([getattr(owner, key) for owner, key in slots], group, name)
+            for owner in owners:
+                if (keys := vars(owner).get(DROPOUT_KEYS)) is not None:  # an adapter's, for the whole sequence
+                    slots.append((owner, DROPOUT_KEYS))
+                    weights.append(edges.moved(edges.Placed(keys, edges.REPLICATE), self.layout, group, label).local)
             with shadowed(slots, weights):
                 output = call(*args, **kwargs)
             if not memory.is_tensor(output):
@@ -178,22 +182,3 @@ class SequenceParallel(ParallelStyle):
             return edges.handed_over(result, mesh, self.use_local_output, f"the output of {name}")
 
         return Change(around=around)
-
-
-@contextlib.contextmanager
-def shadowed(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> Iterator[None]:
-    """A lookup finds these before the parameter table. fully_shard may have put its own there."""
-    before = [vars(owner).get(key) for owner, key in slots]
-    _shadow(slots, values)
-    try:
-        yield
-    finally:
-        _shadow(slots, before)
-
-
-def _shadow(slots: Sequence[tuple[Module, str]], values: Sequence[Any]) -> None:
-    for (owner, key), value in zip(slots, values):
-        if value is None:
-            vars(owner).pop(key, None)
-        else:
-            vars(owner)[key] = value

@@ -62,6 +62,7 @@ class SplitLinear:
     own: tuple[range, ...] = ()  # of a column-wise layer: the output features that this rank computes
     head_size: int | None = None
     runs: tuple[range, ...] = ()  # those of all ranks, if no two compute the same
+    computes_adapters = True
 
     @property
     def opens(self) -> bool:

@@ -104,7 +104,7 @@ def test_lora(axis, device):
     for family in ("phi3", "llama"):
         assert_trains_alike(peft.get_peft_model(model_of(family), config), mesh_of(device, **{axis: 2}))
     if axis == "tp":
-        late = peft.get_peft_model(hp.parallelize(model_of("llama"), mesh_of(device, tp=2)), config)
+        late = peft.get_peft_model(hp.parallelize(model_of("llama"), mesh_of(device, tp=2)), peft.IA3Config())
         with pytest.raises(UsageError, match="Call get_peft_model first"):
             late(**on(device, batch(0, 0)))
 

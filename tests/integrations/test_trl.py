@@ -118,7 +118,7 @@ def test_sft(run, layout, way, changes):
         (DP, "plain", {"sync_ref_model": True, "ref_model_sync_steps": 2}),
         (DP, "adapters", {}),
         (TP, "adapters unsplit", {}),
-        (DP, "peft_config", {}),
+        (TP, "peft_config", {}),
         (TP, "reference", {"precompute_ref_log_probs": True, "use_weighting": True}),
     ],
     ids=str,

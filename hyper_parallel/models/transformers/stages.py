@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hyper_parallel.core.wrap import Method, wrap_forward, wrap_method
 from hyper_parallel.errors import UsageError
-from hyper_parallel.models.transformers.layers import brief, inner_model, refusal
+from hyper_parallel.models.transformers.layers import base_of, brief, inner_model, refusal
 from hyper_parallel.models.transformers.twin import Flow, Twin, first_of, hooked, is_near, running
 from hyper_parallel.models.transformers.user_code import makes_own_loss, without_hooks
 from hyper_parallel.platform import memory
@@ -188,6 +188,17 @@ class Stage:
                     if (tensor := table.pop(key)) is not None:
                         self._absent.append((module, key, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
                     vars(module)[key] = None
+        self._show(torch.device("cpu"))
+
+    def drop_foreign_adapters(self, model: nn.Module) -> None:
+        """Those that PEFT has put on the layers of other stages."""
+        absent = {id(module) for module, _, _ in self._absent}
+        for wrapper in model.modules():
+            if id(inner := base_of(wrapper)) in absent and inner is not wrapper:
+                for module in wrapper.modules():
+                    for key in [key for key, weight in module._parameters.items() if weight is not None]:
+                        self._absent.append((module, key, torch.empty_like(module._parameters.pop(key), device="meta")))  # type: ignore[arg-type]
+        self._shown = None
         self._show(torch.device("cpu"))
 
     def _show(self, device: torch.device) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.context_parallel.tokens import Arrangement, rearranging
+from hyper_parallel.core.params import shadowed
 from hyper_parallel.core.style import Change, Cut, ParallelStyle, Site
 from hyper_parallel.core.wrap import Method
 from hyper_parallel.dtensor import DeviceMesh, Partial, Replicate, Shard
@@ -20,8 +21,13 @@ from hyper_parallel.models.transformers.shares import selected
 from hyper_parallel.platform import autograd
 from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import draws
+from hyper_parallel.tensor_parallel.adapters import (
+    follows_inner_layer,
+    with_adapter_columns,
+    with_adapter_rows,
+    with_whole_adapter,
+)
 from hyper_parallel.tensor_parallel.edges import REPLICATE, Placed, whole_for_split_use
-from hyper_parallel.tensor_parallel.prepare import shadowed
 from hyper_parallel.tensor_parallel.vocabulary import check_ids_later
 
 
@@ -29,6 +35,14 @@ from hyper_parallel.tensor_parallel.vocabulary import check_ids_later
 class _Style(ParallelStyle):
     def __deepcopy__(self, memo: object) -> _Style:
         return self
+
+
+@dataclass(frozen=True, eq=False)
+class _LinearStyle(_Style):
+    def plan(self, site: Site) -> Change:
+        change = super().plan(site)
+        vars(change.around)["computes_adapters"] = True
+        return change
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +68,7 @@ class Summed(_Style):
 
 
 @dataclass(frozen=True, eq=False)
-class Column(_Style):
+class Column(_LinearStyle):
     """Gives this rank's run of the outputs, unless they are `wanted` in another arrangement or `gathered`."""
 
     name: str
@@ -68,7 +82,8 @@ class Column(_Style):
         group, label = device_mesh.get_group(), f"'{self.name}'"
         if self.forks:
             autograd.untraced(draws.rejoin)
-        output = call(whole_for_split_use(Placed(value, REPLICATE), group, label) if self.enters else value)
+        value = whole_for_split_use(Placed(value, REPLICATE), group, label) if self.enters else value
+        output: Any = with_adapter_rows(module, value, call(value), [self.runs[group.index]], group, label)
         last = output.ndim - 1
         if self.gathered:
             return redistribute_along(group, Shard(last), Replicate(), self.runs, (), f"gathering {label}")(output)
@@ -81,7 +96,7 @@ class Column(_Style):
 
 
 @dataclass(frozen=True, eq=False)
-class Entering(_Style):
+class Entering(_LinearStyle):
     """For a whole layer of whose outputs each rank makes another use: of all, or of its `own` only."""
 
     name: str
@@ -92,14 +107,15 @@ class Entering(_Style):
         group = device_mesh.get_group()
         if self.forks:
             autograd.untraced(draws.rejoin)
-        output: Any = copy_to_parallel_region(group, f"summing the gradient of '{self.name}'")(call(value))
+        entering = copy_to_parallel_region(group, f"summing the gradient of '{self.name}'")
+        output: Any = entering(with_whole_adapter(module, value, call(value)))
         if self.forks and module.training:
             autograd.untraced(draws.fork, group.index)
         return selected(self.own, output) if self.own else output
 
 
 @dataclass(frozen=True, eq=False)
-class Row(_Style):
+class Row(_LinearStyle):
     name: str
     runs: tuple[range, ...]
     cuts_input: bool = False
@@ -113,7 +129,7 @@ class Row(_Style):
         # One rank adds the bias, and all get its gradient.
         once = redistribute_along(group, Replicate(), Partial())
         with shadowed([(base, "bias")], [None if base.bias is None else once(base.bias)]):
-            output = call(value)
+            output = with_adapter_columns(module, value, call(value), self.runs[group.index], group, f"'{self.name}'")
         if self.forks:
             autograd.untraced(draws.rejoin)
         return redistribute_along(group, Partial(), Replicate(), doing=doing)(output)
@@ -142,13 +158,17 @@ class Vocabulary(_Style):
 
 @dataclass(frozen=True, eq=False)
 class Unwrapped(_Style):
-    """For the parent of split layers. An adapter that comes later would be made for all their features."""
+    """For the parent of split layers. Whatever else is put around one later would take it for whole."""
 
     kinds: Mapping[str, bool]  # for each, whether it is an adapter
 
     def forward(self, module: Any, device_mesh: DeviceMesh, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         for key, was_adapter in self.kinds.items():
-            if not was_adapter and base_of(layer := module._modules[key]) is not layer:
+            if (
+                not was_adapter
+                and base_of(layer := module._modules[key]) is not layer
+                and not follows_inner_layer(layer)
+            ):
                 raise UsageError(
                     f"An adapter was put on {key} after tensor parallelism had split it. Call get_peft_model first, "
                     "and then parallelize."
