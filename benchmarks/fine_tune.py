@@ -1,5 +1,6 @@
 """A step of fine-tuning SmolLM2-135M-Instruct on chats, against torch's FSDP2. It downloads the model."""
 
+import importlib
 import itertools
 import json
 import tempfile
@@ -42,6 +43,8 @@ def config_of(folder: str, name: str = "llama", backend: str = "torch") -> Confi
 def ours(config: Config) -> Callable[[], float]:
     import transformers.models.llama.modeling_llama  # noqa: F401  # every baseline holds the same imports
 
+    if config.model.lora.r:
+        import peft  # noqa: F401
     mark_baseline()
     trainer = Trainer(config, resume=False)
     return lambda: trainer.step()["loss"]
@@ -56,17 +59,21 @@ def own_rows(rank: int) -> Iterator[tuple[Any, Any]]:
     return itertools.cycle([(ids[None, at : at + TOKENS], labels[at + 1 : at + TOKENS + 1]) for at in starts])
 
 
-def fsdp2() -> Callable[[], float]:
+def fsdp2(lora_rank: int = 0) -> Callable[[], float]:
     import torch
     from torch.distributed import fsdp, get_rank, init_device_mesh
     from transformers import LlamaForCausalLM
 
+    peft = importlib.import_module("peft") if lora_rank else None
     rows = own_rows(get_rank())
     mark_baseline()
     model, mesh = LlamaForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train(), init_device_mesh("cpu", (2,))
-    for module in [*model.model.layers, model]:
+    layers = list(model.model.layers)
+    if peft:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank, target_modules="all-linear"))
+    for module in [*layers, model]:
         fsdp.fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
 
     def step() -> float:
         ids, labels = next(rows)

@@ -38,6 +38,11 @@ RUNS: dict[str, tuple[int, str, dict[str, Any]]] = {
     "dp_shard 2, full recompute": (2, "gloo", {_RECOMPUTE: "full"}),
     "dp_shard 2, selective recompute": (2, "gloo", {_RECOMPUTE: "selective"}),
     "dp_shard 2, a budget of 200 MiB": (2, "gloo", {"train.gradient_checkpointing.memory_budget": "200MiB"}),
+    "dp_shard 2, mostly weights, LoRA on 16 bits": (
+        2,
+        "gloo",
+        {**_WIDE, "model.lora": {"r": 8, "base_dtype": "float16"}},
+    ),
     "tp 2": (2, "gloo", {"train.accelerator.tp": 2}),
     "cp 2": (2, "gloo", {"train.accelerator.cp": 2}),
     "pp 2, 1F1B": (2, "gloo", {"train.accelerator.pp": 2, "train.micro_batch_size": 1}),

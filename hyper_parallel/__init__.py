@@ -57,6 +57,7 @@ from hyper_parallel.fsdp import (
     materialize,
     register_fsdp_forward_method,
 )
+from hyper_parallel.models.lora.layers import apply_lora
 from hyper_parallel.optim import AdamW, Muon
 from hyper_parallel.pipeline import (
     Microbatches,
@@ -159,6 +160,7 @@ __all__ = [
     "VerificationReport",
     "all_finite",
     "apply_activation_checkpointing",
+    "apply_lora",
     "balance_experts",
     "barrier",
     "checkpoint_wrapper",

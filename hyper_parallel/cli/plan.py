@@ -111,11 +111,13 @@ def _model(config: Config) -> tuple[Config, Outline | None, int]:
     from hyper_parallel.models.huggingface.source import Source
     from hyper_parallel.models.transformers_spec import TransformersSpec
     from hyper_parallel.trainer.checks import with_model_shape
+    from hyper_parallel.trainer.lora import with_starting_adapter
 
+    config = with_starting_adapter(config)
     with as_usage_error("model.weights_path: "):
         stored = dict(Source(path).config()) if (path := config.model.weights_path) else {}
     is_quantized = stored.pop(QUANTIZATION, None) is not None
-    if path and "name" not in config.model.model_fields_set and (config.model.lora.r or not is_ours(stored)):
+    if path and "name" not in config.model.model_fields_set and not is_ours(stored):
         config = config.with_values({"model.name": "hf"})
     if not isinstance(spec := get_model_spec(config.model.name), (LlamaSpec, TransformersSpec)):
         raise UsageError(f"plan knows our models and hf ones only, and not {spec.name}.")

@@ -148,17 +148,31 @@ class MoEConfig(LlamaConfig):
 
 
 class LoraConfig(Section):
-    r: int = Field(0, ge=0, description="`hf` only: the rank of LoRA adapters, which alone are trained. 0 is none.")
+    r: int = Field(
+        0, ge=0, le=1 << 16, description="The rank of [LoRA](lora.md) adapters, which alone are trained. 0 is none."
+    )
     alpha: float | None = Field(None, gt=0, description="Adapters are scaled by `alpha / r`; by default, by 2.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
     target_modules: list[str] | None = Field(
         None, description="Such as `[q_proj, v_proj]`; by default, every linear layer but the head."
     )
+    base_dtype: Literal["float32", "bfloat16", "float16"] = Field(
+        "float32", description="What the frozen weights are stored in. It does not change what they compute in."
+    )
+    adapter_path: str | None = Field(
+        None, description="A PEFT adapter to start from. It brings its own `r`, `alpha` and targets."
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.r or self.adapter_path)
 
     @model_validator(mode="after")
     def _check_rank(self) -> Self:
-        if not self.r and (self.alpha or self.dropout or self.target_modules):
+        if not self.is_on and (self.alpha or self.dropout or self.target_modules or self.base_dtype != "float32"):
             raise ValueError("LoRA is off while r is 0. Set r, such as 8, or remove the section.")
+        if self.adapter_path and self.target_modules:
+            raise ValueError("An adapter to start from says itself where it goes. Leave target_modules out.")
         return self
 
 
@@ -190,3 +204,8 @@ class ModelConfig(MoEConfig):
         for key, value in pairs:
             further |= args if key == "args" else {key: value} if key in cls.further_keys else {}
         return own | {"args": further} if further else own
+
+    @property
+    def has_dropout(self) -> bool:
+        """Of the kind that needs keys."""
+        return self.hidden_dropout > 0 or (self.lora.dropout > 0 and self.name != "hf")

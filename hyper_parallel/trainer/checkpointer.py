@@ -155,6 +155,7 @@ def _identity(model: ModelConfig) -> Json:
     values = model.model_dump(exclude=FREE_MODEL_KEYS)
     # By the last name alone: a run may move to a machine that keeps its files elsewhere.
     paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}
+    values["lora"]["adapter_path"] = model.lora.adapter_path and PurePath(model.lora.adapter_path).name
     values["router_bias_update_rate"] = "above 0" if model.router_bias_update_rate else 0  # whether there is a bias
     return {**values, **paths, "num_key_value_heads": model.kv_heads, "head_dim": model.head_size}
 
@@ -176,8 +177,11 @@ class CheckpointManager:
     it, or evaluates that step again.
     """
 
-    def __init__(self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object) -> None:
+    def __init__(
+        self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object, trained_only: bool = False
+    ) -> None:
         self._settings, self._parts, self._optimizer = settings, parts, optimizer
+        self._trained_only = trained_only
         self._pending: PendingSave | None = None
         self.best: Progress | None = None
         self._rival: Progress | None = None  # what is in the best one's place, but was judged on other data
@@ -221,7 +225,9 @@ class CheckpointManager:
         self.settle()
         path, extra = self._settings.folder / name, progress.model_dump(mode="json")
         background = self._settings.background and not wait
-        self._pending = save_checkpoint(path, self._parts, optimizer, extra=extra, background=background)
+        self._pending = save_checkpoint(
+            path, self._parts, optimizer, extra=extra, background=background, trained_only=self._trained_only
+        )
         if self._pending is None:
             self._prune(path)
 

@@ -17,6 +17,7 @@ from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress, with_its_router_loss
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
+from hyper_parallel.trainer.lora import with_starting_adapter
 from hyper_parallel.trainer.metrics import check_files_are_ours
 
 
@@ -48,8 +49,6 @@ def with_backend(config: Config, spec: ModelSpec | None = None) -> Config:
 
 def _check_features(config: Config, spec: ModelSpec) -> None:
     model, logging = config.model, config.train.logging
-    if model.lora.r and not spec.takes_lora:
-        raise UsageError(f"model.lora is for transformers models, not for our {model.name}. Set model.name to hf.")
     if logging.eval_steps and config.data.eval_path is None and not config.data.eval_ratio:
         raise UsageError("train.logging.eval_steps has nothing to evaluate on. Set data.eval_path or data.eval_ratio.")
     if logging.tensorboard and importlib.util.find_spec("tensorboardX") is None:
@@ -85,7 +84,7 @@ def _check_output_dir(folder: Path) -> None:
 
 def with_model_shape(config: Config, spec: ModelSpec | None = None, progress: Progress | None = None) -> Config:
     """The weights decide the shape. Without any, the tokenizer decides `vocab_size`, unless that is given."""
-    model = config.model
+    model = (config := with_starting_adapter(config)).model
     shape = (spec or get_model_spec(model.name)).completed(model, config.data.max_seq_len)
     is_sized = "vocab_size" in (*model.model_fields_set, *shape) or (shape and model.weights_path)
     if (model.tokenizer_path or model.weights_path) and not is_sized:

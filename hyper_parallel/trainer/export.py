@@ -20,16 +20,17 @@ from hyper_parallel.checkpoint import (
 from hyper_parallel.checkpoint.manifest import has_own_manifest, model_key
 from hyper_parallel.data.chat import ChatTemplate
 from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
-from hyper_parallel.errors import UsageError, as_usage_error
+from hyper_parallel.errors import UsageError, as_usage_error, listed
 from hyper_parallel.fsdp import init_empty_weights, materialize
 from hyper_parallel.models import load_pretrained
-from hyper_parallel.models.config import LlamaConfig, ModelConfig
+from hyper_parallel.models.config import LlamaConfig, LoraConfig, ModelConfig
 from hyper_parallel.models.huggingface.adapter import Adapter
 from hyper_parallel.models.huggingface.building import new_transformers_model
 from hyper_parallel.models.huggingface.config import format_of, is_ours
 from hyper_parallel.models.huggingface.expert_files import Readable
-from hyper_parallel.models.huggingface.export import Export, export_checkpoint
-from hyper_parallel.models.huggingface.hub_layout import HubLayout
+from hyper_parallel.models.huggingface.export import Export, base_weights, export_checkpoint, merged
+from hyper_parallel.models.huggingface.hub_layout import HubLayout, name_in_base
+from hyper_parallel.models.huggingface.load import stored_weights
 from hyper_parallel.models.huggingface.origin import llama_config, still_there, with_other_files
 from hyper_parallel.models.huggingface.rounding import share_lost
 from hyper_parallel.models.huggingface.source import (
@@ -46,6 +47,9 @@ from hyper_parallel.models.huggingface.source import (
 )
 from hyper_parallel.models.huggingface.tokenizer import settings_of
 from hyper_parallel.models.llama_spec import LlamaSpec
+from hyper_parallel.models.lora.base_files import base_readers, check_base
+from hyper_parallel.models.lora.layers import fits_our_layers
+from hyper_parallel.models.lora.merging import Reader
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.paths import local_path
@@ -75,13 +79,24 @@ def find_checkpoint(name: str) -> Checkpoint:
     raise UsageError(f"'{name}' holds no whole checkpoint. Name a run's output_dir, or a checkpoint in it.")
 
 
-def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, dtype: str | None) -> None:
-    """It needs no ranks and no framework."""
-    progress = Progress.of(checkpoint)
+def export_run(
+    checkpoint: Checkpoint,
+    output: str,
+    tokenizer_name: str | None,
+    dtype: str | None,
+    merge: bool = False,
+    base: str | None = None,
+) -> None:
+    """It needs no ranks, and no framework but to merge into weights that transformers converts as it loads them."""
+    progress = _with_base(Progress.of(checkpoint), base)
+    if merge and not progress.peft_config:
+        raise UsageError(f"{checkpoint.path} is not of a LoRA run, so it has nothing to merge. Leave --merge out.")
     tokenizer, model = _tokenizer(progress, tokenizer_name), progress.config.model
     if progress.trainer_version == 1:
         progress = progress.model_copy(update={"turn_ends": _likely_turn_ends(progress, tokenizer)})
     source = still_there(model.weights_path, offline=False)
+    if merge and checkpoint.manifest.base and source is None:
+        raise UsageError(f"The base, {model.weights_path}, cannot be read from here. Say where it is with --base.")
     if model.weights_path and source is None:
         warnings.warn(
             f"The model that this run started from, {model.weights_path}, cannot be read from here. So the export "
@@ -100,7 +115,7 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
         given = [*_as_list(sampling.get("eos_token_id")), *_as_list(config.get("eos_token_id"))]
         ends = {"eos_token_id": list(dict.fromkeys([*given, *sorted(tokenizer.stops), *progress.turn_ends]))}
         config, files[GENERATION_CONFIG] = config | ends, json.dumps(sampling | ends, indent=2).encode()
-        if progress.peft_config and (new := [end for end in progress.turn_ends if end not in given]):
+        if progress.peft_config and not merge and (new := [end for end in progress.turn_ends if end not in given]):
             warnings.warn(
                 f"The base model does not stop at the token that ends a turn, {new}, and PEFT goes by the base. Give "
                 f"its `generate` generation_config=GenerationConfig.from_pretrained({output!r}).",
@@ -112,10 +127,58 @@ def export_run(checkpoint: Checkpoint, output: str, tokenizer_name: str | None, 
             "itself. Give `generate` the ending as stop_strings, or train with a template that prints eos_token.",
             stacklevel=2,
         )
-    adapter = (progress.peft_config, Adapter.of_run(checkpoint)) if progress.peft_config else None
-    export_checkpoint(checkpoint, output, Export(config, files, adapter, source), dtype)
-    if dtype not in (None, "float32") and model.weights_path and not progress.peft_config:
+    export = Export(config, files, None, source)
+    if progress.peft_config:
+        settings = progress.peft_config | {"base_model_name_or_path": _as_named_anywhere(model.weights_path)}
+        export = export._replace(adapter=(settings, Adapter.of_run(checkpoint)))
+        readers = _checked_base(checkpoint, export, progress, merge)
+        if merge:
+            (checkpoint, export), dtype = merged(checkpoint, export, readers), dtype or "float32"
+        elif model.weights_path is None:
+            warnings.warn(
+                "No files have this adapter's base, which was drawn from the seed. Add --merge.", stacklevel=2
+            )
+    export_checkpoint(checkpoint, output, export, dtype)
+    if dtype not in (None, "float32") and model.weights_path and not export.adapter:
         _warn_of_rounding(checkpoint, model, str(dtype), HubLayout.of(config))
+
+
+def _with_base(progress: Progress, base: str | None) -> Progress:
+    """Its tokenizer has moved with it."""
+    if base is None:
+        return progress
+    with as_usage_error("--base: "):
+        Source(base).config()
+    has_own_tokenizer = progress.config.model.tokenizer_path is not None or progress.tokenizer is None
+    tokenizer = progress.tokenizer if has_own_tokenizer else base
+    config = progress.config.with_values({"model.weights_path": base})
+    return progress.model_copy(update={"config": config, "tokenizer": tokenizer})
+
+
+def _as_named_anywhere(name: str | None) -> str | None:
+    """A folder by its whole path, since the adapter will be opened from elsewhere."""
+    with contextlib.suppress(OSError, ValueError):
+        return name and str(Source(name).folder or name)
+    return name
+
+
+def _checked_base(checkpoint: Checkpoint, export: Export, progress: Progress, needs_all: bool) -> dict[str, Reader]:
+    """What reads the weights that the checkpoint leaves out, as far as they are at hand."""
+    wanted = checkpoint.manifest.base
+    if needs_all and wanted and export.source:
+        Source(export.source.name).weights()  # the hub's may not be here yet
+    files = base_weights(checkpoint, export) if wanted else None
+    readers = base_readers(checkpoint, files, HubLayout.of(export.config)) if files else {}
+    if needs_all and len(readers) < len(wanted) and progress.hf_config and export.source:
+        model = progress.config.model
+        with init_empty_weights():
+            plain = new_transformers_model(model.model_copy(update={"lora": LoraConfig()}), progress.hf_config)
+        found = stored_weights(plain, export.source) or {}
+        readers |= {name: found[own] for name in wanted if (own := name_in_base(name)) in found}
+    if needs_all and (missing := [name for name in wanted if name not in readers]):
+        raise UsageError(f"The base lacks {listed(missing, most=2)}. Name the one that was trained on with --base.")
+    check_base(checkpoint, readers)
+    return readers
 
 
 def _with_template(files: dict[str, bytes], template: str, tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -179,7 +242,7 @@ class TrainedModel:
             if adapter:
                 tokenizer_name = tokenizer_name or (name if any(map(source.file, VOCABULARIES)) else None)
                 name = _base_of(name, adapter)
-            self._config, self._hf_config = _pretrained_run(name, bool(adapter)), Source(name).config()
+            self._config, self._hf_config = _pretrained_run(name, self._adapter), Source(name).config()
             self.tokenizer = (
                 load_tokenizer(tokenizer_name, "--tokenizer") if tokenizer_name else tokenizer_of(self._config.model)
             )
@@ -202,17 +265,20 @@ class TrainedModel:
     def load(self, backend: str, device: str) -> Module:
         is_hf = isinstance(_known_spec(self._config.model), TransformersSpec)
         choices = {"backend": backend, "device": device, "mixed_precision": {"enabled": False}}
-        config = choose_hardware(with_backend(self._config.with_values({"train": choices})))
+        changes = {"train": choices, "model.lora.base_dtype": "float32"}
+        config = choose_hardware(with_backend(self._config.with_values(changes)))
         with init_empty_weights():
             model = new_transformers_model(config.model, self._hf_config).eval() if is_hf else new_model(config)
+        if self._checkpoint is None or self._checkpoint.manifest.base:
+            with as_usage_error("The run's base: ") if self._checkpoint else contextlib.nullcontext():
+                load_pretrained(model, str(config.model.weights_path), device=config.train.device)
         if self._checkpoint:
-            load_checkpoint(
-                self._checkpoint.path, materialize(model, device=config.train.device, init=False), rng=False
-            )
-        else:
-            load_pretrained(model, str(config.model.weights_path), device=config.train.device)
-        if self._adapter:
+            materialize(model, device=config.train.device, init=False)
+            load_checkpoint(self._checkpoint.path, model, rng=False)
+        elif self._adapter and is_hf:
             return hf_library("peft", "An adapter", "lora").PeftModel.from_pretrained(model, self._adapter).eval()
+        elif self._adapter:
+            load_pretrained(model, self._adapter, device=config.train.device)
         return model
 
 
@@ -223,11 +289,12 @@ def _base_of(name: str, adapter: Json) -> str:
     return base
 
 
-def _pretrained_run(name: str, needs_transformers: bool) -> Config:
+def _pretrained_run(name: str, adapter: str | None) -> Config:
     """One of our models wherever it can read the weights, since that runs on both frameworks."""
     config = Config().with_values({"model.weights_path": name, "data.max_seq_len": 1})
-    needs_transformers = needs_transformers or not is_ours(Source(name).config())
-    return with_model_shape(config.with_values({"model.name": "hf"}) if needs_transformers else config)
+    if is_ours(Source(name).config()) and (adapter is None or fits_our_layers(Source(adapter))):
+        return with_model_shape(config.with_values({"model.lora.adapter_path": adapter}) if adapter else config)
+    return with_model_shape(config.with_values({"model.name": "hf"}))
 
 
 def _known_spec(settings: ModelConfig) -> ModelSpec:

@@ -20,8 +20,9 @@ from hyper_parallel.core.optimizer import optimizer_access, step_optimizer
 from hyper_parallel.data.loader import Batch, Batches, MicroBatch
 from hyper_parallel.data.samples import Samples
 from hyper_parallel.data.summary import concerns, summary
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.fsdp import LossScaler, clip_grad_norm_
+from hyper_parallel.models.lora.settings import settings_of
 from hyper_parallel.models.spec import ModelSpec, check_spec, get_model_spec
 from hyper_parallel.paths import is_taken_literally
 from hyper_parallel.platform import Tensor, autograd, modules
@@ -46,6 +47,7 @@ from hyper_parallel.trainer.flops import StepCost
 from hyper_parallel.trainer.forward_backward import ForwardBackward, PipelinedForwardBackward
 from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.isolation import packing_fault
+from hyper_parallel.trainer.lora import leaves_base_out
 from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
@@ -101,7 +103,8 @@ class Trainer:
         self.forward_backward = passes(config, spec, meshes, self._objective)
         self.parts = self.forward_backward.parts
         seed_generators(spec, train.seed + meshes.world.get_local_rank("pp"))
-        fill_weights(self.parts, config, blank=checkpoint is not None)
+        self._trained_only = leaves_base_out(config, spec, checkpoint)
+        fill_weights(self.parts, config, blank=checkpoint is not None and not checkpoint.manifest.base)
         # Ranks with different tokens must not drop the same elements.
         seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(modules, part)]
@@ -119,6 +122,8 @@ class Trainer:
         self.scaler = LossScaler(precision.initial_loss_scale) if precision.scales_loss else None
         self.steps_done = self._samples_done = self._skips_in_a_row = 0
         self._foreign_configs = spec.export_configs(self.parts[0])
+        if adapters := settings_of(self.parts[0]):
+            self._foreign_configs["peft_config"] = adapters
         self._cost = StepCost.of(config, spec, self.parts, meshes.everyone)
         self._knows_output_dir = resume  # whether what is there counts as this run's
         self.terminated = False  # whether SIGTERM ended the last `run` early
@@ -142,7 +147,8 @@ class Trainer:
         train = self.config.train
         last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
         counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
-        checkpointer, self.terminated = CheckpointManager(train.checkpoint, self.parts, self.optimizer), False
+        checkpointer = CheckpointManager(train.checkpoint, self.parts, self.optimizer, self._trained_only)
+        self.terminated = False
         if train.checkpoint.keep_best and self._knows_output_dir:
             checkpointer.find_best(self._eval_fingerprint)
         self._knows_output_dir = True
@@ -329,7 +335,8 @@ class Trainer:
     def _restore(self, checkpoint: Checkpoint) -> None:
         progress = Progress.of(checkpoint)
         check_same_model(progress.config, self.config)
-        load_checkpoint(checkpoint.path, self.parts, self.optimizer, hyperparameters=False)
+        with as_usage_error("") if self._trained_only else contextlib.nullcontext():
+            load_checkpoint(checkpoint.path, self.parts, self.optimizer, hyperparameters=False)
         self.steps_done, self._samples_done = progress.step, progress.samples
         if self.scaler and progress.loss_scaler:
             self.scaler.load_state_dict(progress.loss_scaler)

@@ -133,7 +133,7 @@ def batches_of(
     share = train.global_batch_size // data_ranks
     places = np.arange(data_rank * share, (data_rank + 1) * share).reshape(-1, train.micro_batch_size or share)
     tokens = Arrangement.of(config.data.max_seq_len, sizes.cp, True).positions(cp_rank)
-    positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.hidden_dropout > 0
+    positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.has_dropout
     return Batches(
         samples,
         train.global_batch_size,

@@ -12,16 +12,18 @@ import numpy as np
 
 from hyper_parallel.composition.order import Sharding, recompute_and_shard
 from hyper_parallel.core.deferred_init import init_empty_weights, materialize
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.errors import UsageError, as_usage_error, listed
 from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.fsdp.policies import MixedPrecisionPolicy
-from hyper_parallel.models.huggingface.load import load_pretrained
+from hyper_parallel.models.huggingface.load import load_in_turn
 from hyper_parallel.models.spec import ModelSpec, Part, Splitting, get_model_spec
 from hyper_parallel.platform import Module, get_platform, memory, modules, platform_for
 from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.lora import add_lora, redraw_adapters
 from hyper_parallel.trainer.parallel_dims import ParallelDims
 
 
@@ -30,6 +32,7 @@ def new_model(config: Config, spec: ModelSpec | None = None, part: Part | None =
     spec = spec or get_model_spec(config.model.name)
     part = part or Part(range(config.model.num_hidden_layers), True, True)
     platform_for(model := spec.build(spec.configure(config.model), part, config.train.seed))
+    add_lora(model, config, spec, part)
     modules.set_training(model, True)
     return model
 
@@ -64,6 +67,8 @@ def build_part(
     spec._apply_plans(model, meshes.axes, splitting)
     _check_keywords(config, spec, model)
     policy = MixedPrecisionPolicy(*(precision.param_dtype, precision.reduce_dtype) if precision.enabled else ())
+    if config.model.lora.base_dtype != "float32" and not precision.enabled:
+        policy = MixedPrecisionPolicy("float32")
     sharding = Sharding(
         recompute.mode,
         recompute.swap_inputs,
@@ -93,11 +98,16 @@ def tied_weights(config: Config, spec: ModelSpec, whole: Module) -> list[dict[st
 
 def fill_weights(parts: Sequence[Module], config: Config, *, blank: bool = False) -> None:
     """Give this rank's parts their first values, or zeros for a checkpoint to overwrite."""
+    adapter = config.model.lora.adapter_path
     if config.model.weights_path is not None and not blank:
-        with as_usage_error("model.weights_path: "):
-            load_pretrained(list(parts), config.model.weights_path, device=config.train.device)
+        sources = [(path, None) for path in (config.model.weights_path, adapter) if path is not None]
+        with as_usage_error(f"model.weights_path{' or lora.adapter_path' * bool(adapter)}: "):
+            everyone = ObjectCollectives("loading pretrained weights")
+            load_in_turn(everyone, list(parts), sources, True, config.train.device)
     for part in parts:
         materialize(part, device=config.train.device, init=False if blank else None)
+    if config.model.lora.r and not (blank or adapter):
+        redraw_adapters(parts, config)
 
 
 def seed_generators(spec: ModelSpec, seed: int) -> None:

@@ -208,6 +208,9 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str, fits:
         changes["model"] = {**shape, "weights_path": None, "tokenizer_path": None}
         shown = ", ".join(f"{key} {value}" for key, value in shape.items() if value != getattr(whole, key))
         notes.append(f"The model is shrunk from {count:,} parameters, with new weights: {shown}.")
+    if changes and model.lora.adapter_path:
+        changes["model.lora.adapter_path"] = None
+        notes.append("New adapters on all linear layers stand in for the one to start from.")
     length = config.data.max_seq_len
     if length > MOST_LENGTH or (changes and length > 64):
         changes["data.max_seq_len"] = length = near(length, 64, 2 * sizes.cp * sizes.tp)

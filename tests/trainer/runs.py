@@ -10,6 +10,7 @@ from hyper_parallel import DeviceMesh, balance_experts, full_grad, get_rank, rou
 from hyper_parallel.cli import main
 from hyper_parallel.data.shuffle import sample_at
 from hyper_parallel.errors import UsageError
+from hyper_parallel.expert_parallel.balancing import routers_of
 from hyper_parallel.optim import AdamW
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.common.walk import named_parameters
@@ -93,14 +94,15 @@ def train_plainly(config):
     """The same run with no sharding, accumulation or trainer. Each row also has the step's gradients by name."""
     platform, settings = get_platform(), config.train.optimizer
     model = new_model(config)
-    names, parameters = zip(*named_parameters(platform.modules, model))
+    has_experts = bool(routers_of(model))
+    names, parameters = zip(*(p for p in named_parameters(platform.modules, model) if p[1].requires_grad))
     optimizer = AdamW(parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
     batches = batches_of(
         corpus_of(config).training,
         config.with_values({"train.micro_batch_size": None, "train.accelerator": {"tp": 1, "cp": 1}}),
         0,
         1,
-        has_experts=config.model.name == "moe",
+        has_experts=has_experts,
     )
     rows = []
     for step in range(1, config.train.max_steps + 1):
@@ -109,7 +111,7 @@ def train_plainly(config):
         def mean_loss(batch=batch):
             count = int((platform.memory.to_numpy(batch.labels) >= 0).sum())
             loss = platform.ops.cross_entropy(model(batch.input_ids, **batch.extras), batch.labels) / count
-            return loss + router_loss(model) if config.model.name == "moe" else loss
+            return loss + router_loss(model) if has_experts else loss
 
         loss, grads = platform.autograd.value_and_grad(mean_loss, parameters)
         grads = [platform.memory.to_numpy(grad) for grad in grads]
@@ -118,7 +120,7 @@ def train_plainly(config):
         optimizer.param_groups[0]["lr"] = learning_rate(settings, step, config.train.max_steps)
         optimizer.step([platform.memory.from_numpy(grad * factor, "cpu") for grad in grads])
         rows.append({"loss": float(loss), "grad_norm": norm, "grads": dict(zip(names, grads))})
-        if config.model.name == "moe":
+        if has_experts:
             loads = balance_experts(model, DeviceMesh("cpu", [get_rank()]))
             rows[-1]["expert_load"] = [load.tolist() for load in loads.values()]
         if held_out := corpus_of(config).held_out:

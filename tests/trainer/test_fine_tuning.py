@@ -255,7 +255,7 @@ def test_a_tokenizer_sets_the_vocabulary_and_may_move(on_ranks, first_backend, t
             "--train.accelerator.pp_schedule=interleaved --train.accelerator.pp_stages_per_rank=4",
             "Every stage needs a layer",
         ),
-        ("train bare.yaml --model.lora.r=4", "Set model.name to hf"),
+        ("train bare.yaml --model.lora.adapter_path=./qwen2", "holds a whole model"),
         ("train bare.yaml --model.lora.alpha=4", "LoRA is off"),
         ("train bare.yaml --model.tokenizer_path=bare.yaml", "is not a tokenizer.json"),
         ("train bare.yaml --model.tokenizer_path=./qwen2 --model.vocab_size=256", "has 321 ids"),

@@ -1,4 +1,4 @@
-"""What PEFT has added to a model, and what its adapter file must hold."""
+"""What LoRA has added to a model, by PEFT or on our own layers, and what its adapter file must hold."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ from hyper_parallel.checkpoint.boxes import Box, bands
 from hyper_parallel.checkpoint.holdings import holdings
 from hyper_parallel.core.initializers import adapter_children
 from hyper_parallel.core.state_dict import named_tensors
+from hyper_parallel.expert_parallel.layer import MATRICES
 from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import HubLayout, as_stored, dtype_of, key_among, reader_of
 from hyper_parallel.models.huggingface.source import hf_library
 from hyper_parallel.models.huggingface.views import View
+from hyper_parallel.models.lora.files import FACTOR_KEYS, PREFIX, as_theirs, name_in_file, places_among
+from hyper_parallel.models.lora.settings import settings_of
 from hyper_parallel.platform import Module, Tensor, autograd, memory, modules
 from hyper_parallel.platform.common.walk import named_modules
 from hyper_parallel.transport.arrays import DTYPES
 from hyper_parallel.transport.wire import Json
 
-PREFIX = "base_model.model."
-_FACTOR = re.compile(r"\.(lora_\w+)\.default")
+_OF_THE_ADAPTER = re.compile(r"(?<=\.lora_magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default(?=\.|$)")
 _BAND = 1 << 21
 
 
@@ -42,26 +44,29 @@ class Adapter(NamedTuple):
         layers = [m for _, m in named_modules(modules, model) if vars(m).get("merged_adapters")]
         summed = {id(one.tensor) for layer in layers for one in named_tensors(layer)}
         merged = {one.name for one in held if id(one.tensor) in summed}
-        adapter = Adapter(adapter_keys(model), trained, merged)
+        adapter = Adapter({} if settings_of(model) else adapter_keys(model), trained, merged)
         if both := sorted(trained & merged - set(adapter.keys.values())):
             raise ValueError(f"The adapter is merged into the trained '{both[0]}'. Call unmerge_adapter() first.")
         return adapter
 
     @staticmethod
     def of_run(checkpoint: Checkpoint) -> Adapter:
-        """With no PEFT to ask: the trainer makes plain LoRA."""
-        keys = {_FACTOR.sub(r".\1", name): name for name in checkpoint.shapes if _FACTOR.search(name)}
+        """With no PEFT to ask. It leaves the adapter's name out of its keys."""
+        keys = {key: name for name in checkpoint.shapes if (key := _OF_THE_ADAPTER.sub("", name)) != name}
         trained = [name for name, state in checkpoint.manifest.optimizer.items() if state.tensors]
         return Adapter(keys, trained, may_have_changed=False)
 
     def contents(
-        self, checkpoint: Checkpoint, base: Mapping[str, Readable] | None, layout: HubLayout | None
-    ) -> dict[str, str]:
+        self, checkpoint: Checkpoint, settings: Json, base: Mapping[str, Readable] | None, layout: HubLayout | None
+    ) -> dict[str, View]:
         """Also all that is not as in the `base` model's files. PEFT loads that by its name in the model."""
-        own = set(map(checkpoint.stored_name, self.keys.values()))
-        others = [name for name in checkpoint.shapes if name not in checkpoint.manifest.aliases and name not in own]
+        shapes, factors = checkpoint.shapes, as_theirs(checkpoint.shapes, settings)
+        own = {*map(checkpoint.stored_name, self.keys.values()), *(f.how for v in factors.values() for f in v.leaves())}
+        others = [name for name in shapes if name not in checkpoint.manifest.aliases and name not in own]
         if base is not None:
             changed = _changed(checkpoint, others, base, layout)
+        elif checkpoint.manifest.base:  # it has next to nothing of the base
+            changed = set(others)
         elif changed := set(others if self.may_have_changed else ()):
             warnings.warn(
                 "The adapter's file gets all weights of the base too: the base's own safetensors files are not at "
@@ -70,8 +75,12 @@ class Adapter(NamedTuple):
                 stacklevel=2,
             )
         changed -= set(self.merged)
-        keys = self.keys | {name: name for name in others if name in self.trained or name in changed}
-        return {with_prefix(key): name for key, name in keys.items()}
+        extra, places = [name for name in others if name in self.trained or name in changed], places_among(shapes)
+        if places and (stacked := [name for name in extra if name.rpartition(".")[2] in MATRICES]):
+            raise ValueError(f"'{stacked[0]}' is not as in the base, and no adapter holds experts. Export it merged.")
+        keys = {with_prefix(key): name for key, name in self.keys.items()}
+        keys |= {name_in_file(name, places) if places else with_prefix(name): name for name in extra}
+        return factors | {key: View("stored", shapes[name], name) for key, name in keys.items()}
 
 
 def adapter_config(model: Module) -> Json | None:
@@ -96,6 +105,7 @@ def adapter_keys(model: Any) -> dict[str, str]:
 
 
 def adapter_tensors(model: Module) -> Iterator[Tensor]:
+    yield from (one.tensor for one in named_tensors(model) if one.key in FACTOR_KEYS and settings_of(model))
     for _, module in named_modules(modules, model):
         for key, child in modules.children(module):
             if key in adapter_children(module):

@@ -23,10 +23,18 @@ from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import listed
 from hyper_parallel.fsdp.module import FSDPModule
 from hyper_parallel.models.huggingface.adapter import Adapter, adapter_config
-from hyper_parallel.models.huggingface.config import format_for, from_hf_config, model_class_of
+from hyper_parallel.models.huggingface.config import format_for, format_of, from_hf_config, model_class_of
 from hyper_parallel.models.huggingface.conversion import Conversion
-from hyper_parallel.models.huggingface.expert_files import as_theirs
-from hyper_parallel.models.huggingface.hub_layout import LAYOUT, PRIVATE, HubLayout, as_stored, dtype_of, reader_of
+from hyper_parallel.models.huggingface.expert_files import Readable, as_theirs
+from hyper_parallel.models.huggingface.hub_layout import (
+    LAYOUT,
+    PRIVATE,
+    HubLayout,
+    as_stored,
+    dtype_of,
+    name_in_base,
+    reader_of,
+)
 from hyper_parallel.models.huggingface.origin import (
     as_json,
     llama_config,
@@ -50,6 +58,9 @@ from hyper_parallel.models.huggingface.ties import TIE, check_adapter_ties, with
 from hyper_parallel.models.huggingface.tokenizer import carried_over
 from hyper_parallel.models.huggingface.views import View
 from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.lora.files import places_among, with_targets
+from hyper_parallel.models.lora.merging import Merged, Reader
+from hyper_parallel.models.lora.settings import settings_of
 from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
@@ -77,20 +88,26 @@ def save_pretrained(
     tokenizer: PathLike | None = None,
     dtype: DTypeLike | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
+    merge: bool = False,
 ) -> None:
     """Write a model, sharded or not, to a new or empty folder that transformers opens. Every rank must call it.
 
     Args:
-        model: A Llama of ours or this rank's parts of one, or a transformers model. Of a PEFT model, the adapter
-            and all else that differs from its base.
+        model: A Llama of ours or this rank's parts of one, or a transformers model. Of a LoRA model, the adapter
+            and all else that differs from its base, for PEFT.
         tokenizer: A folder or hub name to copy one from (default: where the weights were loaded from).
         dtype: Of the weights in the files (default: as they are). Buffers keep theirs.
+        merge: Of a LoRA model, write the whole model with the adapters added to its weights, by default in float32.
     """
     everyone = ObjectCollectives("exporting a model")
 
     def prepare() -> tuple[Path, Export | None, str | None]:
         first, name = parts_of(model)[0][1], _checked_dtype(None if dtype is None else memory.dtype_name(dtype))
-        return as_folder(path), _export_of(first, tokenizer) if everyone.rank == 0 else None, name
+        export = _export_of(first, tokenizer) if everyone.rank == 0 else None
+        if merge and export and (not export.adapter or export.adapter[1].merged):
+            fix = "Call unmerge_adapter() first." if export.adapter else "Leave merge out."
+            raise ValueError(f"This {type(first).__name__} has no adapter that is yet to be merged. {fix}")
+        return as_folder(path), export, name or ("float32" if merge else None)
 
     folder, export, dtype_name = everyone.together(prepare)
     with contextlib.ExitStack() as stack:
@@ -101,7 +118,10 @@ def save_pretrained(
         def convert() -> None:
             with stack:  # published or cleared away before any other rank goes on
                 assert export is not None
-                _write(Checkpoint(staging / "checkpoint"), staging / "files", export, dtype_name, max_file_bytes)
+                saved = Checkpoint(staging / "checkpoint")
+                _write(
+                    *merged(saved, export) if merge else (saved, export), staging / "files", dtype_name, max_file_bytes
+                )
 
         everyone.on_first(convert)
 
@@ -109,11 +129,30 @@ def save_pretrained(
 def export_checkpoint(checkpoint: Checkpoint, path: PathLike, export: Export, dtype: str | None = None) -> None:
     """It needs no ranks and no framework."""
     with _staging(as_folder(path)) as staging:
-        _write(checkpoint, staging / "files", export, _checked_dtype(dtype), MAX_FILE_BYTES)
+        _write(checkpoint, export, staging / "files", _checked_dtype(dtype), MAX_FILE_BYTES)
+
+
+def merged(checkpoint: Checkpoint, export: Export, base: Mapping[str, Reader] = {}) -> tuple[Checkpoint, Export]:
+    """What to write for the model without its adapters. `base` reads the weights that the checkpoint leaves out."""
+    assert export.adapter
+    config = export.config | {_BUFFERS: list(map(name_in_base, export.config.get(_BUFFERS, ())))}
+    return Merged(checkpoint, base, export.adapter[0]), export._replace(config=config, adapter=None)
+
+
+def base_weights(checkpoint: Checkpoint, export: Export) -> Mapping[str, Readable] | None:
+    """Those in the files of an adapter's base, if they are at hand. For a model of ours, under our names."""
+    files = weights_of(export.source)
+    if files is None or not (places_among(checkpoint.shapes) and export.config):
+        return files
+    shape = from_hf_config(export.config, "the model")
+    return format_of(shape).as_ours(files, shape)
 
 
 def _export_of(model: Any, tokenizer: PathLike | None) -> Export:
-    adapter, named = adapter_config(model), None if tokenizer is None else Source(tokenizer)
+    adapter, named = (
+        dict(settings_of(model) or adapter_config(model) or {}),
+        None if tokenizer is None else Source(tokenizer),
+    )
     source = origin_of(model) or (still_there(adapter.get("base_model_name_or_path")) if adapter else None)
     if isinstance(model, Llama) and _has_usual_layers(model):
         config = llama_config(model.config, source, token_ids(named))
@@ -185,7 +224,7 @@ def _publish(staging: Path) -> None:
     disk.sync_folder(staging.parent)
 
 
-def _write(checkpoint: Checkpoint, folder: Path, export: Export, dtype: str | None, max_file_bytes: int) -> None:
+def _write(checkpoint: Checkpoint, export: Export, folder: Path, dtype: str | None, max_file_bytes: int) -> None:
     config = {key: value for key, value in export.config.items() if key not in (_BUFFERS, LAYOUT)}
     layout, texts = HubLayout.of(export.config), dict(export.files)
     buffers = {*export.config.get(_BUFFERS, ()), *(layout.buffers if layout else ())}
@@ -199,10 +238,14 @@ def _write(checkpoint: Checkpoint, folder: Path, export: Export, dtype: str | No
         return [_outgoing(checkpoint, key, view, dtype if is_weight(view) else None) for key, view in views.items()]
 
     if export.adapter:
-        keys, shapes = export.adapter[1].contents(checkpoint, weights_of(export.source), layout), checkpoint.shapes
-        check_adapter_ties(checkpoint, config, keys.values())
-        groups = {ADAPTER_WEIGHTS: outgoing({key: View("stored", shapes[name], name) for key, name in keys.items()})}
-        texts[ADAPTER_CONFIG] = as_json(export.adapter[0])
+        settings, adapter = export.adapter
+        views = adapter.contents(checkpoint, settings, base_weights(checkpoint, export), layout)
+        check_adapter_ties(checkpoint, config, [leaf.how for view in views.values() for leaf in view.leaves()])
+        groups = {ADAPTER_WEIGHTS: outgoing(views)}
+        if places_among(names := [*checkpoint.shapes, *checkpoint.manifest.base]):
+            _check_whole(names, config, None)
+            settings = with_targets(settings, names)
+        texts[ADAPTER_CONFIG] = as_json(settings)
     else:
         _check_whole(list(checkpoint.shapes), config, layout)
         names, config = with_ties(checkpoint, config, layout.ties if layout else None)

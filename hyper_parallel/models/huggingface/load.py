@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
+from hyper_parallel.checkpoint.base import NOT_OF_BASE
 from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable, parts_of
 from hyper_parallel.checkpoint.matching import Findings, are_equal
@@ -21,6 +23,9 @@ from hyper_parallel.models.huggingface.hub_layout import name_in_base
 from hyper_parallel.models.huggingface.origin import SOURCE_ATTRIBUTE
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
+from hyper_parallel.models.lora import files as lora_files
+from hyper_parallel.models.lora.layers import apply_lora
+from hyper_parallel.models.lora.settings import plain_settings, settings_of
 from hyper_parallel.platform import Module, memory
 from hyper_parallel.platform.api import DTypeLike
 from hyper_parallel.transport.arrays import FLOAT_DTYPES, Array
@@ -37,18 +42,31 @@ _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out")  # of
 def from_pretrained(
     name_or_path: PathLike, *, dtype: DTypeLike = "float32", device: str = "cpu", revision: str | None = None
 ) -> Llama:
-    """A whole Hugging Face model, as the one of ours that computes it: token ids to logits. It needs no ranks."""
+    """A whole Hugging Face model, as the one of ours that computes it: token ids to logits. It needs no ranks.
+
+    Given a PEFT adapter, it is the adapter's base with that LoRA on it.
+    """
     if (name := memory.dtype_name(dtype)) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {name}.")
-    source = Source(name_or_path, revision)
-    config = from_hf_config(source.config(), source.name)
+    sources = [Source(name_or_path, revision)]
+    if adapter := sources[0].adapter():
+        sources.insert(0, Source(*_base_of(name_or_path, adapter)))
+    config = from_hf_config(sources[0].config(), sources[0].name)
     with init_empty_weights():
         model = model_class_of(config)(config, dtype=dtype)
-    load = _Load(model, source, strict=True)
-    load.judge([vars(load.findings)])
-    load.check_ties()
-    load.apply(device)
+        if adapter:
+            apply_lora(model, like=sources[1].folder or _folder_of(sources[1]))
+    for source in sources:
+        load = _Load(model, source, strict=True)
+        load.judge([vars(load.findings)])
+        load.check_ties()
+        load.apply(device)
     return model
+
+
+def _folder_of(adapter: Source) -> Path:
+    """In the hub's cache, which has that revision's files side by side."""
+    return next(iter(adapter.weights().values())).path.parent
 
 
 def load_pretrained(
@@ -72,8 +90,19 @@ def load_pretrained(
         The missing and the extra names. Missing weights keep their values; deferred ones are initialised.
     """
     everyone = ObjectCollectives("loading pretrained weights")
+    return load_in_turn(everyone, model, _sources(everyone, model, name_or_path, revision), strict, device)
+
+
+def load_in_turn(
+    everyone: ObjectCollectives,
+    model: Models,
+    sources: Sequence[tuple[PathLike, str | None]],
+    strict: bool,
+    device: str | None,
+) -> tuple[list[str], list[str]]:
+    """A model and then any adapter, each with its revision. Only what neither has is initialised."""
     missing, extra = list[str](), list[str]()
-    for name, at in _sources(everyone, model, name_or_path, revision):
+    for name, at in sources:
         found, device = _load(everyone, model, name, at, strict, device)
         missing, extra = missing + found[0], extra + found[1]
     for _, part in parts_of(model):
@@ -91,14 +120,18 @@ def _sources(
     everyone: ObjectCollectives, model: Models, name: PathLike, revision: str | None
 ) -> list[tuple[PathLike, str | None]]:
     adapter, first = everyone.on_first(lambda: Source(name, revision).adapter()), parts_of(model)[0][1]
-    if not (adapter and hasattr(first, "peft_config")):
+    if not (adapter and (hasattr(first, "peft_config") or settings_of(first))):
         return [(name, revision)]
-    added = set(map(id, adapter_tensors(first)))
+    added = {id(tensor) for _, part in parts_of(model) for tensor in adapter_tensors(part)}
     if not any(memory.device_of(held.tensor) == "meta" and id(held.tensor) not in added for held in holdings(model)):
         return [(name, revision)]
+    return [_base_of(name, adapter), (name, revision)]
+
+
+def _base_of(name: PathLike, adapter: Json) -> tuple[PathLike, str | None]:
     if not (base := adapter.get("base_model_name_or_path")):
         raise ValueError(f"The adapter {name} does not name its base. Give that to load_pretrained first.")
-    return [(base, adapter.get("revision")), (name, revision)]
+    return base, adapter.get("revision")
 
 
 def _load(
@@ -120,7 +153,9 @@ def _fetch(model: Models, source: Source, strict: bool) -> None:
 
 
 def _config_differences(model: Models, source: Source, strict: bool) -> list[str]:
-    if (adapter := source.adapter()) and (own := adapter_config(parts_of(model)[0][1])):
+    first = parts_of(model)[0][1]
+    if (adapter := source.adapter()) and (own := settings_of(first) or adapter_config(first)):
+        adapter = plain_settings(source) if settings_of(first) else adapter
         keys = [key for key in _SCALING if strict and (adapter.get(key) or None) != (own.get(key) or None)]
         return [f"{key} is {adapter.get(key)} in the checkpoint but {own.get(key)} in the model" for key in keys]
     config = source.config()
@@ -135,7 +170,9 @@ def _weights(model: Models, source: Source, conversion: Conversion | None) -> Ma
     if conversion:
         names = [name_in_base(name) for held in holdings(model) for name in held.names]
         return conversion.as_in_model(source.weights(), names)
-    if isinstance(parts_of(model)[0][1], Llama) and not source.adapter():
+    if (adapter := source.adapter()) and settings_of(parts_of(model)[0][1]):
+        return lora_files.as_ours(source.weights(), adapter)
+    if isinstance(parts_of(model)[0][1], Llama) and not adapter:
         stored = from_hf_config(source.config(), source.name)
         return format_of(stored).as_ours(source.weights(), stored)
     return source.weights()
@@ -148,15 +185,17 @@ class _Load:
         self._parts: list[Module] = [part for _, part in parts_of(model)]
         self._conversion = None if source.adapter() or self.findings.unfit else Conversion.of(self._parts[0])
         self._source, self._strict, self._files = source, strict, _weights(model, source, self._conversion)
-        self._adapter = {name: key for key, name in adapter_keys(self._parts[0]).items()} if source.adapter() else {}
-        self._is_tied = not self._adapter and bool(source.config().get("tie_word_embeddings"))
+        self._is_adapter, self._is_of_peft = bool(source.adapter()), not settings_of(self._parts[0])
+        parts = self._parts if self._is_adapter and self._is_of_peft else []
+        self._peft_keys = {name: key for part in parts for key, name in adapter_keys(part).items()}
+        self._is_tied = not self._is_adapter and bool(source.config().get("tie_word_embeddings"))
         self._matches: list[tuple[LocalShard, list[str]]] = []
         added = {id(tensor) for part in self._parts for tensor in adapter_tensors(part)}
         for held in holdings(model):
             keys = list(dict.fromkeys(key for name in held.names if (key := self._key_for(name))))
             if keys:
                 self._matches.append((held, keys))
-            elif held.name not in self._adapter if self._adapter else id(held.tensor) in added:
+            elif (held.name in self._peft_keys if parts else id(held.tensor) in added) != self._is_adapter:
                 continue
             elif not (self._conversion and self._conversion.is_optional(name_in_base(held.name))):
                 self.findings.missing.append(held.name)
@@ -190,13 +229,16 @@ class _Load:
             make_writable(held, device)
             if held.box:
                 fill(held.tensor, held.box, functools.partial(self._files[keys[0]].read, keys[0]))
-        for part in () if self._adapter else self._parts:
+            if self._is_adapter:
+                vars(held.tensor)[NOT_OF_BASE] = True
+        for part in () if self._is_adapter else self._parts:
             vars(part)[SOURCE_ATTRIBUTE] = str(self._source.folder or self._source.name), self._source.revision
         return device
 
     def _key_for(self, name: str) -> str | None:
-        if self._adapter:
-            return key if (key := self._adapter.get(name, with_prefix(name))) in self._files else None
+        if self._is_adapter:
+            key = self._peft_keys.get(name, with_prefix(name)) if self._is_of_peft else name
+            return key if key in self._files else None
         name = name_in_base(name)
         # A file saved from a model without its head lacks the first part of each name.
         prefix = getattr(self._parts[0], "base_model_prefix", "model")

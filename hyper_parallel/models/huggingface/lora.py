@@ -10,12 +10,16 @@ from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.models.config import ModelConfig
 from hyper_parallel.models.huggingface import private
 from hyper_parallel.models.huggingface.architecture import is_within
-from hyper_parallel.models.huggingface.source import hf_library
+from hyper_parallel.models.huggingface.source import ADAPTER_CONFIG, Source, hf_library
 from hyper_parallel.models.huggingface.tracing import on_meta
 
 
 def with_lora(model: Any, settings: ModelConfig, towers: list[str]) -> Any:
     peft, lora = hf_library("peft", "model.lora", "lora"), settings.lora
+    model.name_or_path = settings.weights_path  # an exported adapter names its base by this
+    if lora.adapter_path is not None:
+        with as_usage_error("model.lora.adapter_path: "):
+            return peft.get_peft_model(model, _stored_config(peft, settings))
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
@@ -38,12 +42,20 @@ def with_lora(model: Any, settings: ModelConfig, towers: list[str]) -> Any:
         adapter.target_modules = set(chosen)
     else:
         adapter.exclude_modules = _as_pattern(towers + spared)
-    model.name_or_path = settings.weights_path  # an exported adapter names its base by this
     with as_usage_error("model.lora: "):
         wrapped = peft.get_peft_model(model, adapter)
     if is_exact:  # PEFT has shortened them, and would load an export by those
         wrapped.peft_config["default"].target_modules = set(chosen)
     return wrapped
+
+
+def _stored_config(peft: Any, settings: ModelConfig) -> Any:
+    path = Source(str(settings.lora.adapter_path)).file(ADAPTER_CONFIG)
+    assert path is not None
+    adapter = peft.LoraConfig.from_pretrained(path.parent)
+    adapter.inference_mode, adapter.init_lora_weights, adapter.base_model_name_or_path = False, True, None
+    adapter.lora_dropout = settings.lora.dropout
+    return adapter
 
 
 def _has_fused_experts(model: Any) -> bool:

@@ -107,8 +107,8 @@ class Source:
             if adapter := self.adapter():
                 raise FileNotFoundError(
                     f"{self.name} holds only a PEFT adapter, for {adapter.get('base_model_name_or_path') or 'a base'}. "
-                    "Build that with transformers, add the adapter with PEFT, and give it to load_pretrained. For a "
-                    "whole model, export PEFT's merge_and_unload()."
+                    "Give it to from_pretrained, or add its adapters to that model first: with apply_lora(like=) for "
+                    "ours, or with PEFT."
                 )
             raise FileNotFoundError(
                 f"{self.name} has no {CONFIG}, so it is not a Hugging Face model. For one of our checkpoints, use "
@@ -118,13 +118,19 @@ class Source:
 
     def adapter(self) -> Json | None:
         """Its config, if it is an adapter and no whole model."""
-        return None if self.file(CONFIG) else self.json(ADAPTER_CONFIG)
+        lacks_weights = self.folder is not None and not (self.file(WEIGHTS) or self.file(INDEX))
+        return self.json(ADAPTER_CONFIG) if lacks_weights or not self.file(CONFIG) else None
 
     def weights(self) -> dict[str, TensorFile]:
         """The file of each tensor. Only headers are read."""
         if path := self.file(ADAPTER_WEIGHTS if self.adapter() else WEIGHTS):
             file = TensorFile(path)
             return dict.fromkeys(file.tensors, file)
+        if self.adapter():
+            raise FileNotFoundError(
+                f"{self.name} has no {ADAPTER_WEIGHTS}. Pickled weights (.bin) are never read: have PEFT load them "
+                "and save them again."
+            )
         if (index := self.json(INDEX)) is None:
             raise FileNotFoundError(
                 f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin) are never read: have "

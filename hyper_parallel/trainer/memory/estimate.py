@@ -27,10 +27,13 @@ def memory_of(share: Share) -> Memory:
     sizes, size = share.sizes, share.compute_bytes
     shards, wholes = _totals(share.units)
     trained_shards, trained = _totals([unit for unit in share.units if unit.is_trained])
+    shards = trained_shards + (shards - trained_shards) * share.frozen_bytes // 4
     layer, root = share.largest_layer, sum(unit.whole for unit in share.root_units)
     reduced = (root + 2 * layer) * trained // wholes  # one layer's gradients, while the next one's are computed
     is_sharded = share.sharding_ranks > 1
-    copies = size * (is_sharded or size != 4) * (not share.shares_pages)  # bytes for a gathered element
+    copies = (
+        size * (is_sharded or size != share.frozen_bytes) * (not share.shares_pages)
+    )  # bytes for a gathered element
     activations, accumulates = _activations(share), share.microbatches > 1
     # The gradients that exist while all activations do, and those at the end of backward.
     if sizes.pp > 1:

@@ -89,7 +89,8 @@ class Share:
         self.reduce_bytes = DTYPES[precision.reduce_dtype].itemsize if precision.enabled else 4
         self.transport, self.on_host = transport, transport in ("shm", "gloo")
         # Ranks on one host read each other's float32 shards in place. A pipeline still takes a copy.
-        self.shares_pages = transport == "shm" and self.compute_bytes == 4 and sizes.pp == 1
+        self.frozen_bytes = DTYPES[model.lora.base_dtype].itemsize
+        self.shares_pages = transport == "shm" and self.compute_bytes == self.frozen_bytes == 4 and sizes.pp == 1
         self.recompute, layers = train.gradient_checkpointing.mode, train.gradient_checkpointing.layers
         # In each stage, at most.
         self.recomputed = 0 if self.recompute == "off" else model.num_hidden_layers if layers is None else layers
@@ -171,14 +172,31 @@ class Share:
         shapes = (*self.attention.weights, (width,), (width,), *kind.weights(width))
         experts = tuple(kind.expert_weights(width, ep))
         if ep == 1 or not experts:
-            return [Unit(shapes + experts, self.sharding_ranks, copies)]
-        return [Unit(shapes, self.sharding_ranks, copies), Unit(experts, self.sharding_ranks // ep, copies)]
+            units = [Unit(shapes + experts, self.sharding_ranks, copies)]
+        else:
+            units = [Unit(shapes, self.sharding_ranks, copies), Unit(experts, self.sharding_ranks // ep, copies)]
+        return [*self._adapters(shapes, kind, copies), *map(self._frozen_under_lora, units)]
+
+    def _adapters(self, shapes: tuple[Shape, ...], kind: FeedForwardSizes, copies: int) -> list[Unit]:
+        """They are small, so every matrix counts as adapted, and the experts do wherever targets are named."""
+        lora, ranks, ep = self.model.lora, self.sharding_ranks, self.sizes.ep
+        if not lora.r:
+            return []
+        factors = [each for shape in shapes if len(shape) == 2 for each in ((lora.r, shape[1]), (shape[0], lora.r))]
+        units = [Unit(tuple(factors), ranks, copies)]
+        if kind.experts and (lora.target_modules or lora.adapter_path):
+            widths = [self.model.hidden_size] * 2 + [kind.expert_size] * 3
+            units.append(Unit(tuple((kind.experts // ep * lora.r, width) for width in widths), ranks // ep, copies))
+        return units
+
+    def _frozen_under_lora(self, unit: Unit) -> Unit:
+        return unit._replace(is_trained=not self.model.lora.r)
 
     def _root_units(self, stage: Stage) -> list[Unit]:
         tables = stage.is_first + stage.is_last
         tables = min(1, tables) if self.model.tie_word_embeddings else tables
         norm = ((self.model.hidden_size,),) * stage.is_last
-        return [Unit(self.embedding.shapes * tables + norm, self.sharding_ranks)]
+        return [self._frozen_under_lora(Unit(self.embedding.shapes * tables + norm, self.sharding_ranks))]
 
 
 @functools.lru_cache(maxsize=8)  # a search asks for it in each layout
