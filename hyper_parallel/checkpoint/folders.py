@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
+import os
 import re
 import warnings
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from hyper_parallel.checkpoint import disk
 from hyper_parallel.checkpoint.manifest import MANIFEST, has_own_manifest, own_files, read_manifest
 from hyper_parallel.checkpoint.reader import Checkpoint, PathLike, as_folder
-from hyper_parallel.checkpoint.save import wait_for_saves
+from hyper_parallel.checkpoint.save import new_marker, wait_for_saves
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import DamagedCheckpointError
 
@@ -30,17 +31,21 @@ def list_checkpoints(folder: PathLike, pattern: str = "*") -> list[Path]:
 def latest_checkpoint(folder: PathLike, pattern: str = "*") -> Checkpoint | None:
     """The newest whole checkpoint, if any. Every rank must call it: they share the checking of all its bytes.
 
-    Rank 0 warns of each that it passes over. One from a newer version is an error.
+    Rank 0 warns of each that it passes over. One from a newer version is an error. If there are some and none is whole,
+    it raises `DamagedCheckpointError`, since `None` would start the run anew. A save that was killed does not count.
     """
     everyone = ObjectCollectives("looking for the latest checkpoint")
     everyone.together(wait_for_saves)
     root = everyone.together(functools.partial(as_folder, folder))
+    damage: dict[str, str] = {}
     for name in reversed(everyone.on_first(lambda: [path.name for path in list_checkpoints(root, pattern)])):
         try:
             return everyone.together(functools.partial(_verified, root / name, everyone))
         except DamagedCheckpointError as error:
+            damage[name] = str(error)
             if everyone.rank == 0:
                 warnings.warn(f"Passing over the damaged checkpoint {name}. {error}", stacklevel=2)
+    everyone.on_first(lambda: _check_none_is_lost(root, pattern, damage))
     return None
 
 
@@ -52,9 +57,10 @@ def remove_checkpoint(path: PathLike) -> None:
     with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
         read_manifest(folder)  # we cannot know the files of a newer format
     if has_own_manifest(folder):
-        (folder / MANIFEST).unlink()  # first, so that what an interruption leaves is never taken for whole
+        # First, so that what an interruption leaves is taken neither for whole nor for lost.
+        (folder / MANIFEST).rename(new_marker(folder))
         disk.sync_folder(folder)
-    for file in own_files(folder):
+    for file in reversed(own_files(folder)):  # the marker last
         file.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
@@ -63,7 +69,7 @@ def remove_checkpoint(path: PathLike) -> None:
 def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest: PathLike | None = None) -> list[Path]:
     """Remove all that is older than the last `keep` whole checkpoints, and return it. For one rank.
 
-    Only sizes and headers are checked here. So name the one just saved as `newest`: later ones, which a resume may
+    Only manifests and sizes are checked here. So name the one just saved as `newest`: later ones, which a resume may
     have passed over, are then neither counted nor removed.
     """
     if type(keep) is not int or keep < 1:
@@ -77,8 +83,7 @@ def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest
             removed.append(path)
         else:
             with contextlib.suppress(DamagedCheckpointError):
-                Checkpoint(path).verify(data=False)
-                kept += 1
+                kept += Checkpoint(path).has_all_files()
     return removed[::-1]
 
 
@@ -86,6 +91,26 @@ def _verified(path: Path, everyone: ObjectCollectives) -> Checkpoint:
     checkpoint = Checkpoint(path)
     checkpoint.verify(part=everyone.rank, parts=everyone.size)
     return checkpoint
+
+
+def _check_none_is_lost(root: Path, pattern: str, damage: dict[str, str]) -> None:
+    lost = {name: text for name, text in damage.items() if not _never_finished(root / name)}
+    # Where any name will do, what cannot be entered need not be a checkpoint at all.
+    for name in fnmatch.filter(os.listdir(root), pattern) if pattern != "*" and root.is_dir() else ():
+        if not (path := root / name).exists():
+            lost[name] = f"{path} is a link to nothing."
+        elif path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+            lost[name] = f"{path} may not be read by this user."
+    if lost:
+        newest = max(lost, key=lambda name: _order(Path(name)))
+        raise DamagedCheckpointError(
+            f"{root} has checkpoints, but none can be read. {lost[newest]} Nothing was changed. If a copy is still "
+            "under way or a disk is down, try again later. To start anew, move them away or choose another folder."
+        )
+
+
+def _never_finished(path: Path) -> bool:
+    return not has_own_manifest(path) and any(file.suffix == ".partial" for file in own_files(path))
 
 
 def _is_ours(path: Path) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from hyper_parallel.checkpoint import disk, plain
+from hyper_parallel.checkpoint.heartbeat import Heartbeat
 from hyper_parallel.checkpoint.holdings import Models, holdings
 from hyper_parallel.checkpoint.inventory import Inventory, Item, sample
 from hyper_parallel.checkpoint.manifest import (
@@ -36,7 +37,7 @@ from hyper_parallel.checkpoint.reader import PathLike, as_folder
 from hyper_parallel.checkpoint.tensor_file import Outgoing, write_file
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.core.replicas import leading_values
-from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
+from hyper_parallel.errors import CheckpointError, CommunicationError, DamagedCheckpointError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.common.transfers import finish_checks
 from hyper_parallel.transport.world import World
@@ -77,6 +78,11 @@ class PendingSave:
             work()
         except BaseException as error:
             self._error = error
+
+
+def new_marker(folder: Path) -> Path:
+    """A name for a file that tells a save that never finished from one that has lost its manifest."""
+    return folder / f"manifest-{uuid.uuid4().hex}.partial"
 
 
 def wait_for_saves() -> None:
@@ -180,6 +186,12 @@ class _Save:
     def plan(self) -> None:
         inventory = self._inventory
         self._save_id, write_items = self._everyone.consult_distinct(inventory.table, inventory.boxes, self._make_plan)
+        self._heartbeat = Heartbeat(self._everyone)
+        try:
+            self._heartbeat.on_first(self._prepare_folder)
+        except BaseException:
+            self._heartbeat.close()
+            raise
         self._write_items = [WriteItem(*write_item) for write_item in write_items]
 
     def collect(self, *, copy: bool) -> None:
@@ -190,20 +202,35 @@ class _Save:
             self._failure = error
 
     def finish(self) -> None:
+        reports: list[Any] = []
+
+        def keep(found: list[Any]) -> list[None]:
+            reports.extend(found)
+            return [None] * len(found)
+
         try:
-            self._everyone.consult(self._write, self._commit)
-        except BaseException:
+            self._heartbeat.consult(self._write, keep)
+            self._heartbeat.on_first(lambda: self._commit(reports))
+        except BaseException as error:
             if self._everyone.rank == 0 and not self._is_committed:
                 with contextlib.suppress(OSError):
                     _delete([path for path in own_files(self.folder) if self._save_id in path.name])
-                    if self._is_new:
-                        self.folder.rmdir()
+                    # Otherwise some rank may yet write its shard, which must not lie there unmarked.
+                    if isinstance(error, Exception) and not isinstance(error, CommunicationError):
+                        self._marker.unlink()
+                        if self._is_new:
+                            self.folder.rmdir()
             raise
         finally:
+            self._heartbeat.close()
             self._outgoing.clear()
 
     def _make_plan(self, tables: list[object], ranks: list[tuple[int, object]]) -> list[object]:
-        self._plan, self._is_new = SavePlan(tables, ranks), not self.folder.exists()
+        self._plan, save_id = SavePlan(tables, ranks), uuid.uuid4().hex
+        return [[save_id, write_items] for write_items in self._plan.write_items]
+
+    def _prepare_folder(self) -> None:
+        self._is_new = not self.folder.exists()
         disk.make_folder(self.folder)
         if os.path.lexists(self.folder / MANIFEST) and not has_own_manifest(self.folder):
             raise FileExistsError(f"{self.folder / MANIFEST} is not from save_checkpoint. Save to another folder.")
@@ -211,8 +238,9 @@ class _Save:
         with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):  # a newer format is not replaced
             in_use = {file.name for file in read_manifest(self.folder).files}
             _delete([path for path in self._replaced if path.name not in in_use])  # from a save that was killed
-        save_id = uuid.uuid4().hex
-        return [[save_id, write_items] for write_items in self._plan.write_items]
+        self._marker = new_marker(self.folder)
+        with disk.new_file(self._marker):
+            self._replaced.append(self._marker)
 
     def _collect(self, copy: bool) -> None:
         items, buffers = self._inventory.items, set(self._inventory.table["buffers"])
@@ -239,7 +267,7 @@ class _Save:
         disk.sync_folder(self.folder)
         return [size, crc, self._samples]
 
-    def _commit(self, reports: list[Any]) -> list[None]:
+    def _commit(self, reports: list[Any]) -> None:
         plan, folder = self._plan, self.folder
         plan.check_replicas([samples for _, _, samples in reports])
         files = [
@@ -271,7 +299,6 @@ class _Save:
         os.replace(staged, folder / MANIFEST)
         disk.sync_folder(folder)
         _delete(self._replaced)
-        return [None] * len(reports)
 
 
 def _outgoing(key: str, item: Item, copy: bool) -> Outgoing:

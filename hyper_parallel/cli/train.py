@@ -4,20 +4,22 @@
   hyper-parallel train run.yaml --nproc 4 --train.backend=mindspore --train.optimizer.lr=3e-4
 
 Any key of the config can be overridden as --dotted.key=value. Under torchrun, msrun or srun, leave out --nproc.
-A run resumes from the newest whole checkpoint in its output_dir. SIGTERM saves one, and exits with status 143.
+A run resumes from the newest whole checkpoint in its output_dir. SIGTERM, SIGUSR1 and SIGHUP save one, and then exit
+with 128 plus the signal's number.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import signal
 import sys
 import tempfile
 
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.runtime.launcher import MOST_RANKS, launch
+from hyper_parallel.runtime.output import fill_closed_descriptors, lossy_output
+from hyper_parallel.runtime.restarts import with_restarts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this host (default: 1)")
     parser.add_argument(
         "--stop-after", type=int, metavar="STEP", help="save and stop early, with the schedule unchanged"
+    )
+    parser.add_argument(
+        "--max-restarts", type=int, default=0, metavar="N", help="go on from the last checkpoint after so many crashes"
     )
 
 
@@ -36,12 +41,21 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"--stop-after must be 1 or more, not {args.stop_after}.")
     if args.nproc is not None and not 1 <= args.nproc <= MOST_RANKS:
         raise UsageError(f"--nproc must be from 1 to {MOST_RANKS}, not {args.nproc}.")
+    if args.max_restarts < 0:
+        raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}.")
+    fill_closed_descriptors()
     with as_usage_error(""):
         started = read_launch(os.environ).size
     if started > 1 and args.nproc not in (None, started):
         raise UsageError(f"A launcher has already started {started} ranks. Leave out --nproc {args.nproc}.")
+    if started > 1 and args.max_restarts:
+        raise UsageError(
+            f"Only the launcher that has started these {started} ranks can start them again. Leave out --max-restarts "
+            "here, and use torchrun's own --max-restarts or Slurm's requeue."
+        )
     try:
-        return _train(args, extra, started)
+        with lossy_output():
+            return _train(args, extra, started)
     except (AuditError, CheckpointError) as error:
         raise UsageError(str(error)) from None
 
@@ -55,14 +69,15 @@ def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
     config = checked(load_config(args.config, overrides), size)
     if started == 1:  # another launcher's ranks must meet first, or a slow host would miss the others
         fetch_inputs(config, newest_progress(config))
-    if size == started:
+    if size == started and not args.max_restarts:
         os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
         trainer = Trainer(config)
-        trainer.run(args.stop_after)
-        return 128 + signal.SIGTERM if trainer.terminated else 0  # to a scheduler, 0 would mean that it is finished
+        trainer.run(args.stop_after, return_rows=False)
+        return 128 + trainer.stopped_by if trainer.stopped_by else 0  # to a scheduler, 0 would mean that it is finished
     # The ranks get what was checked, even if the file was a pipe or changes meanwhile.
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
         file.write(config.model_dump_json(exclude_unset=True))
         file.flush()
         stop = [f"--stop-after={args.stop_after}"] if args.stop_after else []
-        return launch([sys.executable, "-m", "hyper_parallel", "train", file.name, *stop], size)
+        command = [sys.executable, "-m", "hyper_parallel", "train", file.name, *stop]
+        return with_restarts(lambda: launch(command, size), args.max_restarts)

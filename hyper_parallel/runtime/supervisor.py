@@ -17,8 +17,9 @@ from typing import Any
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime.reports import Failure
+from hyper_parallel.runtime.termination import SAVING_SIGNALS, Termination
 
-DEFAULT_GRACE = 60.0  # from SIGTERM to SIGKILL: time to save a checkpoint
+DEFAULT_GRACE = 60.0  # from SIGTERM or SIGHUP to SIGKILL: time to save a checkpoint
 _STOP_SECONDS = 2.0  # the same after a failure or Ctrl-C
 _CAUSE_SECONDS = 3.0  # how long a rank that only lost a peer waits to be shown, in case the peer says why
 _TICK = 0.05
@@ -52,10 +53,12 @@ class Supervisor:
     def __init__(self) -> None:
         self.ranks: list[Rank] = []
         self.stopped_by: int | None = None  # the signal that ended the job
+        self._around: Termination | None = None  # that of a caller who might start the job again
         self._grace = _grace_seconds()
         self._failed: list[Rank] = []
         self._deadline = float("inf")
         self._handlers: dict[int, Any] = {}
+        self._passed_on: set[int] = set()
 
     def __enter__(self) -> Supervisor:
         script = str(Path(__file__).with_name("watchdog.py"))
@@ -63,9 +66,13 @@ class Supervisor:
             [sys.executable, "-I", "-S", script], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
         if threading.current_thread() is threading.main_thread():
+            around = signal.getsignal(signal.SIGTERM)
+            self._around = around if isinstance(around, Termination) else None
             for number in (*_ENDING_SIGNALS, *_PASSED_ON, signal.SIGTSTP):
                 if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                     self._handlers[number] = signal.signal(number, self._on_signal)
+            if self._around and self._around.received:
+                self.stopped_by = self._around.received
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -113,8 +120,20 @@ class Supervisor:
                     self._read(rank)
                 if status is not None:
                     self._bury(rank, status)
-            if time.monotonic() > self._deadline:
-                self._signal_all(signal.SIGKILL)
+            if time.monotonic() > self._deadline and not self._all_ended():
+                self._end_grace()
+
+    def _end_grace(self) -> None:
+        self._signal_all(signal.SIGKILL)
+        if self._deadline and self.stopped_by in SAVING_SIGNALS:  # not after Ctrl-C
+            with contextlib.suppress(OSError):
+                print(
+                    f"hyper-parallel: the ranks were killed {self._grace:g} s after "
+                    f"{signal.Signals(self.stopped_by).name}. Nothing was saved after the last checkpoint that had "
+                    "finished by then. Raise HYPER_PARALLEL_GRACE to leave them more time.",
+                    file=sys.stderr,
+                )
+        self._deadline = float("inf")
 
     def _read(self, rank: Rank) -> None:
         try:
@@ -132,6 +151,8 @@ class Supervisor:
         with contextlib.suppress(OSError):
             os.killpg(rank.pid, signal.SIGKILL)
         self._tell_watchdog(-rank.pid)
+        if status - 128 in self._passed_on and not self.stopped_by:  # the rank took it for a request to end
+            self._stop(status - 128)
         # Once the job is being stopped, a rank that ends badly must not cut short the others' time to save.
         if status and not self.stopped_by:
             self._note_failure(rank, Failure("", status if status > 0 else 128 - status))
@@ -142,18 +163,24 @@ class Supervisor:
             self._failed.append(rank)
 
     def _on_signal(self, number: int, _: object) -> None:
+        if self._around and number in (*_ENDING_SIGNALS, *SAVING_SIGNALS):
+            self._around(number)
         if number in _PASSED_ON:
+            self._passed_on.add(number)
             self._signal_all(number, group=False)
         elif number == signal.SIGTSTP:
             self._signal_all(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self._signal_all(signal.SIGCONT)
         elif self.stopped_by is None:
-            self.stopped_by = number
-            self._deadline = time.monotonic() + (self._grace if number == signal.SIGTERM else _STOP_SECONDS)
+            self._stop(number)
             self._signal_all(number, group=False)  # a rank that is saving still needs its data loaders
         elif number == signal.SIGINT:
             self._deadline = 0
+
+    def _stop(self, number: int) -> None:
+        self.stopped_by = number
+        self._deadline = time.monotonic() + (self._grace if number in SAVING_SIGNALS else _STOP_SECONDS)
 
     def _signal_all(self, number: int, *, group: bool = True) -> None:
         for rank in self.ranks:

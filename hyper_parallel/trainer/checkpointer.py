@@ -8,6 +8,8 @@ import hashlib
 import itertools
 import math
 import os
+import threading
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -18,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from hyper_parallel.checkpoint import (
     Checkpoint,
+    CheckpointError,
     DamagedCheckpointError,
     PendingSave,
     latest_checkpoint,
@@ -176,9 +179,14 @@ class CheckpointManager:
     it, or evaluates that step again.
     """
 
-    def __init__(self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object) -> None:
+    def __init__(
+        self, settings: CheckpointConfig, parts: Sequence[Module], optimizer: object, eval_fingerprint: str | None
+    ) -> None:
         self._settings, self._parts, self._optimizer = settings, parts, optimizer
+        self.eval_fingerprint = eval_fingerprint
         self._pending: PendingSave | None = None
+        self._pruning: threading.Thread | None = None
+        self._saved_at = time.monotonic()
         self.best: Progress | None = None
         self._rival: Progress | None = None  # what is in the best one's place, but was judged on other data
 
@@ -186,10 +194,14 @@ class CheckpointManager:
     def best_loss(self) -> float:
         return math.inf if self.best is None or self.best.eval_loss is None else self.best.eval_loss
 
-    def find_best(self, eval_fingerprint: str | None) -> None:
-        if found := latest_checkpoint(self._settings.folder, BEST):
+    def find_best(self) -> None:
+        try:
+            found = latest_checkpoint(self._settings.folder, BEST)
+        except DamagedCheckpointError:  # it has been warned of, and the next evaluation replaces it
+            return
+        if found:
             progress = Progress.of(found)
-            if progress.eval_fingerprint == eval_fingerprint:
+            if progress.eval_fingerprint == self.eval_fingerprint:
                 self.best = progress
             else:
                 self._rival = progress
@@ -198,11 +210,17 @@ class CheckpointManager:
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
+    @property
+    def is_late(self) -> bool:
+        """By this rank's own clock."""
+        return 0 < 60 * self._settings.save_minutes <= time.monotonic() - self._saved_at
+
     def is_due(self, step: int) -> bool:
         return self._settings.save_steps > 0 and step % self._settings.save_steps == 0
 
     def save(self, progress: Progress, *, wait: bool) -> None:
         self._save(checkpoint_name(progress.step), progress, self._optimizer, wait)
+        self._saved_at = time.monotonic()
 
     def save_best(self, progress: Progress) -> None:
         if rival := self._rival:
@@ -216,6 +234,10 @@ class CheckpointManager:
         if pending:
             pending.wait()
             self._prune(pending.path)
+
+    def finish_pruning(self) -> None:
+        if self._pruning:
+            self._pruning.join()
 
     def _save(self, name: str, progress: Progress, optimizer: object, wait: bool) -> None:
         self.settle()
@@ -233,7 +255,14 @@ class CheckpointManager:
 
     def _prune(self, newest: Path) -> None:
         if get_rank() == 0 and self._settings.keep_last and newest.name != BEST:
-            try:
-                prune_checkpoints(newest.parent, self._settings.keep_last, PATTERN, newest=newest)
-            except OSError as error:  # not worth the run
-                warnings.warn(f"Could not remove an old checkpoint: {error}", stacklevel=2)
+            # In a thread, since all ranks would wait while this one deletes a file of each.
+            self._pruning = threading.Thread(target=self._prune_after, args=(self._pruning, newest), daemon=True)
+            self._pruning.start()
+
+    def _prune_after(self, earlier: threading.Thread | None, newest: Path) -> None:
+        if earlier:
+            earlier.join()
+        try:
+            prune_checkpoints(newest.parent, self._settings.keep_last, PATTERN, newest=newest)
+        except (OSError, CheckpointError) as error:  # not worth the run
+            warnings.warn(f"Could not remove an old checkpoint: {error}", stacklevel=2)

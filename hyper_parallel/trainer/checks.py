@@ -17,7 +17,7 @@ from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress, with_its_router_loss
 from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
-from hyper_parallel.trainer.metrics import check_files_are_ours
+from hyper_parallel.trainer.run_files import check_files_are_ours
 
 
 def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, uses_output_dir: bool = True) -> Config:

@@ -170,6 +170,9 @@ class RecomputeConfig(Section):
 class CheckpointConfig(Section):
     output_dir: str = Field("runs/default", min_length=1, description="Where the run's files go.")
     save_steps: int = Field(500, ge=0, description="Steps between checkpoints. With 0, only the last step is saved.")
+    save_minutes: float = Field(
+        0, ge=0, description="Also save once so many minutes have passed since the last save. 0 never does."
+    )
     keep_last: int = Field(3, ge=0, description="Checkpoints to keep; 0 keeps all.")
     keep_best: bool = Field(False, description="Also keep the weights with the lowest held-out loss, in `best`.")
     background: bool = Field(True, description="Go on training while a copy in host memory is written.")

@@ -6,8 +6,6 @@ import contextlib
 import math
 import signal
 import sys
-import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -30,8 +28,9 @@ from hyper_parallel.platform.common.lengths import known_cuts
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.runtime.heap import keep_freed_pages
+from hyper_parallel.runtime.output import lossy_output
+from hyper_parallel.runtime.termination import Termination
 from hyper_parallel.trainer.checkpointer import (
-    BEST,
     PATTERN,
     CheckpointManager,
     Progress,
@@ -48,11 +47,13 @@ from hyper_parallel.trainer.forward_backward import ForwardBackward, PipelinedFo
 from hyper_parallel.trainer.idle_keys import idle_keys
 from hyper_parallel.trainer.isolation import packing_fault
 from hyper_parallel.trainer.lr_scheduler import learning_rate
-from hyper_parallel.trainer.metrics import MetricsProcessor, Row, count_parameters, headline, say
+from hyper_parallel.trainer.metrics import MetricsProcessor, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
 from hyper_parallel.trainer.parallel_dims import ParallelDims, balance_of, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
 from hyper_parallel.trainer.patience import patiently
+from hyper_parallel.trainer.run import Run
+from hyper_parallel.trainer.run_files import Row
 from hyper_parallel.trainer.weight_kinds import decay_groups
 from hyper_parallel.verification import FirstStepAudit
 
@@ -129,7 +130,8 @@ class Trainer:
         self._foreign_configs = spec.export_configs(self.parts[0])
         self._cost = StepCost.of(config, spec, self.parts, meshes.everyone)
         self._knows_output_dir = resume  # whether what is there counts as this run's
-        self.terminated = False  # whether SIGTERM ended the last `run` early
+        self.terminated = False  # whether a signal ended the last `run` early
+        self.stopped_by: signal.Signals | None = None  # and which
         if checkpoint:
             self._restore(checkpoint)
         notes = self._prepare_batches(spec, progress) + self._changes_since(progress)
@@ -145,35 +147,37 @@ class Trainer:
             keep_freed_pages()
         self._audit = FirstStepAudit(self.parts, self.optimizer, pp_mesh=meshes.stages) if train.audit else None
 
-    def run(self, stop_after: int | None = None) -> list[Row]:
-        """Train to `max_steps`, step `stop_after` or SIGTERM, and save. Returns the rows that it logged."""
+    def run(self, stop_after: int | None = None, *, return_rows: bool = True) -> list[Row]:
+        """Train to `max_steps`, step `stop_after` or a signal, and save. Returns the rows that it logged.
+
+        They wait in a temporary file until then. Without `return_rows`, they are only in metrics.jsonl.
+        """
         train = self.config.train
         last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
         counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
-        checkpointer, self.terminated = CheckpointManager(train.checkpoint, self.parts, self.optimizer), False
+        checkpointer = CheckpointManager(train.checkpoint, self.parts, self.optimizer, self._eval_fingerprint)
         if train.checkpoint.keep_best and self._knows_output_dir:
-            checkpointer.find_best(self._eval_fingerprint)
-        self._knows_output_dir = True
+            checkpointer.find_best()
+        self._knows_output_dir, self.stopped_by = True, None
         say(headline(self.config, counts["parameters"]))
         say("\n".join(summary(self._corpus)))
         if train.gradient_checkpointing.memory_budget:
             stage = " of the first stage" if self.meshes.stages else ""
             say(f"Layers{stage} that are recomputed to fit the memory budget: {self.forward_backward.recomputed}.")
-        with (
-            Termination() as termination,
-            MetricsProcessor(self.config, self.steps_done, self.steps_done < last, self._cost.peak) as record,
-        ):
-            while self.steps_done < last and not self.terminated:
-                self._advance(last, record, checkpointer, termination)
-            outcome = {"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()}
-            if best := checkpointer.best:
-                outcome["best"] = {"step": best.step, "eval_loss": best.eval_loss}
-            record.finish(outcome)
-        say(self._closing_words(bool(record.rows)))
-        if best:
-            say(f"The best is step {best.step}, with eval_loss {best.eval_loss:.4f}: {train.checkpoint.folder / BEST}")
-        barrier()  # a launcher may end all ranks once one has left
-        return record.rows
+        with lossy_output(), Termination() as termination:
+            has_steps, evaluate = self.steps_done < last, self._evaluate if self._held_out else None
+            with MetricsProcessor(self.config, self.steps_done, has_steps, self._cost.peak, return_rows) as record:
+                record.callback(checkpointer.finish_pruning)
+                (run := Run(self, record, checkpointer, termination, self._progress, evaluate)).until(last)
+                outcome = {"steps": self.steps_done, **counts, "bytes_sent": self.meshes.bytes_sent()}
+                if best := checkpointer.best:
+                    outcome["best"] = {"step": best.step, "eval_loss": best.eval_loss}
+                record.finish(outcome)
+                rows = record.rows()
+            self.stopped_by, self.terminated = run.stopped_by, run.stopped_by is not None
+            run.say_how_it_ended()
+            barrier()  # a launcher may end all ranks once one has left
+        return rows
 
     def step(self) -> Row:
         """Take the next optimizer step. The loss is the mean over the labelled tokens of all ranks."""
@@ -216,11 +220,17 @@ class Trainer:
 
     def evaluate(self) -> Row:
         """The mean loss over the held-out tokens, each counted once."""
+        return self._evaluate(lambda: False)
+
+    def _evaluate(self, must_stop: Callable[[], bool]) -> Row:
+        """Empty if `must_stop` has cut it short."""
         if self._held_out is None:
             raise UsageError("Nothing is held out. Set data.eval_path or data.eval_ratio.")
         loss, tokens = 0.0, 0
         with self._evaluating():
-            for batch in self._held_out.once():
+            for number, batch in enumerate(self._held_out.once()):
+                if number and must_stop():
+                    return {}
                 loss, tokens = loss + self._summed_loss(batch.micro_batches), tokens + batch.tokens
         return {"eval_loss": loss / tokens, "eval_tokens": tokens}
 
@@ -265,32 +275,6 @@ class Trainer:
         if config.model.weights_path and not corpus.tokenizer.origin and config.model.vocab_size != 256:
             notes.append("The weights have no tokenizer, so tokens are bytes. Set model.tokenizer_path.")
         return [*notes, *filter(None, [length.note]), *concerns(corpus)]
-
-    def _advance(
-        self, last: int, record: MetricsProcessor, checkpointer: CheckpointManager, termination: Termination
-    ) -> None:
-        """One step, and all that falls due after it."""
-        started = time.perf_counter()
-        row = self.step()
-        record.count(row, started)
-        terminating, is_writing = self.meshes.on_any_rank(termination.requested, checkpointer.is_writing)
-        self.terminated = terminating and self.steps_done < last
-        ends = terminating or self.steps_done == last
-        saves = ends or checkpointer.is_due(self.steps_done)
-        logging, max_steps = self.config.train.logging, self.config.train.max_steps
-        is_eval_step = self.steps_done == max_steps or self.steps_done % (logging.eval_steps or max_steps) == 0
-        if self._held_out and is_eval_step and not self.terminated:  # after SIGTERM, time is short
-            row |= self.evaluate()
-        if ends or row.get("skipped") or "eval_loss" in row or self.steps_done % logging.log_steps == 0:
-            record.log(row, durably=saves)
-        is_judged = self.config.train.checkpoint.keep_best and "eval_loss" in row
-        if is_best := is_judged and self.meshes.on_any_rank(row["eval_loss"] < checkpointer.best_loss)[0]:
-            verdict = {"eval_loss": row["eval_loss"], "eval_fingerprint": self._eval_fingerprint}
-            checkpointer.save_best(self._progress().model_copy(update=verdict))
-        if saves:
-            checkpointer.save(self._progress(), wait=ends)
-        elif not (is_writing or is_best):
-            checkpointer.settle()
 
     def _notes_on_settings(self, has_own_optimizer: bool) -> list[str]:
         sentences, given = idle_keys(self.config, has_own_optimizer=has_own_optimizer), self.config.train.checkpoint
@@ -351,19 +335,6 @@ class Trainer:
             changes.append("the training data")
         return [f"This run has changed since its checkpoint: {'; '.join(changes)}."] if changes else []
 
-    def _closing_words(self, has_trained: bool) -> str:
-        train, step = self.config.train, self.steps_done
-        if not has_trained:
-            length = "train.epochs" if self.batches.limit else "train.max_steps"
-            limit = length if step >= train.max_steps else "--stop-after"
-            return (
-                f"Nothing to do: the run is already at step {step}. Raise {limit} to go on, or choose another "
-                "train.checkpoint.output_dir to start anew."
-            )
-        again = " Run it again to go on." if step < train.max_steps else ""
-        cause = "Stopped by SIGTERM. " if self.terminated else ""
-        return f"{cause}Saved step {step}, metrics.jsonl and run.json in {train.checkpoint.folder}.{again}"
-
 
 def _named_after(config: Config, spec: ModelSpec) -> Config:
     """A checkpoint knows its model by the name in its config."""
@@ -371,23 +342,3 @@ def _named_after(config: Config, spec: ModelSpec) -> Config:
     if "name" in config.model.model_fields_set and config.model.name != spec.name.lower():
         raise UsageError(f"model.name is {config.model.name}, but model_spec is {spec.name}. Leave the name out.")
     return config.with_values({"model.name": spec.name})
-
-
-class Termination:
-    """A context in which SIGTERM only sets `requested`, so that a run can end between two steps."""
-
-    def __init__(self) -> None:
-        self.requested = False
-        self._listens = threading.current_thread() is threading.main_thread()  # no other may set a handler
-
-    def __enter__(self) -> Termination:
-        if self._listens:
-            self._previous = signal.signal(signal.SIGTERM, self._on_signal)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._listens:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
-
-    def _on_signal(self, *_: object) -> None:
-        self.requested = True

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import importlib
 import json
 import math
-import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -21,182 +19,115 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
+from hyper_parallel.runtime.output import lossy_output
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.trainer.interruptions import Interruptions, Lost
+from hyper_parallel.trainer.run_files import Row, RunFiles, claim
+from hyper_parallel.trainer.run_files import read_metrics as read_metrics
 from hyper_parallel.trainer.wandb_log import log_to_wandb
 from hyper_parallel.transport.wire import Json
 
-METRICS, SUMMARY = "metrics.jsonl", "run.json"
-_ROW_KEYS, _SUMMARY_KEYS = {"step", "loss", "grad_norm", "lr", "tokens_per_s"}, {"config", "local_parameters"}
-TIMINGS = ("tokens_per_s", "flops_per_s", "mfu")  # the keys that differ between two runs of one config
-_ROW_START = b'{"step": '
-Row: TypeAlias = Json
-
-
-class RunFiles:
-    def __init__(self, folder: Path) -> None:
-        self._metrics, self._summary = folder / METRICS, folder / SUMMARY
-
-    def rewind(self, steps_done: int) -> None:
-        """Drop what an earlier run recorded after this step, so that each appears once. Lines not ours are kept."""
-        lines = _lines(self._metrics)
-        kept = [line for line in lines if (row["step"] <= steps_done if (row := _row(line)) else not _is_torn(line))]
-        _replace(self._metrics, b"".join(line + b"\n" for line in kept))
-        self._summary.unlink(missing_ok=True)
-
-    def log(self, row: Json, *, durably: bool = False) -> None:
-        # JSON has no NaN or infinity.
-        valid = {
-            k: None if isinstance(value, float) and not math.isfinite(value) else value for k, value in row.items()
-        }
-        with _writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(valid) + "\n")
-            if durably:
-                file.flush()
-                os.fsync(file.fileno())
-
-    def finish(self, summary: Json) -> None:
-        """That of a run which had already ended stays."""
-        if not self._summary.exists():
-            _replace(self._summary, json.dumps(summary, indent=2).encode() + b"\n")
-
-
-@contextlib.contextmanager
-def claim(folder: Path) -> Iterator[RunFiles]:
-    """Make the folder, and keep other runs out of it."""
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another run is writing to '{folder}'. Wait for it, or choose another train.checkpoint.output_dir."
-            ) from None
-        except OSError:  # some network file systems have no locks
-            pass
-        yield RunFiles(folder)
-    finally:
-        os.close(descriptor)
-
-
-def check_files_are_ours(folder: Path) -> None:
-    """A run replaces both, so it must not start among another program's."""
-    rows, summary = _lines(folder / METRICS), b"".join(_lines(folder / SUMMARY))
-    foreign = {
-        METRICS: not (any(map(_row, rows)) or all(map(_is_torn, rows))),
-        SUMMARY: summary and not _object_with(summary, _SUMMARY_KEYS),
-    }
-    for name in filter(foreign.get, foreign):
-        raise UsageError(
-            f"'{folder / name}' was not written by the trainer, which would replace it. Move it, or choose another "
-            "train.checkpoint.output_dir."
-        )
-
-
-def read_metrics(folder: Path) -> list[Json]:
-    """A line that a killed run left unfinished is passed over."""
-    return list(filter(None, map(_row, _lines(folder / METRICS))))
-
-
-def _lines(path: Path) -> list[bytes]:
-    try:
-        return path.read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise UsageError(f"'{path}' cannot be read: {error.strerror}.") from None
-
-
-def _row(line: bytes) -> Json | None:
-    row = _object_with(line, _ROW_KEYS)
-    return row if row and isinstance(row["step"], int) else None
-
-
-def _is_torn(line: bytes) -> bool:
-    """Whether it is the start of a row. After a power cut, the rest may be zeros."""
-    return _ROW_START.startswith(line.rstrip(b"\0")[: len(_ROW_START)]) and _object_with(line, set()) is None
-
-
-def _object_with(text: bytes, keys: set[str]) -> Json | None:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) and keys <= value.keys() else None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    unfinished = path.with_name(f".{path.name}.partial")
-    with _writing(path):
-        with unfinished.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"'{path}' cannot be written: {error.strerror}.") from None
+_MOST_HELD_BYTES = 1 << 20
 
 
 def say(text: str) -> None:
     if get_rank() == 0:
-        print(text, flush=True)
+        with lossy_output():
+            print(text, flush=True)
 
 
 class MetricsProcessor(contextlib.ExitStack):
-    """Every rank makes one and gets the same rows, but only rank 0 writes."""
+    """Every rank makes one and gets the same rows, but only rank 0 writes them to the run's folder.
 
-    def __init__(self, config: Config, steps_done: int, has_steps: bool, peak_flops: float | None) -> None:
+    With `keeps_rows`, each rank also sets them aside in a temporary file, for `rows`.
+    """
+
+    def __init__(
+        self, config: Config, steps_done: int, has_steps: bool, peak_flops: float | None, keeps_rows: bool
+    ) -> None:
         super().__init__()
-        self.rows: list[Row] = []
-        self._config, self._peak_flops = config, peak_flops
+        self._config, self._peak_flops, self.has_logged = config, peak_flops, False
         self._files: RunFiles | None = None
+        self._interruptions: Interruptions | None = None
         self._viewers: list[Callable[[Row], None]] = []
+        self._kept = self.enter_context(tempfile.SpooledTemporaryFile(_MOST_HELD_BYTES)) if keeps_rows else None  # noqa: SIM115
         try:
-            ObjectCollectives("opening the run's files").on_first(lambda: self._open(steps_done, has_steps))
+            opening = ObjectCollectives("opening the run's files")
+            # The row of the step that was resumed from, if its evaluation is still to do.
+            self.unevaluated: Row | None = opening.on_first(lambda: self._open(steps_done, has_steps))
         except ValueError as error:
             self.close()
             raise UsageError(str(error)) from None
         self._tokens, self._flops, self._seconds = 0, 0, 0.0
+
+    @property
+    def lost(self) -> Lost:
+        """Only rank 0 knows."""
+        return self._interruptions.total if self._interruptions else Lost()
 
     def count(self, row: Row, started: float) -> None:
         """Only the steps' own time counts towards the speed: not that of saves or evaluation."""
         self._tokens += row["tokens"]
         self._flops += row["flops"]
         self._seconds += time.perf_counter() - started
+        if self._interruptions:
+            self._interruptions.note(row["step"])
+
+    def note_save(self, step: int) -> None:
+        if self._interruptions:
+            self._interruptions.note(step, is_saved=True)
 
     def log(self, row: Row, *, durably: bool) -> None:
         row = {**row, "tokens_per_s": self._tokens / self._seconds, "flops_per_s": self._flops / self._seconds}
         if self._peak_flops:
             row["mfu"] = row["flops_per_s"] / self._peak_flops
-        self.rows.append(row)
         self._tokens, self._flops, self._seconds = 0, 0, 0.0
         if self._files:
             self._files.log(row, durably=durably)
+        self._pass_on(row)
+
+    def amend(self, row: Row) -> None:
+        if self._files:
+            self._files.amend(row)
+        self._pass_on(row)
+
+    def rows(self) -> list[Row]:
+        if self._kept is None:
+            return []
+        self._kept.seek(0)
+        return list(map(json.loads, self._kept))
+
+    def finish(self, summary: Row) -> None:
+        if self._files and self._interruptions:
+            config = self._config.model_dump(mode="json")
+            self._files.finish({"config": config, **summary, "lost": self.lost.model_dump()})
+            self._interruptions.end_in_order()
+
+    def _pass_on(self, row: Row) -> None:
+        self.has_logged = True
+        if self._kept is not None:
+            self._kept.write(json.dumps(row).encode() + b"\n")
         for view in self._viewers:
             view(row)
 
-    def finish(self, summary: Row) -> None:
-        if self._files:
-            self._files.finish({"config": self._config.model_dump(mode="json"), **summary})
-
-    def _open(self, steps_done: int, has_steps: bool) -> None:
+    def _open(self, steps_done: int, has_steps: bool) -> Row | None:
         train = self._config.train
-        self._files = self.enter_context(claim(train.checkpoint.folder))
-        if has_steps:
+        self._files = files = self.enter_context(claim(train.checkpoint.folder))
+        self._interruptions = interruptions = Interruptions(train.checkpoint.folder, files.summary, steps_done)
+        self.callback(interruptions.close)
+        unevaluated = files.unevaluated(steps_done)
+        if has_steps or unevaluated:
             if train.logging.wandb:  # first: it may refuse, and it prints
                 send = self.enter_context(log_to_wandb(self._config, steps_done))
                 self._viewers.append(lambda row: send(row["step"], _scalars(row)))
-            self._files.rewind(steps_done)
+            interruptions.note(steps_done)  # before run.json, which had the total, is removed
+            files.rewind(steps_done)
+            if interruptions.latest.interruptions:
+                say(f"The run was interrupted, which cost {interruptions.latest}.")
             self._viewers.append(self.enter_context(show_progress(steps_done, train.max_steps)))
             if train.logging.tensorboard:
                 self._viewers.append(self.enter_context(write_events(train.checkpoint.folder, steps_done)))
+        return unevaluated
 
 
 def headline(config: Config, parameters: int) -> str:

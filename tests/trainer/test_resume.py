@@ -14,7 +14,7 @@ from hyper_parallel.checkpoint import Checkpoint, CheckpointError
 from hyper_parallel.cli import main
 from hyper_parallel.errors import UsageError
 from hyper_parallel.trainer import Trainer
-from hyper_parallel.trainer.metrics import TIMINGS, RunFiles, check_files_are_ours, claim, read_metrics
+from hyper_parallel.trainer.run_files import TIMINGS, RunFiles, check_files_are_ours, claim, read_metrics
 from tests.harness.pool import clean_environment
 from tests.trainer.runs import assert_same_curves, refusal, small_config, train
 
