@@ -1,5 +1,7 @@
 """Devices, their generators, and activations that wait on the host."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,14 @@ def test_devices_are_listed_and_a_missing_one_is_named(platform, device):
             platform.comm.attach(missing)
     with pytest.raises(ValueError, match="Unknown device type 'gpu'"):
         platform.comm.attach("gpu")
+
+
+@covers("device.total_memory")
+@on_one_rank
+def test_the_size_of_memory_is_in_bytes(platform, device):
+    assert platform.device.total_memory("cpu") == os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    size = platform.device.total_memory(device)
+    assert size >= 1 << 28 or (size, platform.name, device) == (0, "mindspore", "npu")
 
 
 @covers("device.synchronize")

@@ -14,7 +14,7 @@ RECORD = Path(__file__).with_name("torch_npu.json")
 KERNELS = ("npu_rms_norm", "npu_rotary_mul", "npu_swiglu")
 # Under `torch.npu`, by the file that defines them.
 DEVICE_CALLS = {
-    "__init__": ("device_count", "is_available", "is_initialized"),
+    "__init__": ("device_count", "get_device_properties", "is_available", "is_initialized"),
     "random": ("get_rng_state", "set_rng_state"),
     "streams": ("Event.query", "Event.synchronize", "Stream.__new__", "Stream.record_event", "Stream.wait_event"),
     "utils": ("current_device", "current_stream", "set_device", "stream", "synchronize"),

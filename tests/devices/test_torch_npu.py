@@ -39,6 +39,7 @@ def strict_npu(torch, called):
 
     results = {"is_available": True, "is_initialized": True, "device_count": 2, "current_device": 0}
     results.update(get_rng_state=torch.zeros(8, dtype=torch.uint8), stream=contextlib.nullcontext())
+    results.update(get_device_properties=SimpleNamespace(total_memory=1 << 36))
     functions = {name: checked(name, results.get(name)) for name in WHEEL["torch.npu"] if "." not in name}
     return SimpleNamespace(Event=kind("Event"), Stream=kind("Stream"), **functions)
 
@@ -54,6 +55,7 @@ def test_device_calls_fit(platform):
     torch.npu = npu = strict_npu(torch, called)
     platform.device.select("npu", 1)
     platform.device.synchronize("npu")
+    assert platform.device.total_memory("npu") == 1 << 36
     platform.device.set_rng_state(platform.device.rng_state())
 
     side, event = platform.device.side_stream("npu", "tried"), npu.Event()

@@ -73,6 +73,7 @@ def _module_members(devices):
         "_is_in_bad_fork": lambda: False,
         "device_count": lambda: devices,
         "get_device_name": lambda device=None: f"simulated {settings.device_type}",
+        "get_device_properties": lambda device=None: types.SimpleNamespace(total_memory=80 * 2**30),
         "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
         "current_device": accelerator.current_device_index,
         "set_device": lambda device: accelerator.set_device_index(_index(device)),

@@ -55,6 +55,9 @@ class Device(Protocol[T]):
     def name(self, device_type: str) -> str:
         """The model of the current GPU, as its driver gives it. For any other device, its type."""
 
+    def total_memory(self, device_type: str) -> int:
+        """The bytes of the current device, or for the CPU of the host. 0 if the framework does not tell."""
+
     def select(self, device_type: str, local_rank: int) -> None:
         """Make this rank's device the current one, or raise an error that says what is missing."""
 

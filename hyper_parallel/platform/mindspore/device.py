@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -53,6 +54,10 @@ class MindSporeDevice:
 
     def name(self, device_type: str) -> str:
         return device_type
+
+    def total_memory(self, device_type: str) -> int:
+        # MindSpore has deprecated its only call that gives an NPU's.
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if device_type == "cpu" else 0
 
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cuda":

@@ -35,6 +35,12 @@ class TorchDevice:
     def name(self, device_type: str) -> str:
         return torch.cuda.get_device_name() if device_type == "cuda" else device_type
 
+    def total_memory(self, device_type: str) -> int:
+        if device_type == "cpu":
+            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        devices = getattr(torch, device_type)
+        return int(devices.get_device_properties(devices.current_device()).total_memory)
+
     def select(self, device_type: str, local_rank: int) -> None:
         if device_type == "cpu":
             return
