@@ -209,10 +209,11 @@ class TrainConfig(Section):
     micro_batch_size: int | None = Field(
         1,
         ge=1,
-        description="Samples in a forward. null is a rank's whole share, or with `pp` a size that fills the pipeline.",
+        description="Most samples in a forward. null is a rank's share, or with `pp` a size that fills the pipeline.",
     )
     seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
     audit: bool = Field(True, description="Check that the first step trains all weights, and all replicas alike.")
+    check_memory: bool = Field(True, description="Refuse a run that cannot fit into its hosts' or devices' memory.")
     fused_loss: bool = Field(
         True, description="Compute head and loss together, on labelled tokens and without whole logits, where possible."
     )

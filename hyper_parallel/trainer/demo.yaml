@@ -1,4 +1,4 @@
-# A small Llama on the text of Python's own documentation. Its batch divides among 1, 2, 3, 4, 6 or 8 ranks.
+# A small Llama on the text of Python's own documentation.
 model: {hidden_size: 128, intermediate_size: 352, num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2}
 data: {max_seq_len: 64}
 train:
