@@ -62,12 +62,14 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 
 def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
     from hyper_parallel.trainer import Trainer, load_config
+    from hyper_parallel.trainer.capacity import check_fits_here
     from hyper_parallel.trainer.checkpointer import newest_progress
     from hyper_parallel.trainer.checks import checked, fetch_inputs
 
     size = args.nproc or started
     config = checked(load_config(args.config, overrides), size)
     if started == 1:  # another launcher's ranks must meet first, or a slow host would miss the others
+        check_fits_here(config, size)
         fetch_inputs(config, newest_progress(config))
     if size == started and not args.max_restarts:
         os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only

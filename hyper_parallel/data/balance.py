@@ -29,7 +29,10 @@ class Balance:
 
 
 def dealt(work: Array, ranks: int, together: int) -> Array:
-    """The heaviest first, back and forth. Ranks wait for each other in every micro-batch, and so get alike rows."""
+    """The heaviest first, back and forth. Ranks wait for each other in every micro-batch, and so get alike rows.
+
+    Among equals the order stays, so the padding at a batch's end comes last on each rank.
+    """
     groups = work.reshape(-1, together).sum(1)
     if not np.ptp(groups):
         return np.arange(len(work))

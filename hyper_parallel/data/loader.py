@@ -34,6 +34,8 @@ class Batch:
     tokens: int  # labels that count
     fed: int = 0  # tokens that are not padding
     pairs: int = 0  # of a query and a key that it sees
+    idle: int = 0  # this rank's last micro-batches, which it runs on padding only to keep in step with the others
+    filled: float = 1.0  # the share of all ranks' rows that the batch's size takes up
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Batches:
     samples: Samples
     size: int  # samples in a step, over all ranks
     seed: int
-    places: Array  # [micro-batch, row]: this rank's places in a batch
+    places: Array  # [micro-batch, row]: this rank's places in a batch. Those from `size` on are padding
     positions: Array | None  # of the tokens that this rank is given, if ranks cut the sequence
     has_dropout: bool
     device: str
@@ -51,6 +53,7 @@ class Batches:
     limit: int | None = None  # samples in the whole run. Padding fills its last batch, so that all ranks run alike
     whole_rows: bool = False  # whether the model cuts the sequence itself. Then only the labels are cut
     balance: Balance | None = None
+    ranks: int = 1  # that read different samples
 
     def at(self, step: int, position: int | None = None) -> Batch:
         """Steps count from 1. `position` is the number of samples before it, if earlier batches had another size."""
@@ -92,12 +95,14 @@ class Batches:
 
     def _batch(self, chosen: Array, step: int | None) -> Batch:
         samples, micro_batches = self.samples, []
-        order = self.balance.order(samples, chosen, self.size) if self.balance else None
-        for places in self.places if order is None else order[self.places]:
+        all_rows = self.ranks * self.places.size
+        own = self.balance.order(samples, chosen, all_rows)[self.places] if self.balance else self.places
+        for places in own:
             rows = [samples.runs(int(chosen[place])) if place < len(chosen) else [] for place in places]
             keys = dropout_keys(step, places, samples.length) if self.has_dropout and step is not None else None
             micro_batches.append(self.micro_batch(rows, samples.is_packed, keys))
-        return Batch(micro_batches, *samples.total(chosen))
+        idle = int((own.min(1) >= self.size).sum())
+        return Batch(micro_batches, *samples.total(chosen), idle, self.size / all_rows)
 
 
 def _positions(lengths: Sequence[int], length: int) -> Array:

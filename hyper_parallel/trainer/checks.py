@@ -15,8 +15,9 @@ from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
+from hyper_parallel.trainer.batch_shape import micro_batch_size
 from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress, with_its_router_loss
-from hyper_parallel.trainer.config import AcceleratorConfig, Config, TrainConfig
+from hyper_parallel.trainer.config import AcceleratorConfig, Config
 from hyper_parallel.trainer.run_files import check_files_are_ours
 
 
@@ -103,7 +104,7 @@ def fit_to_ranks(config: Config, world_size: int, spec: ModelSpec | None = None)
     with as_usage_error(""):
         spec.check_layout(model, sizes.tp, sizes.cp if sizes.cp_mode == "ulysses" else 1, sizes.ep)
     _check_sequence(config.data.max_seq_len, sizes)
-    micro = _micro_batch_size(config.train, dp_shard * sizes.dp_replicate)
+    micro = micro_batch_size(config.train, dp_shard * sizes.dp_replicate, spec)
     return config.with_values({"train.accelerator.dp_shard": dp_shard, "train.micro_batch_size": micro})
 
 
@@ -155,19 +156,6 @@ def _check_sequence(length: int, sizes: AcceleratorConfig) -> None:
         raise UsageError(
             f"data.max_seq_len {length} is too short to cut among {among}. Use {sizes.cp * by_tp} or more."
         )
-
-
-def _micro_batch_size(train: TrainConfig, data_ranks: int) -> int:
-    micro, pp = train.micro_batch_size, train.accelerator.pp
-    if train.global_batch_size % (unit := data_ranks * (micro or 1)):
-        raise UsageError(
-            f"train.global_batch_size {train.global_batch_size} does not divide among {data_ranks} data-parallel "
-            f"ranks{f' with micro_batch_size {micro}' if micro else ''}. Use a multiple of {unit}, such as "
-            f"{-(-train.global_batch_size // unit) * unit}."
-        )
-    share = train.global_batch_size // data_ranks
-    most = share if pp == 1 else max(1, share // (2 * pp))  # a pipeline's stages overlap only across micro-batches
-    return micro or next(size for size in range(most, 0, -1) if share % size == 0)
 
 
 def corpus_of(config: Config, progress: Progress | None = None, *, may_pack: bool = True) -> Corpus:

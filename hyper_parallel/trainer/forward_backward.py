@@ -18,6 +18,7 @@ from hyper_parallel.pipeline.stage import PipelineStage
 from hyper_parallel.platform import Tensor, autograd, memory, ops
 from hyper_parallel.platform.api import Module
 from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.trainer.batch_shape import micro_batch_count, with_padding
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.memory.budget import recomputed_layers
 from hyper_parallel.trainer.objective import Objective
@@ -35,7 +36,7 @@ class ForwardBackward:
         parts, indices = stage_parts(config), config.train.accelerator.stages_on(meshes.world.get_local_rank("pp"))
         self._own = [(index, parts[index]) for index in indices]
         transport = current_world().transport_name if config.train.device == "cpu" else "nccl"
-        self.recomputed = recomputed_layers(config, spec, transport, meshes.world.get_local_rank("pp"))
+        self.recomputed = recomputed_layers(with_padding(config), spec, transport, meshes.world.get_local_rank("pp"))
         self.parts = [build_part(config, spec, meshes, part, whole, self.recomputed) for _, part in self._own]
         # A reduction's results are new, but autograd may give one tensor for two parameters.
         self._is_reduced = meshes.expert_weights.size() > 1
@@ -92,8 +93,7 @@ class PipelinedForwardBackward(ForwardBackward):
             )
             for (index, _), part in zip(self._own, self.parts)
         ]
-        assert train.micro_batch_size
-        microbatches = train.global_batch_size // meshes.data_ranks // train.micro_batch_size
+        microbatches = micro_batch_count(train, meshes.data_ranks)
         plan = PipelinePlan.named(sizes.pp_schedule, sizes.pp, microbatches, sizes.stages_per_rank)
         self._schedule = PipelineSchedule(stages, plan, objective.loss, static_shapes=True)
 

@@ -30,6 +30,7 @@ from hyper_parallel.runtime import barrier, get_rank, get_world_size
 from hyper_parallel.runtime.heap import keep_freed_pages
 from hyper_parallel.runtime.output import lossy_output
 from hyper_parallel.runtime.termination import Termination
+from hyper_parallel.trainer.capacity import check_fits
 from hyper_parallel.trainer.checkpointer import (
     PATTERN,
     CheckpointManager,
@@ -91,6 +92,7 @@ class Trainer:
         config = choose_hardware(with_backend(config, model_spec))
         self.config = config = checked(config, get_world_size(), model_spec, uses_output_dir=resume)
         spec = model_spec or get_model_spec(config.model.name)
+        check_fits(config, spec, trains=resume, has_moments=optimizer is None)
         custom_ops.enable_if_available()
         train, settings = config.train, config.train.optimizer
         checkpoint = latest_checkpoint(train.checkpoint.folder, PATTERN) if resume else None

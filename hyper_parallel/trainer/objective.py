@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -39,6 +40,9 @@ class Objective:
         self._device, self._fuses = config.train.device, config.train.fused_loss and loss is None
         self._tp_checks = get_platform().comm.group(self._tp.get_group().ranks, self._device, "checks")
         self._experts: dict[str, int] = {}  # how many each mixture has, on any stage
+        self._busy, self._has_idle = 0, False  # this rank's micro-batches of the step that hold samples
+        self._forwards = Counter[int]()  # of the step so far, by the part's id
+        self._loads: dict[int, list[Tensor | None]] = {}  # of each part's routers, before its first idle forward
         self._logit_widths: tuple[int, int] | None = None  # this rank's and the whole, once they are known
         self._is_loss_tried = loss is None or _check_sums(loss, config)
 
@@ -81,7 +85,12 @@ class Objective:
             own = ops.cast(memory.alias(memory.contiguous(loss), (1,)), "float32")
             wait = self._tp_checks.all_gather([own], [(self._tp.size(),)], "comparing auxiliary losses")
             check_later(self._check_alike, wait())
-        return None if loss is None else loss * self._weight
+        if not autograd.is_recording():
+            return None
+        self._forwards[id(part)] += 1
+        self._note_load(part)
+        # An idle micro-batch keeps its graph, whose backward the other ranks may wait for.
+        return None if loss is None else loss * (self._weight if self._forwards[id(part)] <= self._busy else 0.0)
 
     @property
     def has_experts(self) -> bool:
@@ -96,9 +105,13 @@ class Objective:
 
     def begin_step(self, parts: Sequence[Module], batch: Batch) -> None:
         # The trainer sums over micro-batches and ranks, then divides by the tokens. That must give the mean.
-        self._weight = max(1, batch.tokens) / (len(batch.micro_batches) * self._meshes.weights.size())
+        count = len(batch.micro_batches)
+        self._weight = max(1, batch.tokens) / (count * self._meshes.weights.size() * batch.filled)
+        self._busy, self._has_idle = count - batch.idle, batch.idle > 0
+        self._forwards.clear()
         for part in parts if self._experts else ():
             forget_load(part)
+            self._note_load(part)
 
     def end_step(self, parts: Sequence[Module], *, skipped: bool) -> dict[str, list[list[int]]]:
         """Moves the biases. Returns what to log: for each mixture, the step's tokens that went to each expert."""
@@ -111,6 +124,15 @@ class Objective:
             (total,) = group.all_reduce([memory.from_numpy(loads, self._device)], "collecting the load on experts")()
             loads = memory.to_numpy(total)
         return {"expert_load": [loads[run.start : run.stop].tolist() for run in ranges_of([*self._experts.values()])]}
+
+    def _note_load(self, part: Module) -> None:
+        """Takes back what a model that routes padding too has counted in an idle forward."""
+        if self._experts and self._has_idle and (done := self._forwards[id(part)]) >= self._busy:
+            tallies = [router.tally for _, router in routers_of(part)]
+            if done == self._busy:
+                self._loads[id(part)] = [tally.load for tally in tallies]
+            for tally, load in zip(tallies, self._loads[id(part)]):
+                tally.load = load
 
     def _whole_width(self, logits: Tensor, labels: Tensor) -> int:
         """A head may be wider than the vocabulary, so only the values tell whether the tp ranks have split it."""

@@ -17,6 +17,7 @@ from hyper_parallel.platform.common.comm import select_device
 from hyper_parallel.platform.common.lengths import KnownCut
 from hyper_parallel.platform.common.transfers import finish_checks
 from hyper_parallel.runtime.process_group import current_world
+from hyper_parallel.trainer.batch_shape import micro_batch_count
 from hyper_parallel.trainer.config import AXES, Config, TrainConfig
 
 _WITH_CP = "dp_shard_cp"
@@ -130,8 +131,9 @@ def batches_of(
     whole_rows: bool = False,
 ) -> Batches:
     train, sizes = config.train, config.train.accelerator
-    share = train.global_batch_size // data_ranks
-    places = np.arange(data_rank * share, (data_rank + 1) * share).reshape(-1, train.micro_batch_size or share)
+    rows = train.micro_batch_size or -(-train.global_batch_size // data_ranks)
+    share = rows * micro_batch_count(train, data_ranks)
+    places = np.arange(data_rank * share, (data_rank + 1) * share).reshape(-1, rows)
     tokens = Arrangement.of(config.data.max_seq_len, sizes.cp, True).positions(cp_rank)
     positions, has_dropout = tokens if sizes.tp * sizes.cp > 1 else None, config.model.hidden_dropout > 0
     return Batches(
@@ -144,6 +146,7 @@ def batches_of(
         train.device,
         has_experts,
         whole_rows=whole_rows,
+        ranks=data_ranks,
     )
 
 
