@@ -51,6 +51,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     from hyper_parallel.models.spec import get_model_spec
     from hyper_parallel.planner import text
     from hyper_parallel.planner.search import best_layouts, estimate, fitted
+    from hyper_parallel.trainer.batch_shape import with_padding
     from hyper_parallel.trainer.idle_keys import idle_keys
     from hyper_parallel.trainer.memory.budget import recomputed_layers
 
@@ -70,7 +71,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         sections[0] += ". To train it, set model.name to hf."
     try:
         own = estimate(fitted(config, size, outline), cluster, outline)
-        recomputed_layers(own.config, get_model_spec(config.model.name), cluster.transport, 0)  # it may refuse
+        spec = get_model_spec(config.model.name)
+        recomputed_layers(with_padding(own.config), spec, cluster.transport, 0)  # it may refuse
         result |= text.as_dict(own)
         sections.append(text.describe(own, result.get("modelled", ())))
     except UsageError as error:
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     if limit is not None:
         layouts, least = best_layouts(config, size, cluster, limit, outline)
         if least is None:
-            raise UsageError(f"No layout spreads this model and batch over {size:,} ranks. Change either number.")
+            raise UsageError(f"No layout spreads this model over {size:,} ranks. Change either number.")
         result |= {"memory_limit": limit, "best": list(map(text.as_dict, layouts[: args.top]))}
         if layouts:
             sections.append(f"The fastest layouts within {text.amount(limit)}\n{text.ranking(layouts[: args.top])}")

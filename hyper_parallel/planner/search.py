@@ -14,6 +14,7 @@ from hyper_parallel.models.huggingface.outline import Outline
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.planner.traffic import bytes_sent, replays
+from hyper_parallel.trainer.batch_shape import with_padding
 from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.config import AXES, Config
 from hyper_parallel.trainer.memory.budget import share_of
@@ -68,7 +69,7 @@ def estimate(config: Config, cluster: Cluster, outline: Outline | None = None) -
     sizes = config.train.accelerator
     # The first pipeline rank has the most layers and activations, and the last one the head.
     unlike = {0, sizes.pp - 1, *(unlike_ranks(outline, sizes) if outline else ())}
-    shares = [share_of(config, cluster.transport, rank, outline) for rank in sorted(unlike)]
+    shares = [share_of(with_padding(config), cluster.transport, rank, outline) for rank in sorted(unlike)]
     first, sent = shares[0], bytes_sent(shares[0])
     idle = bubble(sizes.pp_schedule, sizes.pp, first.microbatches, sizes.stages_per_rank) if sizes.pp > 1 else 0.0
     computing = max(map(_operations, shares)) / (1e12 * cluster.tflops)
@@ -119,14 +120,12 @@ def best_layouts(
 
 
 def _meshes(config: Config, world_size: int, cluster: Cluster, outline: Outline | None) -> Iterator[dict[str, int]]:
-    model, train = outline.settings if outline else config.model, config.train
+    model = outline.settings if outline else config.model
     has_experts = outline.has_experts if outline else "ep" in get_model_spec(model.name).axes
-    rows = train.global_batch_size // math.gcd(train.global_batch_size, train.micro_batch_size or 1)
     for tp in _divisors(math.gcd(world_size, model.num_attention_heads), 2 * cluster.ranks_per_host):
         for cp in _divisors(world_size // tp, MOST_CP):
             for pp in _divisors(world_size // (tp * cp), min(MOST_PP, model.num_hidden_layers)):
-                if rows % (data := world_size // (tp * cp * pp)):
-                    continue
+                data = world_size // (tp * cp * pp)
                 counts = _divisors(data, data)
                 for replicas in {*counts[:: -(-len(counts) // _MOST_REPLICA_COUNTS)], data}:
                     experts = math.gcd(data // replicas, model.num_experts if has_experts else 1)

@@ -25,6 +25,7 @@ from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.platform import NAMES, Tensor, get_platform, modules
 from hyper_parallel.runtime import spawn
+from hyper_parallel.trainer.batch_shape import micro_batch_count
 from hyper_parallel.trainer.checks import (
     check_backend,
     checked,
@@ -219,9 +220,11 @@ def shrunk(config: Config, world_size: int, notes: list[str], folder: str, fits:
             changes["data"] = _short_documents(folder, length).model_dump()
         notes.append("The built-in text stands in for the data.")
     data_ranks, rows = sizes.dp_shard * sizes.dp_replicate, train.micro_batch_size or 1
-    microbatches, most = train.global_batch_size // (data_ranks * rows), 2 * sizes.pp
+    microbatches, most = micro_batch_count(train, data_ranks), 2 * sizes.pp
     if train.global_batch_size * length > MOST_TOKENS or microbatches > 2 * most:
         batch = data_ranks * min(rows, 2) * min(microbatches, most)
+        is_uneven = train.global_batch_size % (data_ranks * rows) > 0  # then so is the smaller one
+        batch = min(train.global_batch_size, max(1, batch - is_uneven))
         changes |= {"train.micro_batch_size": min(rows, 2), "train.global_batch_size": batch}
         if batch < train.global_batch_size:
             notes.append(f"The batch is cut from {train.global_batch_size:,} to {batch} samples.")
@@ -291,5 +294,5 @@ def _ranks(sizes: dict[str, int]) -> int:
 
 
 def _least_factor(size: int) -> int:
-    """It divides the heads, the experts and the batch wherever `size` does."""
+    """It divides the heads and the experts wherever `size` does."""
     return next((factor for factor in range(2, min(size, 1024)) if size % factor == 0), size)

@@ -79,8 +79,7 @@ def test_sizes_are_read_in_both_units():
     ("arguments", "message"),
     [
         (["--world-size=0"], "--world-size must be from 1"),
-        (["--world-size=5"], "does not divide among 5"),
-        (["--world-size=1009", "--memory=1GB"], "No layout spreads"),
+        (["--world-size=5", "--train.accelerator.tp=2"], "needs a multiple of 2 ranks"),
         (["--world-size=2", "--memory=80"], "with its unit"),
         (["--world-size=2", "--memory=0GB"], "with its unit"),
         (["--world-size=2", "--tflops=nan"], "--tflops must be over 0"),

@@ -85,7 +85,7 @@ def test_the_command_reports_in_json_and_by_its_status(capsys):
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("--nproc=0", "1 to 32 ranks"), ("--nproc=5", "does not divide"), ("--steps=0", "--steps must"), ("--x=1", "x")],
+    [("--nproc=0", "1 to 32 ranks"), ("--steps=0", "--steps must"), ("--x=1", "x")],
 )
 def test_bad_input_is_named_before_ranks_start(argument, message, capsys):
     assert main(["verify", "demo", argument]) == 2
