@@ -8,7 +8,9 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -85,6 +87,49 @@ def test_ranks_killed_at_50_seeded_points(pool, backend, tmp_path, request):
         outcomes.add((replaces, found == step))
         last = found
     assert len(outcomes) == 4  # before and after the commit, of a new checkpoint and of a replacement
+
+
+def latest_step(run):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return (latest := hp.latest_checkpoint(run)) and latest.extra
+
+
+def test_a_first_save_that_is_killed_does_not_pass_for_a_lost_one(pool, tmp_path, request):
+    survivors, parent, outcomes = pool.shared("torch", 2), pool.fresh("torch", 1), set()
+    request.addfinalizer(parent.close)
+    counts = survivors.run(save_until, tmp_path / "counted" / "step-1", 1, None, None)
+    points = [(0, point) for point in range(counts[0], 0, -counts[0] // 6)] + [(1, counts[1] // 2)]
+    for step, (victim, point) in enumerate(points):
+        parent.run(run_doomed_job, tmp_path / str(step) / "step-1", step, victim, point)
+        found, _ = survivors.run(latest_step, tmp_path / str(step))
+        outcomes.add((found == step, any(tmp_path.glob(f"{step}/*/shard-*"))))
+    assert {(True, True), (False, True)} <= outcomes
+
+
+def save_on_a_slow_disk(folder):
+    hp.init_process_group(timeout=1)
+    model, fsync = build("rows", 1), os.fsync
+
+    def slowly(descriptor):  # rank 1's shard, and then rank 0's manifest, take longer than any wait may
+        if os.fstat(descriptor).st_size and ("shard-", "manifest-")[1 - hp.get_rank()] in name_of(descriptor):
+            time.sleep(3.3)
+        fsync(descriptor)
+
+    def name_of(descriptor):
+        return os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}"))
+
+    with mock.patch("os.fsync", slowly):
+        pending = hp.save_checkpoint(folder, model, background=True)
+        hp.barrier()
+        pending.wait()
+    hp.load_checkpoint(folder, model := build("rows", 2))
+    assert_holds(model, 1)
+
+
+def test_a_save_may_take_longer_than_the_timeout(pool, tmp_path):
+    with contextlib.closing(pool.fresh("torch", 2)) as ranks:
+        ranks.run(save_on_a_slow_disk, tmp_path)
 
 
 @contextlib.contextmanager

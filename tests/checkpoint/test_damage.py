@@ -1,8 +1,10 @@
 """Damage is detected and named, on all ranks, before anything is changed."""
 
+import io
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -141,6 +143,38 @@ def test_the_latest_whole_checkpoint_is_found(tmp_path):
         assert hp.latest_checkpoint(tmp_path, "step-*").extra == 10
     passed = [str(warning.message).split(".")[0].split()[-1] for warning in caught]
     assert passed == (["step-1000", "step-100"] if hp.get_rank() == 0 else [])
+
+
+@pytest.mark.ranks(2)
+def test_checkpoints_of_which_none_can_be_read_are_an_error(tmp_path):
+    import warnings
+
+    def link_to_nothing(folder):
+        shutil.rmtree(folder)
+        folder.symlink_to("absent")
+
+    cases = [
+        (flip_weight, "do not match their checksum"),
+        (lambda f: shards(f)[1].unlink(), "is missing"),
+        (lambda f: truncate(f / "manifest.json", 0), "is truncated"),
+        (lambda f: (f / "manifest.json").unlink(), "has no manifest"),
+        (link_to_nothing, "link to nothing"),
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for number, (damage, message) in enumerate(cases):
+            hp.save_checkpoint(folder := tmp_path / str(number) / "step-1", build("rows", 1))
+            on_first(lambda: damage(folder))  # noqa: B023
+            with pytest.raises(DamagedCheckpointError, match=f"none can be read.*{message}"):
+                hp.latest_checkpoint(folder.parent, "step-*")
+
+
+def test_pruning_opens_no_shard(saved, tmp_path):
+    for step in range(3):
+        shutil.copytree(saved, tmp_path / "run" / f"step-{step}")
+    with mock.patch("io.open", wraps=io.open) as opened:
+        assert prune_checkpoints(tmp_path / "run", 2) == [tmp_path / "run" / "step-0"]
+    assert {call.args[0].name for call in opened.call_args_list} == {"manifest.json"}
 
 
 def test_pruning_removes_only_our_own(saved, tmp_path):
