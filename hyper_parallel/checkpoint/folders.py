@@ -83,7 +83,7 @@ def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest
             removed.append(path)
         else:
             with contextlib.suppress(DamagedCheckpointError):
-                kept += Checkpoint(path).has_all_files()
+                kept += _has_all_files(path)
     return removed[::-1]
 
 
@@ -107,6 +107,15 @@ def _check_none_is_lost(root: Path, pattern: str, damage: dict[str, str]) -> Non
             f"{root} has checkpoints, but none can be read. {lost[newest]} Nothing was changed. If a copy is still "
             "under way or a disk is down, try again later. To start anew, move them away or choose another folder."
         )
+
+
+def _has_all_files(folder: Path) -> bool:
+    """By their sizes. Opening thousands would take seconds."""
+    files = read_manifest(folder).files
+    try:
+        return all(os.stat(os.path.join(folder, file.name)).st_size == file.size for file in files)
+    except FileNotFoundError:
+        return False
 
 
 def _never_finished(path: Path) -> bool:

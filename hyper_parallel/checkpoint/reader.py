@@ -75,13 +75,6 @@ class Checkpoint:
             for key, stored in file.tensors.items() if data else ():
                 file.verify(key, Box.whole(stored.shape))
 
-    def has_all_files(self) -> bool:
-        """Whether each is there and of the right size. It opens none."""
-        try:
-            return all(os.stat(os.path.join(self.path, file.name)).st_size == file.size for file in self.manifest.files)
-        except FileNotFoundError:
-            return False
-
     def stored_name(self, name: str) -> str:
         return self.manifest.aliases.get(name, name)
 
