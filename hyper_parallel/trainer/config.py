@@ -187,6 +187,9 @@ class RecomputeConfig(Section):
 class CheckpointConfig(Section):
     output_dir: str = Field("runs/default", min_length=1, description="Where the run's files go.")
     save_steps: int = Field(500, ge=0, description="Steps between checkpoints. With 0, only the last step is saved.")
+    save_minutes: float = Field(
+        0, ge=0, description="Also save once so many minutes have passed since the last save. 0 never does."
+    )
     keep_last: int = Field(3, ge=0, description="Checkpoints to keep; 0 keeps all.")
     keep_best: bool = Field(False, description="Also keep the weights with the lowest held-out loss, in `best`.")
     background: bool = Field(True, description="Go on training while a copy in host memory is written.")
@@ -223,10 +226,11 @@ class TrainConfig(Section):
     micro_batch_size: int | None = Field(
         1,
         ge=1,
-        description="Samples in a forward. null is a rank's whole share, or with `pp` a size that fills the pipeline.",
+        description="Most samples in a forward. null is a rank's share, or with `pp` a size that fills the pipeline.",
     )
     seed: int = Field(42, ge=0, description="Decides the initial weights, the sample order and dropout.")
     audit: bool = Field(True, description="Check that the first step trains all weights, and all replicas alike.")
+    check_memory: bool = Field(True, description="Refuse a run that cannot fit into its hosts' or devices' memory.")
     fused_loss: bool = Field(
         True, description="Compute head and loss together, on labelled tokens and without whole logits, where possible."
     )
