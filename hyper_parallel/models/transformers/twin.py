@@ -33,7 +33,7 @@ from hyper_parallel.models.transformers.layers import (
 from hyper_parallel.recompute.hugging_face import is_model
 
 ROWS, LENGTH = 2, 11  # no width of a model is likely to be 11
-_MOST_ELEMENTS = 1 << 18
+_MOST_ELEMENTS, _MOST_TOKENS = 1 << 18, 1 << 24
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -65,6 +65,10 @@ class Twin:
             raise UsageError(
                 f"To be split, a model is first tried on a few token ids, and a {model.config.model_type} model has "
                 "no vocabulary. Use data-parallel axes only."
+            )
+        if vocabulary > _MOST_TOKENS:
+            raise UsageError(
+                f"A vocabulary of {vocabulary:,} is beyond the {_MOST_TOKENS:,} that can be split or planned."
             )
         self.model = _copied(model)
         self.names = {id(module): name for name, module in self.model.named_modules()}
