@@ -90,7 +90,7 @@ def test_a_layer_keeps_about_what_is_planned_and_its_operations_are_counted(plat
         for register in model.model.layers[2].register_forward_pre_hook, model.model.layers[2].register_forward_hook:
             register(lambda *_, marks=marks, saved=saved: marks.append(len(saved)))
         with platform.autograd.swap_saved(saved.append):
-            model(platform.memory.from_numpy(np.arange(96)[None], "cpu"))
+            model(platform.memory.from_numpy(np.arange(192).reshape(2, 96), "cpu"))
         sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved[slice(*marks)]}
         weights = {weight.data_ptr() for weight in model.parameters()}
         measured = sum(size for address, size in sizes.items() if address not in weights)

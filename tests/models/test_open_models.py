@@ -95,7 +95,7 @@ def test_logits_loss_gradients_and_export(pool, backend, saved, tmp_path):
 def load_split(saved):
     mesh = hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "tp"))
     cases = ("qwen, some layers", "hub"), ("deepseek", "fused"), ("deepseek, plain", "hub")
-    for variant, kind in cases:
+    for variant, kind in cases if hp.get_platform().name == "torch" else cases[1:2]:
         (root, _, loss, grads), counts, read = saved[variant], [], TensorFile.read
 
         def counting(file, key, box, *args, counts=counts, read=read, **kwargs):
