@@ -22,7 +22,7 @@ from hyper_parallel.trainer.checks import fit_to_ranks
 from hyper_parallel.trainer.config import AXES, Config
 from hyper_parallel.trainer.memory.budget import share_of
 from hyper_parallel.trainer.memory.estimate import Memory, memory_of
-from hyper_parallel.trainer.memory.share import Share, bubble, Stage
+from hyper_parallel.trainer.memory.share import Share, Stage, bubble
 from hyper_parallel.trainer.memory.transformers_share import check_layout, unlike_ranks
 from hyper_parallel.transport.wire import Json
 

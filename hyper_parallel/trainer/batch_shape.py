@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from hyper_parallel.models.llama_spec import LlamaSpec, MoESpec
+from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec
 from hyper_parallel.trainer.config import Config, TrainConfig
 
@@ -19,7 +19,7 @@ def micro_batch_size(train: TrainConfig, data_ranks: int, spec: ModelSpec) -> in
     any other the size divides the batch: a micro-batch then holds samples alone, or padding alone and counts nothing.
     """
     batch, given, pp = train.global_batch_size, train.micro_batch_size, train.accelerator.pp
-    share, may_mix = -(-batch // data_ranks), type(spec) in (LlamaSpec, MoESpec)
+    share, may_mix = -(-batch // data_ranks), isinstance(spec, LlamaSpec) and spec._is_built_in
     if given:  # for another model it must not depend on the ranks, as its auxiliary loss may depend on the size
         return -(-share // -(-share // given)) if may_mix else _largest_divisor(batch, given)
     most = share if pp == 1 else max(1, share // (2 * pp))  # a pipeline's stages overlap only across micro-batches
