@@ -10,6 +10,8 @@ import ctypes
 import errno
 import mmap
 import os
+import platform
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -21,6 +23,8 @@ from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.pool import size_class
 
 PAGE = mmap.PAGESIZE
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}  # the system call, for a libc before 2.27
+_CLOSE_ON_EXEC = 1
 
 
 # Python's mmap keeps a descriptor for each mapping, and a deep model would run out of them.
@@ -33,9 +37,15 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 def new_segment() -> int:
     """The descriptor of an empty segment."""
-    if not hasattr(os, "memfd_create"):
+    # A Python that was built against an old libc, as conda-forge's are, lacks os.memfd_create on any system.
+    if hasattr(_libc, "memfd_create"):
+        segment: int = _libc.memfd_create(b"hyper_parallel", _CLOSE_ON_EXEC)
+    elif sys.platform == "linux" and platform.machine() in _MEMFD_CREATE:
+        segment = _libc.syscall(ctypes.c_long(_MEMFD_CREATE[platform.machine()]), b"hyper_parallel", _CLOSE_ON_EXEC)
+    else:
         raise OSError(errno.ENOSYS, "this system has no memfd_create")
-    segment = os.memfd_create("hyper_parallel")
+    if segment < 0:
+        raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
     os.fchmod(segment, 0o600)
     return segment
 
