@@ -17,6 +17,7 @@ from hyper_parallel.cli._libraries import check_libraries
 from hyper_parallel.cli._trial import Finding, try_framework
 from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.runtime.process_group import timeout_seconds, transport_name
+from hyper_parallel.transport.access import SECRET, named_interface, named_secret
 from hyper_parallel.transport.cores import usable_cores
 
 _ROOMY_SHM = 1 << 30
@@ -110,13 +111,16 @@ def _settings() -> Finding:
         launch = read_launch(os.environ)
         transport_name(None)
         timeout_seconds(None)
+        named_secret()
+        named_interface()
     except ValueError as error:
         return Finding("problem", "environment", str(error), "Correct that variable, or unset it.")
     chosen = os.environ.get("HYPER_PARALLEL_PLATFORM")
     if chosen and not (chosen in _KNOWN_TROUBLE and importlib.util.find_spec(chosen)):
         detail = f"HYPER_PARALLEL_PLATFORM is {chosen!r}, which is not an installed framework"
         return Finding("problem", "environment", detail, "Set it to torch or mindspore, or unset it.")
-    ours = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("HYPER_PARALLEL_")]
+    names = sorted(name for name in os.environ if name.startswith("HYPER_PARALLEL_"))
+    ours = [f"{name}={'(hidden)' if name == SECRET else os.environ[name]}" for name in names]
     place = f"rank {launch.rank} of {launch.size}" if launch.size > 1 else "no launcher"
     return Finding("ok", "environment", ", ".join([place, *ours]))
 

@@ -22,10 +22,17 @@ from hyper_parallel import custom_ops, runtime
 from hyper_parallel.errors import CommunicationError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.runtime.launcher import rank_environments
+from hyper_parallel.transport.access import INTERFACE, SECRET, SECRET_FILE
 from hyper_parallel.transport.world import HOST_TRANSPORTS
 
 SECONDS = 180.0
-_JOB_SETTINGS = ("HYPER_PARALLEL_TRANSPORT", "HYPER_PARALLEL_TIMEOUT", "HYPER_PARALLEL_TRACE", "MS_ROLE")
+_JOB_SETTINGS: tuple[str, ...] = (
+    "HYPER_PARALLEL_TRANSPORT",
+    "HYPER_PARALLEL_TIMEOUT",
+    "HYPER_PARALLEL_TRACE",
+    "MS_ROLE",
+)
+_JOB_SETTINGS += (INTERFACE, SECRET, SECRET_FILE)
 _LIBRARIES = {"cuda": "NCCL", "npu": "HCCL"}
 
 

@@ -3,6 +3,7 @@
   hyper-parallel run --nproc 2 train.py --lr 0.1
 
 Everything after the script goes to the script. When one rank fails, all stop and its traceback is shown.
+Where srun, mpirun or Kubeflow starts this command several times, the ranks of all form one job.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ import argparse
 import os
 import sys
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import UsageError, as_usage_error
+from hyper_parallel.runtime.environment import read_nodes
 from hyper_parallel.runtime.launcher import launch
 
 
@@ -20,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n", "--nproc", "--nproc-per-node", "--nproc_per_node", type=int, default=1, metavar="N", help="default: 1"
     )
     parser.add_argument("-m", "--module", action="store_true", help="the script is a module, as with `python -m`")
+    parser.add_argument("--standalone", action="store_true", help="a job of its own, whatever has started this command")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
 
 
@@ -31,4 +34,6 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError("Name the script to run, as in `hyper-parallel run --nproc 2 train.py`.")
     if not args.module and not os.path.exists(words[0]):
         raise UsageError(f"The script {words[0]!r} does not exist. Check the path, or use -m for a module.")
-    return launch([sys.executable, *(["-m"] if args.module else []), *words], args.nproc)
+    with as_usage_error("This command was started as part of a job (--standalone ignores that). "):
+        node = None if args.standalone else read_nodes(os.environ)
+    return launch([sys.executable, *(["-m"] if args.module else []), *words], args.nproc, node=node)

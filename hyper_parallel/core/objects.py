@@ -2,8 +2,8 @@
 
 `ObjectCollectives` lets all ranks take a step together, so that an error on one is raised on all. Its values are small
 JSON, and go through the job's coordinator with no collective: so a background thread may use it while training goes
-on, and a job on accelerators needs no host transport. `from_first` and `to_first` carry arrays too, by an all-to-all,
-between ranks that run the same code.
+on, and a job on accelerators needs no host transport. `from_first` and `to_first` carry arrays too, by an all-to-all.
+Nothing is pickled.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from hyper_parallel.core.codec import decode, encode
 from hyper_parallel.errors import CheckpointError, CheckpointMismatchError, CommunicationError, DamagedCheckpointError
 from hyper_parallel.platform import get_platform, memory
 from hyper_parallel.platform.common.collectives import ranges_of
@@ -43,9 +43,9 @@ _sittings: weakref.WeakKeyDictionary[World, Iterator[int]] = weakref.WeakKeyDict
 
 
 class ObjectCollectives:
-    def __init__(self, doing: str) -> None:
+    def __init__(self, doing: str, world: World | None = None) -> None:
         """Every rank must make it, on its main thread. `doing` completes "rank 3 is ..."."""
-        self.world, self.doing = current_world(), doing
+        self.world, self.doing = world or current_world(), doing
         self.rank, self.size = self.world.rank, self.world.size
         if self.size > 1:
             self.world.monitor.barrier(doing)  # names a rank that is doing something else
@@ -74,11 +74,10 @@ class ObjectCollectives:
         outcomes = self._climb(key, outcome)
         if self.rank == 0:
             answers, late_cause = self._rule([outcomes[str(rank)] for rank in range(self.size)], decide)
-            for rank in range(1, self.size):
-                self.world.monitor.publish(f"{key}/answer/{rank}", json.dumps(answers[rank]))
+            self._answer(key, answers)
             answer, cause = answers[0], cause or late_cause
         else:
-            answer = self._receive(f"{key}/answer/{self.rank}")
+            answer = self._receive(f"{key}/answer", 0)
         if "error" in answer:
             raise _KEPT_ERRORS[answer["error"]](answer["text"]) from cause
         return answer["value"]
@@ -107,13 +106,24 @@ class ObjectCollectives:
     def _climb(self, key: str, outcome: Json) -> Json:
         outcomes = {str(self.rank): json.loads(json.dumps(outcome))}
         for child in range(self.rank * _FAN_IN + 1, min((self.rank + 1) * _FAN_IN + 1, self.size)):
-            outcomes.update(self._receive(f"{key}/report/{child}"))
+            outcomes.update(self._receive(f"{key}/report/{child}", child))
         if self.rank:
-            self.world.monitor.publish(f"{key}/report/{self.rank}", json.dumps(outcomes))
+            self.world.monitor.send([(self.rank - 1) // _FAN_IN], f"{key}/report/{self.rank}", json.dumps(outcomes))
         return outcomes
 
-    def _receive(self, key: str) -> Any:
-        return json.loads(self.world.monitor.take(key, self.doing))
+    def _answer(self, key: str, answers: list[Json]) -> None:
+        """An answer that many ranks share is written and sent once."""
+        texts: dict[int, str] = {}
+        readers: dict[str, list[int]] = {}
+        for rank in range(1, self.size):
+            if (same := id(answers[rank].get("value", answers[rank]))) not in texts:
+                texts[same] = json.dumps(answers[rank])
+            readers.setdefault(texts[same], []).append(rank)
+        for text, ranks in readers.items():
+            self.world.monitor.send(ranks, f"{key}/answer", text)
+
+    def _receive(self, key: str, source: int) -> Any:
+        return json.loads(self.world.monitor.receive(key, self.doing, [source]))
 
     def _rule(
         self, outcomes: list[Json], decide: Callable[[list[object]], list[object]]
@@ -136,32 +146,32 @@ def _failure(error: Exception) -> Json:
     return {"error": _KEPT_ERRORS.index(CheckpointError), "text": f"{type(error).__name__}: {error}"}
 
 
-def from_first(work: Callable[[], R]) -> R:
-    """The result of work that only rank 0 does. If it raises, all ranks do."""
+def from_first(work: Callable[[], R], like: Callable[[], object] = tuple) -> R:
+    """The result of work that only rank 0 does. If it raises, all ranks do. `like` is that of `decode`."""
     size = get_world_size()
     if get_rank():
-        error, result = _deal([b""] * size)[0]
-        if error:
-            raise error
+        kind, result = decode(_deal([b""] * size)[0], like)
+        if kind:
+            raise {"TypeError": TypeError, "ValueError": ValueError}.get(kind, RuntimeError)(result)
         return cast(R, result)
     try:
         result = work()
-        message = pickle.dumps((None, result))
+        message = encode(("", result))
     except Exception as error:
-        kind = type(error) if type(error) in (TypeError, ValueError) else RuntimeError
-        _deal([pickle.dumps((kind(f"On rank 0: {type(error).__name__}: {error}"), None))] * size)
+        _deal([encode((type(error).__name__, f"On rank 0: {type(error).__name__}: {error}"))] * size)
         raise
     _deal([b"", *[message] * (size - 1)])
     return result
 
 
-def to_first(value: R) -> list[R]:
+def to_first(value: R, like: Callable[[], object] = tuple) -> list[R]:
     """Every rank's value on rank 0, and nothing on the others."""
-    return _deal([pickle.dumps(value), *[b""] * (get_world_size() - 1)])
+    messages = _deal([encode(value), *[b""] * (get_world_size() - 1)])
+    return [decode(message, lambda: (like(), value)) for message in messages]
 
 
-def _deal(messages: Sequence[bytes]) -> list[Any]:
-    """Send each rank its message, and return what those that are not empty hold."""
+def _deal(messages: Sequence[bytes]) -> list[bytes]:
+    """Send each rank its message, and return those received that are not empty."""
     group = get_platform().comm.group(None, "cpu", "verify")
     doing, ones, sent = "handing round what verify has seen", [1] * group.size, list(map(len, messages))
     received = memory.to_numpy(group.all_to_all(memory.from_numpy(np.array(sent), "cpu"), ones, ones, doing)()[0])
@@ -169,4 +179,4 @@ def _deal(messages: Sequence[bytes]) -> list[Any]:
     joined = memory.from_numpy(np.frombuffer(b"".join(message + b"." for message in messages), np.uint8), "cpu")
     lengths = (received + 1).tolist()
     data = memory.to_numpy(group.all_to_all(joined, [n + 1 for n in sent], lengths, doing)()[0])
-    return [pickle.loads(data[run.start : run.stop - 1].data) for run in ranges_of(lengths) if len(run) > 1]
+    return [data[run.start : run.stop - 1].tobytes() for run in ranges_of(lengths) if len(run) > 1]

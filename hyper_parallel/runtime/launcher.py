@@ -10,18 +10,23 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime import reports
+from hyper_parallel.runtime.environment import Launch
 from hyper_parallel.runtime.supervisor import Rank, Supervisor
 from hyper_parallel.transport.cores import usable_cores
 
 MOST_RANKS = 256  # on one host
 
 
-def launch(command: list[str], nproc: int, env: dict[str, str] | None = None) -> int:
-    """Run `command` as `nproc` ranks, with `env` added to their environment, and return the job's exit status."""
-    environments = rank_environments(nproc, {**os.environ, **(env or {})})
+def launch(command: list[str], nproc: int, env: dict[str, str] | None = None, node: Launch | None = None) -> int:
+    """Run `command` as `nproc` ranks, with `env` added to their environment, and return the job's exit status.
+
+    `node` is this process's place among several that each start as many ranks of one job.
+    """
+    environments = rank_environments(nproc, {**os.environ, **(env or {})}, node)
     with Supervisor() as supervisor:
         for environment in environments:
             _start(supervisor, command, environment)
@@ -31,13 +36,13 @@ def launch(command: list[str], nproc: int, env: dict[str, str] | None = None) ->
     if supervisor.stopped_by == signal.SIGINT:
         return 128 + signal.SIGINT
     if culprit:
-        return _show_failure(culprit, nproc)
+        return _show_failure(culprit, environments)
     if supervisor.stopped_by and any(rank.status for rank in supervisor.ranks):
         return 128 + supervisor.stopped_by
     return 0
 
 
-def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str]]:
+def rank_environments(nproc: int, base: Mapping[str, str], node: Launch | None = None) -> list[dict[str, str]]:
     if not isinstance(nproc, int) or not 1 <= nproc <= MOST_RANKS:
         raise UsageError(f"The number of ranks must be a whole number from 1 to {MOST_RANKS}, not {nproc!r}.")
     threads = base.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // nproc))
@@ -45,10 +50,13 @@ def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
         "GLOG_v": "3",  # MindSpore's errors only
         "PYTHONFAULTHANDLER": "1",  # a crash in native code gets a traceback too
-        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
     }
     if base.get("HYPER_PARALLEL_TUNE_CPU") != "0" and not _may_use_ascend(base):
         defaults["MS_DEV_LAUNCH_BLOCKING"] = "1"
+    if node and node.size > 1:
+        return [{**defaults, **base, **own} for own in _part_of_job(nproc, node)]
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
     job = {
         "WORLD_SIZE": str(nproc),
         "LOCAL_WORLD_SIZE": str(nproc),
@@ -59,6 +67,21 @@ def rank_environments(nproc: int, base: Mapping[str, str]) -> list[dict[str, str
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
     return [{**defaults, **base, **job, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
+
+
+def _part_of_job(nproc: int, node: Launch) -> list[dict[str, str]]:
+    size, first_local = node.size * nproc, (node.local_rank or 0) * nproc
+    job = {
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": size if node.one_host else nproc,
+        "GROUP_RANK": node.rank,
+        "MASTER_ADDR": node.hosts[0] if len(node.hosts) == 1 else "",  # then the ranks look for it as we would
+        "MASTER_PORT": node.port,
+        "TORCHELASTIC_RUN_ID": node.job,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    places = [{"RANK": node.rank * nproc + number, "LOCAL_RANK": first_local + number} for number in range(nproc)]
+    return [{name: str(value) for name, value in {**job, **place}.items()} for place in places]
 
 
 def _may_use_ascend(base: Mapping[str, str]) -> bool:
@@ -85,12 +108,14 @@ def _start(supervisor: Supervisor, command: list[str], environment: dict[str, st
     supervisor.add(process.pid, process.poll, reader)
 
 
-def _show_failure(rank: Rank, nproc: int) -> int:
+def _show_failure(rank: Rank, environments: list[dict[str, str]]) -> int:
     assert rank.failure
     sys.stderr.write(rank.failure.text)
-    if not (rank.failure.text and rank.failure.status == 2):  # a usage error is one line
-        others = "; the other ranks were stopped" if nproc > 1 else ""
-        print(f"hyper-parallel: {rank.describe_end()}{others}.", file=sys.stderr)
+    # A usage error is one line, and a timeout has named the ranks at fault.
+    if not (rank.failure.text and rank.failure.status == 2) and not rank.failure.text.startswith(reports.TIMEOUT):
+        end = replace(rank, number=int(environments[rank.number]["RANK"])).describe_end()
+        others = "; the other ranks were stopped" if len(environments) > 1 else ""
+        print(f"hyper-parallel: {end}{others}.", file=sys.stderr)
     return rank.failure.status
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
-import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -14,9 +12,9 @@ from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import get_platform, set_world_starter
 from hyper_parallel.platform.api.device import SHARING
 from hyper_parallel.platform.common.transfers import finish_checks, forget_checks
-from hyper_parallel.runtime.environment import Launch, read_launch, read_port
-from hyper_parallel.runtime.reports import report_failure
-from hyper_parallel.transport.rendezvous import LOOPBACK, Board, FileBoard, FixedBoard, StoreBoard, meet
+from hyper_parallel.runtime.reports import report_failure, shorten_timeouts
+from hyper_parallel.runtime.venue import find_job
+from hyper_parallel.transport.rendezvous import meet
 from hyper_parallel.transport.trace import VARIABLE as TRACE_VARIABLE
 from hyper_parallel.transport.trace import Tracer
 from hyper_parallel.transport.world import HOST_TRANSPORTS, World
@@ -26,7 +24,6 @@ _DEVICE_TRANSPORTS = {"nccl": "cuda", "hccl": "npu"}
 
 _world: World | None = None
 _owner = 0  # the process that made it: a forked data loader must not leave the job in its name
-_generations = itertools.count()
 
 
 def init_process_group(
@@ -34,8 +31,8 @@ def init_process_group(
 ) -> None:
     """Join the other ranks. The first call that needs them does this by itself, with the defaults.
 
-    It adopts a running torch.distributed group, or reads the environment of torchrun, msrun or Slurm, or makes a
-    world of one.
+    It adopts a running torch.distributed group, or reads the environment of torchrun, msrun, mpirun or Slurm, or
+    makes a world of one.
 
     Args:
         transport: How CPU tensors travel (default: `HYPER_PARALLEL_TRANSPORT`, else the fastest that works). Or
@@ -55,11 +52,13 @@ def init_process_group(
     seconds, shares_devices = timeout_seconds(timeout), _shares_devices()
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         sys.exit(0)  # msrun's extra copy of the script is no rank, and ours meet without it
-    launch, board = _find_job(seconds)
+    launch, venue = find_job(seconds)
     trace = os.environ.get(TRACE_VARIABLE)
     tracer = Tracer(Path(trace).absolute(), launch.rank, launch.size) if trace else None
-    meeting = meet(board, launch.rank, launch.size, seconds) if board else None
-    _world = World(launch.rank, launch.size, launch.local_rank, meeting, name if name in HOST_TRANSPORTS else None)
+    shorten_timeouts()
+    meeting = meet(venue, launch.rank, launch.size, seconds) if venue else None
+    local_rank = launch.local_rank if launch.local_rank is not None else meeting.local_rank if meeting else 0
+    _world = World(launch.rank, launch.size, local_rank, meeting, name if name in HOST_TRANSPORTS else None)
     _owner, _world.shares_devices = os.getpid(), shares_devices
     _world.before_close(finish_checks)
     _world.on_close(forget_checks)
@@ -125,37 +124,6 @@ def _shares_devices() -> bool:
     if (value := os.environ.get(SHARING) or "0") not in ("0", "1"):
         raise UsageError(f"{SHARING} must be 1 or 0, not {value!r}.")
     return value == "1"
-
-
-def _find_job(timeout: float) -> tuple[Launch, Board | None]:
-    generation = next(_generations)
-    if sys.modules.get("torch.distributed"):
-        from hyper_parallel.transport.gloo import running_group
-
-        if running := running_group():
-            rank, size, store = running
-            launch = Launch(rank, size, int(os.environ.get("LOCAL_RANK", rank)))
-            return launch, StoreBoard(store, f"adopted/{generation}", _adopted_host(size, store)) if size > 1 else None
-    launch = read_launch(os.environ)
-    job = f"{launch.host}:{launch.port} ({launch.job}/{generation})"
-    if launch.size == 1:
-        return launch, None
-    if launch.one_host:
-        return launch, FileBoard(job)
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "HYPER_PARALLEL_PORT" not in os.environ:
-        from hyper_parallel.transport.gloo import agent_store
-
-        return launch, StoreBoard(agent_store(launch.host, launch.port, timeout), job, launch.host)
-    return launch, FixedBoard(launch.host, read_port(os.environ, "HYPER_PARALLEL_PORT", launch.port + 1), job)
-
-
-def _adopted_host(size: int, store: object) -> str:
-    """Rank 0's address, for ranks that torch.distributed has already joined."""
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    host = os.environ.get("MASTER_ADDR") or getattr(store, "host", None)
-    on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size) or os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
-    return LOOPBACK if on_one_host or host in ("localhost", LOOPBACK) else host or socket.gethostname()
 
 
 def _leave(*, clean: bool) -> None:

@@ -7,6 +7,7 @@ launcher can tell which came first.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -16,9 +17,10 @@ from multiprocessing.connection import Connection
 from types import TracebackType
 from typing import NamedTuple
 
-from hyper_parallel.errors import CommunicationError
+from hyper_parallel.errors import CommunicationError, RankTimeoutError
 
 VARIABLE = "HYPER_PARALLEL_LAUNCHER"  # the launcher's pid, and the descriptor of this rank's pipe to it
+TIMEOUT = "RankTimeoutError: "  # how the text of such a failure begins
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")  # torch.distributed's words
 
 
@@ -57,6 +59,24 @@ def use_pipe(pipe: Connection) -> None:
             reconfigure(line_buffering=True, write_through=False)
 
 
+@functools.cache
+def shorten_timeouts() -> None:
+    """Under any launcher, show an uncaught timeout without its traceback, which is that of a rank not at fault."""
+    show = sys.excepthook
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not isinstance(error, RankTimeoutError):
+            show(kind, error, trace)
+        elif not report_failure(error):
+            sys.stderr.write(_describe(error))
+
+    sys.excepthook = on_uncaught
+
+
+def _describe(error: BaseException) -> str:
+    return f"{TIMEOUT}{error}\n" if isinstance(error, RankTimeoutError) else "".join(traceback.format_exception(error))
+
+
 def report_failure(error: BaseException, text: str | None = None, status: int = 1) -> bool:
     """Have the launcher show `text`, by default the traceback. False if there is no launcher to do it."""
     if _pipe is None or os.getpid() != _owner:
@@ -65,7 +85,7 @@ def report_failure(error: BaseException, text: str | None = None, status: int = 
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     try:
-        _pipe.send(Failure(text or "".join(traceback.format_exception(error)), status, bool(follows)))
+        _pipe.send(Failure(text or _describe(error), status, bool(follows)))
     except OSError:
         return False
     return True

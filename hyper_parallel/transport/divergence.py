@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from typing import NamedTuple
 
+from hyper_parallel.transport.clock import awake
+from hyper_parallel.transport.rank_sets import unpack
 from hyper_parallel.transport.wire import name_ranks
 
 Step = tuple[str, int]  # what a rank is doing, and a digest of the sizes and dtypes involved
@@ -20,14 +21,31 @@ class Failure(NamedTuple):
     text: str
 
 
+class Overdue(NamedTuple):
+    """A wait that has run out."""
+
+    rank: int
+    doing: str
+    peers: str  # packed
+
+
+class Stall(NamedTuple):
+    """A group in which some ranks have taken a step and others not."""
+
+    group: str  # packed
+    ahead: list[int]
+    behind: list[int]
+
+
 class _History:
     """The steps of one group that some of its ranks have reported and others not yet."""
 
-    def __init__(self, ranks: tuple[int, ...]) -> None:
-        self.reported = dict.fromkeys(ranks, 0)
+    def __init__(self, group: str) -> None:
+        self.reported = dict.fromkeys(unpack(group), 0)
         self.first = 0
         self.steps: list[Step] = []
-        self.moved_at = time.monotonic()
+        self.moved_at = awake()
+        self._ranks_at = {0: len(self.reported)}  # by their count of steps, so that a report costs no search
 
     def leader(self) -> int:
         return max(self.reported, key=self.reported.__getitem__)
@@ -35,54 +53,68 @@ class _History:
     def behind(self) -> list[int]:
         return [rank for rank, count in self.reported.items() if count == self.first]
 
-    def forget_agreed(self) -> None:
-        agreed = min(self.reported.values()) - self.first
-        if agreed or not self.steps:
-            del self.steps[:agreed]
-            self.first += agreed
-            self.moved_at = time.monotonic()
+    def advance(self, rank: int, count: int) -> None:
+        """Count the rank's new steps, and forget those that all have now reported."""
+        before = self.reported[rank]
+        self.reported[rank] += count
+        self._ranks_at[before + count] = self._ranks_at.get(before + count, 0) + 1
+        self._ranks_at[before] -= 1
+        if not self._ranks_at[before]:
+            del self._ranks_at[before]
+            if before == self.first:
+                self.first, self.moved_at = min(self._ranks_at), awake()
+                del self.steps[: self.first - before]
 
 
 class DivergenceDetector:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._histories: dict[tuple[int, ...], _History] = {}
+        self._histories: dict[str, _History] = {}
+        self._open: dict[str, _History] = {}  # those with steps
         self.finished: set[int] = set()
 
-    def report(self, rank: int, ranks: tuple[int, ...], steps: list[Step]) -> Failure | None:
-        history = self._histories.get(ranks) or self._histories.setdefault(ranks, _History(ranks))
+    def report(self, rank: int, group: str, steps: list[Step]) -> Failure | None:
+        history = self._histories.get(group) or self._histories.setdefault(group, _History(group))
         start = history.reported[rank] - history.first
         known = history.steps[start : start + len(steps)]
         for ours, theirs in zip(steps, known):
             if ours != theirs:
                 return _divergence(*sorted([(rank, ours), (history.leader(), theirs)]))
         if not history.steps:
-            history.moved_at = time.monotonic()
+            history.moved_at, self._open[group] = awake(), history
         history.steps += steps[len(known) :]
-        history.reported[rank] += len(steps)
+        history.advance(rank, len(steps))
+        if not history.steps:
+            del self._open[group]
         return None
 
-    def review(self) -> Failure | None:
-        """Look for ranks that others wait for in vain."""
-        for history in self._histories.values():
-            history.forget_agreed()
-            if not history.steps:
-                continue
-            waiter, doing, behind = history.leader(), history.steps[0][0], history.behind()
-            if gone := [rank for rank in behind if rank in self.finished]:
+    def deserted(self) -> Failure | None:
+        """Look for ranks that wait for one that has finished."""
+        for history in self._open.values() if self.finished else ():
+            if gone := [rank for rank in history.behind() if rank in self.finished]:
+                waiter, doing = history.leader(), history.steps[0][0]
                 return Failure("divergence", f"rank {waiter} is {doing} but {name_ranks(gone)} finished. {_RULE}")
-            if time.monotonic() - history.moved_at > self._timeout:
-                return timed_out(waiter, doing, behind, self._timeout)
         return None
 
+    def overdue(self) -> Overdue | None:
+        before = awake() - self._timeout
+        for group, history in self._open.items():
+            if history.moved_at < before:
+                return Overdue(history.leader(), history.steps[0][0], group)
+        return None
 
-def timed_out(rank: int, doing: str, missing: list[int], timeout: float) -> Failure:
-    return Failure(
-        "timeout",
-        f"rank {rank} waited {timeout:g} s for {name_ranks(missing)} while {doing}. Look at what holds up the missing "
-        "ranks, or at the network. If they are only slow, raise init_process_group(timeout=...) or "
-        "HYPER_PARALLEL_TIMEOUT.",
-    )
+    def stalls(self) -> list[Stall]:
+        before = awake() - long_wait(self._timeout)
+        return [
+            Stall(group, [rank for rank, count in history.reported.items() if count > history.first], history.behind())
+            for group, history in self._open.items()
+            if history.moved_at < before
+        ]
+
+
+def long_wait(timeout: float) -> float:
+    """A rank that has waited for less is getting on."""
+    return min(1.0, timeout / 4)
 
 
 def _divergence(first: tuple[int, Step], second: tuple[int, Step]) -> Failure:

@@ -8,9 +8,13 @@ import secrets
 import socket
 import struct
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from hyper_parallel.transport.clock import TICK, ticks
 from hyper_parallel.transport.monitor import Monitor
 from hyper_parallel.transport.rendezvous import host_identity
+
+R = TypeVar("R")
 
 _DOING = "setting up shared memory"
 _SECONDS = 30.0  # every rank is known to be here by the time we wait on a socket
@@ -30,7 +34,7 @@ def swap_descriptors(monitor: Monitor, ranks: Sequence[int], make: Callable[[], 
         try:
             own = make()
             endpoint = sockets.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            endpoint.settimeout(_SECONDS)
+            endpoint.settimeout(TICK)
             if monitor.rank == ranks[0]:
                 name = f"\0hyper_parallel-{secrets.token_hex(16)}"  # an abstract name leaves no file behind
                 endpoint.bind(name)
@@ -42,17 +46,25 @@ def swap_descriptors(monitor: Monitor, ranks: Sequence[int], make: Callable[[], 
             if monitor.rank == ranks[0]:
                 _serve(endpoint, ranks, own, received)
             else:
-                endpoint.connect(name)
+                _patiently(endpoint.connect, name)
                 _give(endpoint, monitor.rank, own)
                 for _ in ranks[1:]:
                     _take(endpoint, len(own), received)
-                endpoint.send(b".")
+                _patiently(endpoint.send, b".")
         except OSError as error:
             trouble = str(error)
         sockets.close()
         _agree(monitor, ranks, f"{key}/done", trouble)
         on_failure.pop_all()
     return received
+
+
+def _patiently(call: Callable[..., R], *arguments: object) -> R:
+    """A socket's own timeout would run on while the job is suspended."""
+    for _ in ticks(_SECONDS):
+        with contextlib.suppress(TimeoutError):
+            return call(*arguments)
+    raise TimeoutError("timed out")
 
 
 def _close_all(received: dict[int, list[int]]) -> None:
@@ -84,24 +96,24 @@ def _serve(listener: socket.socket, ranks: Sequence[int], own: list[int], receiv
     with contextlib.ExitStack() as sockets:
         links: dict[int, socket.socket] = {}
         while len(links) < len(ranks) - 1:
-            link = sockets.enter_context(listener.accept()[0])
-            link.settimeout(_SECONDS)
+            link = sockets.enter_context(_patiently(listener.accept)[0])
+            link.settimeout(TICK)
             if _is_this_user(link):
                 links[_take(link, len(own), received)] = link
         for rank, link in links.items():
             for owner, descriptors in {ranks[0]: own, **received}.items():
                 if owner != rank:
                     _give(link, owner, descriptors)
-            link.recv(1)  # one rank at a time: the system limits the descriptors in flight
+            _patiently(link.recv, 1)  # one rank at a time: the system limits the descriptors in flight
             link.close()
 
 
 def _give(link: socket.socket, owner: int, descriptors: list[int]) -> None:
-    socket.send_fds(link, [b"%d" % owner], descriptors)
+    _patiently(socket.send_fds, link, [b"%d" % owner], descriptors)
 
 
 def _take(link: socket.socket, count: int, received: dict[int, list[int]]) -> int:
-    owner, descriptors = receive_descriptors(link, count)
+    owner, descriptors = _patiently(receive_descriptors, link, count)
     if not owner:
         raise ConnectionResetError("another rank gave up")
     received[int(owner)] = descriptors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from hyper_parallel.transport.divergence import Failure
 from hyper_parallel.transport.handshake import NoSharedMemory
 from hyper_parallel.transport.mailbox import Mailbox
 from hyper_parallel.transport.monitor import Monitor
+from hyper_parallel.transport.rank_sets import everyone
 from hyper_parallel.transport.rendezvous import Meeting
 from hyper_parallel.transport.shm import ShmTransport
 from hyper_parallel.transport.trace import Tracer
@@ -97,7 +99,7 @@ class World:
                 self._closers.pop()()
 
     def _open_transport(self) -> Transport:
-        self.monitor.ledger(tuple(range(self.size))).note(f"opening the {self.transport_name} transport")
+        self.monitor.ledger(everyone(self.size)).note(f"opening the {self.transport_name} transport")
         why = "" if self.one_host else "The ranks are on several hosts. "
         if self.transport_name == "shm":
             try:
@@ -107,6 +109,9 @@ class World:
                 if not self._may_fall_back:
                     raise CommunicationError(f"{why}Use the gloo transport.") from None
             self.transport_name = "gloo"
+            if self.rank == 0:
+                advice = "The ranks use gloo, which is slower. HYPER_PARALLEL_TRANSPORT=gloo says that this is meant."
+                warnings.warn(why + advice, stacklevel=2)
         try:
             from hyper_parallel.transport.gloo import GlooTransport
         except ModuleNotFoundError as error:

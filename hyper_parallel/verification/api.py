@@ -30,8 +30,8 @@ from hyper_parallel.runtime import get_world_size, is_initialized, spawn
 from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.transport.wire import Json
 from hyper_parallel.verification.compare import CALM_EPS, compare
-from hyper_parallel.verification.recording import Recorder, Recording
-from hyper_parallel.verification.report import VerificationError, VerificationReport
+from hyper_parallel.verification.recording import Output, Recorder, Recording
+from hyper_parallel.verification.report import Check, VerificationError, VerificationReport
 
 MOST_RANKS, MOST_STEPS = 32, 20
 MOST_ELEMENTS = 64_000_000  # parameters times ranks: each rank hands in several whole copies
@@ -185,11 +185,12 @@ class Trial:
         mesh = init_device_mesh(self.device, tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
         references: list[Recording] = []  # stays on rank 0
         # Rank 0's weights and batches serve all, so that nothing has to be seeded.
-        state, batches = from_first(lambda: self._run_alone(references.append))
+        state, batches = from_first(lambda: self._run_alone(references.append), like=self._batches)
         load_full_state_dict(model, state)
         del state
         ranks = to_first(
-            self._parallel(model, mesh, [_own_part(batch, mesh) for batch in uploaded(batches, self.device)])
+            self._parallel(model, mesh, [_own_part(batch, mesh) for batch in uploaded(batches, self.device)]),
+            like=lambda: (Recording, Output),
         )
         layout = ", ".join(f"{name} {size}" for name, size in self.axes.items())
         title = f"{type(model).__name__} on {get_platform().name}: {layout} against one process"
@@ -198,7 +199,7 @@ class Trial:
             checks = compare(references[0], ranks, self.axes, self.tolerance)
             return VerificationReport(title, checks, device_notes(self.device, ranks))
 
-        return from_first(report)
+        return from_first(report, like=lambda: (VerificationReport, Check))
 
     def _new_model(self) -> Module:
         model: Module = self.make_model()
@@ -219,10 +220,13 @@ class Trial:
                 f"{count:,}. A plan that is right for a model of few, narrow layers is right for a large one."
             )
 
+    def _batches(self) -> list[Batch]:
+        return [self.make_batch(step) for step in range(self.steps)]
+
     def _run_alone(self, keep: Callable[[Recording], None]) -> tuple[dict[str, Any], list[Batch]]:
         model = self._new_model()
         state = {name: memory.to_numpy(value) for name, value in full_state_dict(model).items()}
-        batches = [self.make_batch(step) for step in range(self.steps)]
+        batches = self._batches()
         if not all(isinstance(batch, (tuple, list)) and len(batch) == 2 for batch in batches):
             raise TypeError("make_batch must return a pair: the model's inputs, and the target for loss_fn.")
         sent = tree_map(lambda t: t if memory.device_of(t) == "cpu" else memory.copy(t, "cpu"), batches)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,18 +17,12 @@ from hyper_parallel.core.replicas import fingerprint
 from hyper_parallel.core.state_dict import named_tensors
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.layout import layout_of
-from hyper_parallel.errors import listed
 from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.platform.common.walk import join_names, named_modules
 from hyper_parallel.transport.arrays import Array
-from hyper_parallel.transport.wire import Json, name_ranks
+from hyper_parallel.verification.judge import TIE, Weight, judge_step, shared_faults
 
 _FOLD, _PROJECTIONS = 4093, 4  # a prime, so that the rows of a weight do not line up
-# Replicas may differ by this share of their update: an accelerator's sums are not always taken in one order.
-_DRIFT = 0.05
-_MOST_NAMES = 3
-
-Faults = dict[str, list[str]]  # a message with a place for names -> those names
 
 _META = "{} still on meta, with no values. Call hyper_parallel.materialize(model), or load a checkpoint."
 _NOT_FINITE_BEFORE = "{} not finite before any step. Initialise all weights after `to_empty`, or check the checkpoint."
@@ -38,22 +31,6 @@ _UNOWNED = "{} trainable but in no optimizer. Build the optimizer after sharding
 _STRAY = "{} in the optimizer but not in the model. Build the optimizer after sharding, and pass all it trains."
 _REPLACED = "{} no longer the parameter that the optimizer trains. Replace or tie weights before building it."
 _UNTIED = "{} not tied to the embedding, though the config says so. Tie them again after `to_empty`, before sharding."
-_STARTED_APART = (
-    "{} not the same on the ranks that replicate it, from the start. Seed all ranks alike. If these ranks are "
-    "different pipeline stages, pass pp_mesh."
-)
-_DRIFTED = (
-    "{} updated differently by the ranks that replicate it. Reduce the gradient over those ranks, as fully_shard "
-    "does, and give them the same learning rate."
-)
-_NONE_MOVED = (
-    "{} unchanged by the step, like every other weight of that optimizer. Check that backward runs, that gradients "
-    "are not cleared before the step, and that MindSpore's optimizer is not one of mint.optim on the CPU."
-)
-_SOME_STILL = (
-    "{} trainable but unchanged by the first step. That is fine if it had no gradient yet, like an idle expert or "
-    "LoRA's A. Otherwise it is unused, or its update is too small for its dtype."
-)
 
 
 class AuditError(RuntimeError):
@@ -90,8 +67,7 @@ class FirstStepAudit:
             _STRAY: self._strays(),
             _UNTIED: list(_untied_heads(model)),
         }
-        everyone = ObjectCollectives("auditing the model")
-        _raise(everyone.consult(lambda: faults, lambda reports: [_describe(reports)] * len(reports)))
+        _raise(shared_faults(ObjectCollectives("auditing the model"), faults))
 
     def check(self) -> None:
         """Raises `AuditError`. Once `done`, it returns at once. Do not call it after a step that was skipped."""
@@ -104,19 +80,19 @@ class FirstStepAudit:
             for held in self._trainable()
             if any(live.get((id(module), key)) is not held.tensor for module, key in held.places)
         ]
-        report = {
-            "faults": {_NOT_FINITE_AFTER: self._not_finite(after), _REPLACED: replaced},
-            "may_idle": not self._has_waited and (self._may_idle or self._rate_may_be_zero()),
-            "is_idle": all(rate == 0 for rate in self._rates()),
-            "stage": self._pp_mesh.get_local_rank() if self._pp_mesh else 0,
-            "weights": [
-                [held.name, self._identity(held), self._owner(held), before, later]
-                for held, before, later in zip(self._weights, self._before, after)
-                if held.box
-            ],
-        }
-        everyone = ObjectCollectives("auditing the first step")
-        error, warning, waits = everyone.consult(lambda: report, lambda reports: [_judge(reports)] * len(reports))
+        weights = [
+            Weight(held.name, self._identity(held), self._owner(held), before, later)
+            for held, before, later in zip(self._weights, self._before, after)
+            if held.box
+        ]
+        error, warning, waits = judge_step(
+            everyone := ObjectCollectives("auditing the first step"),
+            weights,
+            {_NOT_FINITE_AFTER: self._not_finite(after), _REPLACED: replaced},
+            stage=self._pp_mesh.get_local_rank() if self._pp_mesh else 0,
+            may_idle=not self._has_waited and (self._may_idle or self._rate_may_be_zero()),
+            is_idle=all(rate == 0 for rate in self._rates()),
+        )
         self._has_waited, self.done = True, not waits
         _raise(error)
         if warning and everyone.rank == 0:
@@ -149,63 +125,8 @@ class FirstStepAudit:
         stages = set(self._pp_mesh.mesh.ravel().tolist()) if self._pp_mesh else set()
         for split in layout.splits if layout else ():
             if split.dim is None and split.mesh.size() > 1 and stages.issuperset(split.mesh.mesh.tolist()):
-                return f"tie {sorted(split.mesh.mesh.tolist())}{place}"  # its copies may have other names
+                return f"{TIE}{sorted(split.mesh.mesh.tolist())}{place}"  # its copies may have other names
         return place
-
-
-def _judge(reports: list[Json]) -> tuple[str, str, bool]:
-    """The error, the warning, and whether to look again after the next step."""
-    faults: list[Faults] = [report["faults"] for report in reports]
-    if error := _describe(faults):
-        return error, "", False
-    for copies in _replicas(reports):
-        ranks, names, before, after = zip(*copies)
-        starts, updates = np.array(before), np.array(after) - np.array(before)
-        allowed = _DRIFT * np.linalg.norm(updates, axis=1).max() + 1e-12 * np.abs(starts).max()
-        if np.linalg.norm(np.array(after) - after[0], axis=1).max() > allowed:
-            message = _DRIFTED if np.allclose(starts, starts[0], rtol=1e-9, atol=0) else _STARTED_APART
-            for rank, name in zip(ranks, names):
-                faults[rank].setdefault(message, []).append(name)
-    moved: dict[tuple[int, int], dict[str, bool]] = {}  # by stage and optimizer: whether any part of a weight has
-    for report in reports:
-        for name, _, owner, before, after in report["weights"]:
-            if owner is not None:
-                table = moved.setdefault((report["stage"], owner), {})
-                table[name] = table.get(name, False) or before != after
-    stuck = [name for table in moved.values() if not any(table.values()) for name in table]
-    still = [name for table in moved.values() for name, has_moved in table.items() if not has_moved]
-    if (error := _describe(faults)) or (still and any(report["may_idle"] for report in reports)):
-        return error, "", not error
-    if any(report["is_idle"] for report in reports):
-        return "", "The learning rate is still 0, so the audit cannot tell whether the weights train.", False
-    return _sentence(_NONE_MOVED, stuck), _sentence(_SOME_STILL, still), False
-
-
-def _replicas(reports: list[Json]) -> Iterator[list[tuple[int, str, list[float], list[float]]]]:
-    groups: dict[tuple[object, ...], dict[int, tuple[int, str, Any, Any]]] = {}
-    for rank, report in enumerate(reports):
-        for name, identity, _, before, after in report["weights"]:
-            key = (identity,) if identity.startswith("tie") else (report["stage"], name, identity)
-            group = groups.setdefault(key, {})
-            if rank in group:  # two ties of one shape, or two parts with one name: their sums must agree
-                before, after = np.add(before, group[rank][2]).tolist(), np.add(after, group[rank][3]).tolist()
-            group[rank] = rank, name, before, after
-    return (list(group.values()) for group in groups.values() if len(group) > 1)
-
-
-def _describe(faults: Sequence[Faults]) -> str:
-    lines = []
-    for message in dict.fromkeys(message for own in faults for message in own):
-        if ranks := [rank for rank, own in enumerate(faults) if own.get(message)]:
-            where = f" (On {name_ranks(ranks)}.)" if len(ranks) < len(faults) else ""
-            lines.append(_sentence(message, (name for rank in ranks for name in faults[rank][message])) + where)
-    return "\n".join(lines)
-
-
-def _sentence(message: str, names: Iterable[str]) -> str:
-    quoted = [name if " " in name else repr(name) for name in dict.fromkeys(names)]
-    subject = f"{listed(quoted, most=_MOST_NAMES)} {'is' if len(quoted) == 1 else 'are'}"
-    return message.format(subject) if quoted else ""
 
 
 def _raise(error: str) -> None:

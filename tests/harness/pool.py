@@ -16,6 +16,7 @@ from tests.simulator import autoload
 ROOT = Path(__file__).parents[2]
 MOST_IDLE_RANKS = 14
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "MS_WORKER", "HYPER_PARALLEL_")
+LAUNCHER_VARIABLES += ("TORCHELASTIC_", "OMPI_", "PMI", "MV2_", "PET_")
 KEPT_VARIABLES = ("HYPER_PARALLEL_SHARE_DEVICES", "HYPER_PARALLEL_CUSTOM_OPS")
 
 
@@ -59,6 +60,7 @@ class Ranks:
             "MASTER_PORT": "1",  # ranks on one host only use it to tell jobs apart
             "TORCHELASTIC_RUN_ID": f"{os.getpid()}.{next(self._jobs)}",
             "HYPER_PARALLEL_TIMEOUT": "120",
+            "HYPER_PARALLEL_INTERFACE": "127.0.0.1",  # however slow a rank is to start
             **environment,
         }
         forked = [server.fork({**job, "RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(size)]

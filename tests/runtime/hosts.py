@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -16,8 +17,10 @@ _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 class Hosts(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, *, as_root=False):
+        """`as_root` keeps the real users, for daemons that change theirs."""
         super().__init__()
+        self._user = [] if as_root else ["--user", "--preserve-credentials"]
         self._folder, self._holders = folder, []
 
     def build(self):
@@ -29,44 +32,73 @@ class Hosts(contextlib.ExitStack):
         hold = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; exec cat"]
         for _ in NAMES:
             owner = self._enter(0)[:4] if self._holders else ["unshare", "--map-root-user"]
-            self._holders.append(self.enter_context(subprocess.Popen([*owner, *hold], stdin=-1, stdout=-1)))
+            self._holders.append(
+                self.enter_context(subprocess.Popen([*(owner if self._user else []), *hold], stdin=-1, stdout=-1))
+            )
             assert self._holders[-1].stdout.readline(), "the namespaces were not made"
         lines = ["127.0.0.1 localhost", *map(" ".join, zip(ADDRESSES, NAMES))]
         (self._folder / "hosts").write_text("\n".join(lines) + "\n")
         (self._folder / "nsswitch.conf").write_text("passwd: files\nhosts: files\n")
-        self.run(0, "ip", "link", "add", "eth0", "type", "veth", "peer", "eth0", "netns", self._holders[1].pid)
-        for host, (name, address) in enumerate(zip(NAMES, ADDRESSES)):
+        self.add_cable("eth0", ADDRESSES)
+        for host, name in enumerate(NAMES):
             self.run(host, "hostname", name)
-            self.run(host, "ip", "address", "add", f"{address}/24", "dev", "eth0")
-            for device in ("lo", "eth0"):
-                self.run(host, "ip", "link", "set", device, "up")
+            self.run(host, "ip", "link", "set", "lo", "up")
             for file in filter(lambda file: os.path.exists(f"/etc/{file}"), ("hosts", "nsswitch.conf")):
                 self.run(host, "mount", "--bind", self._folder / file, f"/etc/{file}")
             self.run(host, "mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "/dev/shm")
         return self
+
+    def add_cable(self, name, addresses):
+        self.run(0, "ip", "link", "add", name, "type", "veth", "peer", name, "netns", self._holders[1].pid)
+        for host, address in enumerate(addresses):
+            self.run(host, "ip", "address", "add", f"{address}/24", "dev", name)
+            self.run(host, "ip", "link", "set", name, "up")
 
     def run(self, host, *command):
         subprocess.run([*self._enter(host), *map(str, command)], env={"PATH": _PATH}, check=True)
 
     def start(self, host, *command, **environment):
         """A process whose output goes to `log(host)`."""
-        environment = clean_environment(**environment)
-        environment.pop("GLOO_SOCKET_IFNAME", None)
         with (self._folder / f"{host}.log").open("a") as log:
-            words = [*self._enter(host), "env", "-C", self._folder, *command]
-            process = subprocess.Popen([*map(str, words)], env=environment, stdout=log, stderr=log)
+            process = self._open(host, command, environment, stdout=log, stderr=log)
         self.callback(_stop, process)
         return process
 
+    def ask(self, host, *command, **environment):
+        """What a command prints."""
+        return self._open(host, command, environment, stdout=subprocess.PIPE, text=True).communicate()[0].strip()
+
+    def listening(self, host):
+        return [line.split()[3] for line in self.ask(host, "ss", "-Hltn", PATH=_PATH).splitlines()]
+
+    def kill_with_children(self, process):
+        """As if its host had lost power, but for the connections being closed."""
+        parents, pids = {}, [process.pid]
+        for file in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                parents[int(file.parent.name)] = int(file.read_text().rpartition(") ")[2].split()[1])
+        for pid in pids:
+            pids += [child for child, parent in parents.items() if parent == pid]
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+
     def log(self, host):
-        return (self._folder / f"{host}.log").read_text()
+        return file.read_text() if (file := self._folder / f"{host}.log").exists() else ""
 
     def cut_the_cable(self):
         self.run(1, "ip", "link", "set", "eth0", "down")
 
+    def _open(self, host, command, environment, **streams):
+        environment = clean_environment(
+            **{name: str(value) for name, value in {"HOME": self._folder, **environment}.items()}
+        )
+        environment.pop("GLOO_SOCKET_IFNAME", None)
+        words = [*self._enter(host), "env", "-C", self._folder, *command]
+        return subprocess.Popen([*map(str, words)], env=environment, stdin=subprocess.DEVNULL, **streams)
+
     def _enter(self, host):
         target = f"--target={self._holders[host].pid}"
-        return ["nsenter", target, "--user", "--preserve-credentials", "--net", "--uts", "--mount"]
+        return ["nsenter", target, *self._user, "--net", "--uts", "--mount"]
 
 
 def _stop(process):

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from hyper_parallel.runtime.environment import Launch, first_host, read_launch
+from hyper_parallel.runtime.environment import Launch, hosts_in, read_launch, read_nodes
+from hyper_parallel.runtime.launcher import rank_environments
 
 
 def variables(launcher, rank, size, local, host):
@@ -18,11 +19,22 @@ def variables(launcher, rank, size, local, host):
             **{"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": size, "SLURM_LOCALID": local},
             **{"SLURM_JOB_ID": 4711, "SLURM_STEP_NODELIST": f"{host},other", "SLURM_STEP_NUM_NODES": 2},
         },
+        "Open MPI": {
+            **{"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": size, "OMPI_COMM_WORLD_LOCAL_RANK": local},
+            **{"OMPI_COMM_WORLD_LOCAL_SIZE": 1, "MASTER_ADDR": host},
+        },
+        "MPICH": {
+            "PMI_RANK": rank,
+            "PMI_SIZE": size,
+            "MPI_LOCALRANKID": local,
+            "MPI_LOCALNRANKS": 1,
+            "MASTER_ADDR": host,
+        },
     }[launcher]
     return {name: str(value) for name, value in values.items()}
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "msrun", "srun"])
+@pytest.mark.parametrize("launcher", ["torchrun", "msrun", "srun", "Open MPI", "MPICH"])
 def test_any_place_is_read_back_and_any_damage_is_a_clear_error(launcher):
     rng = random.Random(0)
     for _ in range(500):
@@ -30,7 +42,7 @@ def test_any_place_is_read_back_and_any_damage_is_a_clear_error(launcher):
         rank, local, host = rng.randrange(size), rng.randrange(8), f"node{rng.randrange(99)}"
         environ = variables(launcher, rank, size, local, host)
         launch = read_launch(environ)
-        assert (launch.rank, launch.size, launch.local_rank, launch.host) == (rank, size, local, host)
+        assert (launch.rank, launch.size, launch.local_rank, launch.hosts) == (rank, size, local, (host,))
         assert not launch.one_host and 0 < launch.port < 65535
 
         name = rng.choice(sorted(environ))
@@ -40,19 +52,72 @@ def test_any_place_is_read_back_and_any_damage_is_a_clear_error(launcher):
         except ValueError as error:
             assert name in str(error)
         else:
-            assert 0 <= launch.rank < launch.size and launch.local_rank >= 0 and 0 <= launch.port <= 65535
+            assert 0 <= launch.rank < launch.size and (launch.local_rank or 0) >= 0 and 0 <= launch.port <= 65535
 
 
 def test_no_launcher_and_a_slurm_batch_script_are_worlds_of_one():
     assert read_launch({}) == read_launch({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == Launch()
 
 
-def test_torchrun_under_srun_decides():
-    environ = {**variables("srun", 1, 2, 0, "a"), **variables("torchrun", 11, 16, 3, "b")}
-    assert (read_launch(environ).rank, read_launch(environ).host) == (11, "b")
+def test_the_innermost_launcher_decides():
+    srun, torchrun = variables("srun", 1, 2, 0, "a"), variables("torchrun", 11, 16, 3, "b")
+    for environ, place in [
+        (srun | torchrun, (11, 16, ("b",))),
+        (srun | variables("Open MPI", 5, 8, 1, "c"), (5, 8, ("c",))),  # srun has started its daemons
+        (srun | variables("MPICH", 5, 8, 1, "c"), (5, 8, ("c",))),
+        (srun | {"PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2, ("a",))),  # srun --mpi=pmi2
+        (srun | {"WORLD_SIZE": "2", "MASTER_ADDR": "d"}, (1, 2, ("d",))),
+        (srun | {"WORLD_SIZE": "2", "RANK": "0"}, (0, 2, ("a",))),
+        (srun | {"SLURM_DISTRIBUTION": "arbitrary"}, (1, 2, ("a", "other"))),
+    ]:
+        assert ((launch := read_launch(environ)).rank, launch.size, launch.hosts) == place
 
 
-def test_the_first_host_of_any_slurm_list():
+@pytest.mark.parametrize(
+    ("environ", "words"),
+    [
+        (variables("Open MPI", 1, 2, 0, ""), "mpirun -x MASTER_ADDR=HOST"),
+        (variables("MPICH", 1, 2, 0, ""), "mpirun -genv MASTER_ADDR HOST"),
+        (variables("srun", 1, 2, 0, "a") | {"WORLD_SIZE": "16"}, "WORLD_SIZE is 16 .* has started 2"),
+        ({"PMIX_RANK": "1"}, "one of several"),
+    ],
+)
+def test_a_job_that_cannot_be_joined_is_refused(environ, words):
+    with pytest.raises(ValueError, match=words):
+        read_launch(environ)
+
+
+def test_a_restart_on_one_host_does_not_change_the_jobs_name():
+    environ = variables("torchrun", 1, 2, 0, "a")
+    assert read_launch(environ | {"TORCHELASTIC_RESTART_COUNT": "3"}) == read_launch(environ)
+
+
+def test_copies_of_our_launcher_make_one_job_under_a_scheduler_and_their_own_elsewhere():
+    address = {"MASTER_ADDR": "a", "MASTER_PORT": "23456"}
+    srun = variables("srun", 1, 3, 0, "a")
+    for environ in [
+        srun | {"WORLD_SIZE": "12"},
+        srun | {"SLURM_DISTRIBUTION": "arbitrary"},
+        variables("MPICH", 1, 3, 0, "a"),
+        {"RANK": "1", "WORLD_SIZE": "3", **address},
+        {"RANK": "1", "WORLD_SIZE": "12", "PET_NNODES": "3", "PET_NODE_RANK": "1", **address},
+        {"PET_NNODES": "3", "PET_NODE_RANK": "1", **{f"PET_{name}": value for name, value in address.items()}},
+    ]:
+        node = read_nodes(environ)
+        ranks = [read_launch(each) for each in rank_environments(4, environ, node)]
+        assert [(each.rank, each.local_rank) for each in ranks] == [(4, 0), (5, 1), (6, 2), (7, 3)]
+        assert {(each.size, each.one_host, each.hosts, each.port) for each in ranks} == {
+            (12, False, node.hosts, node.port)
+        }
+        assert ranks[0].is_open == node.is_open
+    for environ in {"WORLD_SIZE": "8"}, srun | {"SLURM_PTY_PORT": "1"}, rank_environments(2, srun)[1]:
+        assert read_nodes(environ).size == 1
+    with pytest.raises(ValueError, match="elastic job"):
+        read_nodes({"PET_NNODES": "1:4"})
+
+
+def test_the_hosts_of_any_slurm_list():
+    assert list(hosts_in("r[1-2]n[09-10,3],x")) == [f"r{r}n{n}" for r in "12" for n in ("09", "10", "3")] + ["x"]
     rng = random.Random(0)
     for _ in range(300):
         entries = []
@@ -63,4 +128,4 @@ def test_the_first_host_of_any_slurm_list():
                 written += name + rng.choice([number, f"[{number}-77]", f"[{number},80-82,90]"])
                 first += name + number
             entries.append((written, first))
-        assert first_host(",".join(written for written, _ in entries)) == entries[0][1]
+        assert next(hosts_in(",".join(written for written, _ in entries))) == entries[0][1]

@@ -11,7 +11,8 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.runtime.process_group import current_world
-from hyper_parallel.transport.rendezvous import LOOPBACK, Address, FileBoard, FixedBoard, meet
+from hyper_parallel.transport.door import Keys
+from hyper_parallel.transport.rendezvous import LOOPBACK, FileBoard, FixedBoard, Venue, meet
 from hyper_parallel.transport.world import World
 
 
@@ -25,12 +26,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def outcomes(board, places, timeout=20, body=lambda world: world.monitor.barrier("meeting")):
+def local(rank):
+    return Venue(FileBoard("job"))
+
+
+def at_port(port):
+    board = FixedBoard([LOOPBACK], port, Keys("job", b"secret"), LOOPBACK)
+    return lambda rank: Venue(None if rank else FileBoard("job"), board)
+
+
+def barrier(world):
+    world.monitor.barrier("meeting")
+
+
+def outcomes(venue, places, timeout=20, body=barrier):
     """Join as each (rank, size), rank 0 last, and give each one's error or result."""
 
     def join(rank, size):
         time.sleep(0.2 * (rank == 0))
-        world = World(rank, size, rank, meet(board(), rank, size, timeout), None)
+        world = World(rank, size, rank, meet(venue(rank), rank, size, timeout), None)
         try:
             return body(world)
         finally:
@@ -42,30 +56,29 @@ def outcomes(board, places, timeout=20, body=lambda world: world.monitor.barrier
 
 
 def test_ranks_meet_in_any_order_and_leave_no_file(tmp_path):
-    port = free_port()
-    for board in (lambda: FileBoard("job"), lambda: FixedBoard(LOOPBACK, port, "job")):
-        assert outcomes(board, [(2, 3), (1, 3), (0, 3)]) == [None] * 3
+    for venue in local, at_port(free_port()):
+        assert outcomes(venue, [(2, 3), (1, 3), (0, 3)]) == [None] * 3
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 def test_what_a_killed_job_left_is_ignored():
     stale = FileBoard("job")
-    stale.pin(Address(LOOPBACK, free_port(), "old"))
+    stale.open().close()
     with pytest.raises(hp.CommunicationError, match="Another job is starting"):
-        FileBoard("job").pin(Address(LOOPBACK, 0, "new"))
+        FileBoard("job").open()
     os.close(stale._file)  # as its death would
-    assert outcomes(lambda: FileBoard("job"), [(1, 2), (0, 2)]) == [None, None]
+    assert outcomes(local, [(1, 2), (0, 2)]) == [None, None]
 
 
 def test_a_rank_that_is_looking_at_the_board_is_no_other_job():
-    board, address = FileBoard("job"), Address(LOOPBACK, 1, "token")
+    board = FileBoard("job")
     with board._path.open("w") as looking, ThreadPoolExecutor(1) as thread:
         fcntl.flock(looking, fcntl.LOCK_SH)
-        pinning = thread.submit(board.pin, address)
+        opening = thread.submit(board.open)
         time.sleep(0.1)
         fcntl.flock(looking, fcntl.LOCK_UN)
-        pinning.result()
-    assert FileBoard("job").read() == address
+        opening.result().close()
+    assert [address.port for address in FileBoard("job").read()] == [opening.result().port]
     board.clear()
 
 
@@ -79,14 +92,14 @@ def test_a_rank_that_is_looking_at_the_board_is_no_other_job():
     ],
 )
 def test_a_job_that_cannot_form_says_why(places, words):
-    errors = outcomes(lambda: FileBoard("job"), places, timeout=1)
+    errors = outcomes(local, places, timeout=1)
     assert all(isinstance(error, hp.CommunicationError) for error in errors)
     assert words in str(errors[0])
 
 
 def test_a_busy_port_is_named():
     with socket.create_server((LOOPBACK, 0)) as busy:
-        (error,) = outcomes(lambda: FixedBoard(LOOPBACK, busy.getsockname()[1], "job"), [(0, 2)])
+        (error,) = outcomes(at_port(busy.getsockname()[1]), [(0, 2)])
     assert "HYPER_PARALLEL_PORT" in str(error)
 
 
@@ -103,17 +116,34 @@ def test_a_rank_can_stop_the_job_with_its_own_words_and_leave_at_once(culprit):
     def body(world):
         return world.fail("bad shapes") if world.rank == culprit else world.monitor.fetch("never", "waiting")
 
-    assert str(outcomes(lambda: FileBoard("job"), [(0, 2), (1, 2)], body=body)[1 - culprit]) == "bad shapes"
+    assert str(outcomes(local, [(0, 2), (1, 2)], body=body)[1 - culprit]) == "bad shapes"
 
 
 def test_jobs_before_close_can_still_talk():
     def body(world):
         taken = []
-        world.before_close(lambda: world.monitor.publish(f"for {1 - world.rank}", f"from {world.rank}"))
-        world.before_close(lambda: taken.append(world.monitor.take(f"for {world.rank}", "swapping")))
+        world.before_close(lambda: world.monitor.send([1 - world.rank], "gift", f"from {world.rank}"))
+        world.before_close(lambda: taken.append(world.monitor.receive("gift", "swapping", [1 - world.rank])))
         return taken
 
-    assert outcomes(lambda: FileBoard("job"), [(0, 2), (1, 2)], body=body) == [["from 1"], ["from 0"]]
+    assert outcomes(local, [(0, 2), (1, 2)], body=body) == [["from 1"], ["from 0"]]
+
+
+def test_a_timeout_blames_the_rank_that_the_others_wait_for_in_turn():
+    def dawdle(world):
+        while not world.monitor.failure:
+            time.sleep(0.05)
+
+    def body(world):
+        if world.rank in (3, 5):  # rank 5 holds up nobody
+            return dawdle(world)
+        if world.rank == 4:
+            return world.monitor.receive("never", "receiving", [3])
+        return world.monitor.barrier("meeting", (2, 4) if world.rank == 2 else (0, 1, 2))
+
+    error = outcomes(local, [(rank, 6) for rank in range(6)], timeout=1.5, body=body)[0]
+    assert isinstance(error, hp.RankTimeoutError) and len(lines := str(error).splitlines()) == 3
+    assert lines[0].endswith("waited 1.5 s for rank 3 while meeting.") and lines[1].startswith("  rank 3 is in ")
 
 
 @pytest.mark.ranks(2, joined=False, backends=("torch",))

@@ -7,22 +7,25 @@ import time
 import pytest
 
 from tests.harness.pool import ROOT
-from tests.runtime.hosts import ADDRESSES, Hosts
+from tests.runtime.hosts import ADDRESSES
 from tests.trainer.runs import assert_same_curves, small_config, train_plainly
 
 TRAIN = [ROOT / "scripts" / "train_lm.py", "run.yaml"]
 
 
-@pytest.fixture
-def hosts(tmp_path):
-    with Hosts(tmp_path) as hosts:
-        yield hosts.build()
-
-
 def torchrun(hosts, **environment):
-    options = ["--nnodes=2", "--nproc-per-node=1", f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *options]
-    return [hosts.start(host, *launcher, f"--node-rank={host}", *TRAIN, **environment) for host in range(2)]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--master-port=29500",
+    ]
+    return [
+        hosts.start(host, *launcher, f"--node-rank={host}", f"--master-addr={address}", *TRAIN, **environment)
+        for host, address in enumerate(["127.0.0.1", ADDRESSES[0]])
+    ]
 
 
 def as_under_srun(hosts, **environment):

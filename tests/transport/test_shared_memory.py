@@ -1,10 +1,14 @@
 """Shared tensors, the memory behind them, and what happens where there is none."""
 
+import contextlib
+import ctypes
+import errno
 import gc
 import os
 import resource
 import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +16,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.runtime.process_group import current_world
-from hyper_parallel.transport import mailbox
+from hyper_parallel.transport import mailbox, segments
 
 MIB = 1 << 20
 
@@ -93,15 +97,25 @@ def test_a_shortage_is_an_error_on_every_rank_and_the_job_goes_on(platform):
 
 @pytest.mark.ranks(3, joined=False)
 @pytest.mark.parametrize("lacking", [0, 2])
-def test_all_ranks_fall_back_to_gloo_if_one_has_no_shared_memory(platform, lacking):
+def test_all_ranks_fall_back_to_gloo_aloud_if_one_has_no_shared_memory(platform, lacking):
     if hp.get_rank() == lacking:
-        del os.memfd_create
-    assert (sum_of_ones(platform) == 3).all()
+        segments._libc = types.SimpleNamespace(memfd_create=lambda *_: ctypes.set_errno(errno.ENOSYS) * 0 - 1)
+    with pytest.warns(match=f"rank {lacking}: .* use gloo") if hp.get_rank() == 0 else contextlib.nullcontext():
+        assert (sum_of_ones(platform) == 3).all()
     assert current_world().transport_name == "gloo"
     hp.destroy_process_group()
     hp.init_process_group("shm")
-    with pytest.raises(hp.CommunicationError, match=f"cannot work here: rank {lacking}: .*no memfd_create"):
+    with pytest.raises(hp.CommunicationError, match=f"cannot work here: rank {lacking}: .*memfd_create"):
         sum_of_ones(platform)
+
+
+@pytest.mark.ranks(2, joined=False)
+def test_neither_python_nor_libc_needs_to_know_memfd_create(platform):
+    vars(os).pop("memfd_create", None)
+    if hp.get_rank():
+        names = "syscall", "mmap", "munmap", "madvise"
+        segments._libc = types.SimpleNamespace(**{name: getattr(segments._libc, name) for name in names})
+    assert (sum_of_ones(platform) == 2).all() and current_world().transport_name == "shm"
 
 
 @pytest.mark.ranks(2, joined=False)

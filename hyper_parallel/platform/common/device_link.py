@@ -61,15 +61,7 @@ class DeviceLink(Generic[T]):
 
     def _assemble(self, members: tuple[int, ...], doing: str) -> int:
         """Wait for the members on the host, where a missing one can be named. Return a key that they alone share."""
-        monitor, key = self._monitor, abs(self._monitor.ledger(members).note(doing))
-        if self._world.rank == members[0]:
-            for rank in members[1:]:
-                monitor.fetch(f"{key}/{rank}", doing)
-            monitor.publish(f"{key}/all", "")
-        else:
-            monitor.publish(f"{key}/{self._world.rank}", "")
-            monitor.fetch(f"{key}/all", doing)
-        return key
+        return abs(self._monitor.barrier(doing, members))
 
     def _watch(self, call: Callable[[], R], doing: str, peers: Sequence[int]) -> R:
         thread = threading.get_ident()

@@ -18,7 +18,7 @@ def tune_cpu_runtime() -> None:
     ranks, threads = _local_ranks(), kernel_threads()
     if threads:
         _suggest_threads(threads)
-    rank = _number("LOCAL_RANK", "DEVICE_ID", "SLURM_LOCALID")
+    rank = _number("LOCAL_RANK", "DEVICE_ID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
     if threads == 1 and ranks > 1 and rank is not None:
         # A script may still ask for threads, which spin when idle. They yield to their own rank, but not to another.
         bind_to_core(rank, ranks)
@@ -31,7 +31,8 @@ def kernel_threads() -> int | None:
 
 
 def _local_ranks() -> int:
-    return _number("LOCAL_WORLD_SIZE", "WORLD_SIZE", "MS_WORKER_NUM", "SLURM_STEP_NUM_TASKS") or 1
+    mpirun = "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
+    return _number("LOCAL_WORLD_SIZE", *mpirun, "WORLD_SIZE", "MS_WORKER_NUM", "SLURM_STEP_NUM_TASKS") or 1
 
 
 def _suggest_threads(count: int) -> None:

@@ -57,8 +57,8 @@ class TorchDriver(Driver[Tensor]):
     def _start(self, world: World, meet: Callable[[int], tuple[str, int]]) -> None:
         timeout = timedelta(seconds=world.monitor.timeout + TIMEOUT_MARGIN)
         if world.rank == 0:
-            # Left to itself the store would listen on every interface, even for one host.
-            listener = socket.create_server(("127.0.0.1" if world.one_host else "", 0))
+            # Left to itself the store would listen on every interface, and not just the one that we announce.
+            listener = socket.create_server((world.monitor.own_address, 0))
             host, port = meet(listener.getsockname()[1])
             store = self._dist.TCPStore(
                 host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
