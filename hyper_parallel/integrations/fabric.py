@@ -17,6 +17,7 @@ from hyper_parallel.checkpoint.load import load_checkpoint
 from hyper_parallel.checkpoint.reader import Checkpoint
 from hyper_parallel.checkpoint.save import save_checkpoint
 from hyper_parallel.core.axes import Axes
+from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.dtensor import DeviceMesh, init_device_mesh
 from hyper_parallel.errors import CheckpointMismatchError, UsageError
 from hyper_parallel.fsdp.policies import MixedPrecisionPolicy
@@ -170,13 +171,13 @@ class ShardedStrategy(private.require("lightning_fabric.strategies.DDPStrategy")
             "optimizers": list(optimizers),
             "others": base64.b64encode(buffer.getvalue()).decode(),
         }
-        save_checkpoint(self.broadcast(path), models, list(optimizers.values()), extra=extra)
+        save_checkpoint(_path_of_first(path), models, list(optimizers.values()), extra=extra)
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """A file, as other strategies write, is read whole on every rank."""
-        if not os.path.isdir(path := self.broadcast(path)):
+        if not os.path.isdir(path := _path_of_first(path)):
             for model in _divided(state if isinstance(state, dict) else {"": state})[0].values():
                 refuse_stages(model, *FROM_DDP)
             return super().load_checkpoint(path, state, strict, weights_only)  # type: ignore[no-any-return]
@@ -209,6 +210,11 @@ class ShardedStrategy(private.require("lightning_fabric.strategies.DDPStrategy")
 class _SyncControl:
     def no_backward_sync(self, module: Any, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return without_gradient_sync(module) if enabled else contextlib.nullcontext()
+
+
+def _path_of_first(path: str | os.PathLike[str]) -> str:
+    """Fabric's own broadcast would unpickle it."""
+    return str(ObjectCollectives("agreeing on a checkpoint's path").on_first(lambda: os.fspath(path)))
 
 
 def _divided(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
