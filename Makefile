@@ -12,7 +12,7 @@ IN_PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-fast test test-mutants test-portable test-pretrained test-families test-install test-gpu check bench bench-gpu
-.PHONY: test-install-torch test-install-mindspore frameworks simulator
+.PHONY: test-install-torch test-install-mindspore test-launchers frameworks simulator
 
 setup: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ test-portable: setup
 
 test-pretrained: setup
 	$(BIN)/python -m pytest -q tests_pretrained
+
+test-launchers: setup
+	$(PYTEST) tests_launchers
 
 test-families: setup
 	$(BIN)/python -m tests.families.matrix --write
