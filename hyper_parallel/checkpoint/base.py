@@ -17,7 +17,9 @@ from hyper_parallel.errors import CheckpointMismatchError, listed
 from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES, Array
 
-NOT_OF_BASE = "_hyper_parallel_not_of_base"  # on a parameter whose values came with an adapter
+NOT_OF_BASE = (
+    "_hyper_parallel_not_of_base"  # on a parameter whose values came with an adapter, or with what was trained
+)
 _BAND, _MODULUS = 1 << 18, 1 << 32
 
 Report = list[Any]  # of one rank's part of a weight: its names, shape, dtype, box and fingerprint

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyper_parallel.checkpoint import plain
-from hyper_parallel.checkpoint.base import Report, records_of, refuse_changed, report_of
+from hyper_parallel.checkpoint.base import NOT_OF_BASE, Report, records_of, refuse_changed, report_of
 from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.holdings import LocalShard, Models, fill, holdings, make_writable
 from hyper_parallel.checkpoint.manifest import model_key, state_key
@@ -135,6 +135,8 @@ class _Load:
             make_writable(held)
             if held.box:
                 fill(held.tensor, held.box, self._reader(model_key(match.sources[0]), held.box))
+            if manifest.base and held.is_parameter:
+                vars(held.tensor)[NOT_OF_BASE] = True
             set_frozen_state(held.tensor, None)
             if match.state_source is None:
                 continue

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="or the fewest with this probability (default: 1)")
     add("--seed", type=int, default=0)
     add("--tokenizer", help="a tokenizer.json, its folder or a hub name (default: the run's)")
+    add("--base", help="where the base of a LoRA run or an adapter is now, if it has moved")
     add("--backend", choices=("auto", "torch", "mindspore"), default="auto")
     add("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto")
 
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"--max-new-tokens must be from 1 to {1 << 30}, not {args.max_new_tokens}.")
     os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
     with as_usage_error("", CheckpointError):
-        trained = TrainedModel(args.source, args.tokenizer)
+        trained = TrainedModel(args.source, args.tokenizer, args.base)
         tokenizer, text = trained.tokenizer, os.fsencode(args.prompt).decode(errors="replace")
         sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, tokenizer.size)
         stops, endings = {*tokenizer.stops, *trained.turn_ends}, list[str]()

@@ -35,6 +35,7 @@ from hyper_parallel.models.config import FREE_MODEL_KEYS, ModelConfig
 from hyper_parallel.platform import Module
 from hyper_parallel.runtime import get_rank
 from hyper_parallel.trainer.config import CheckpointConfig, Config, dotted_fields
+from hyper_parallel.trainer.origins import Origins
 from hyper_parallel.transport.wire import Json
 
 # Exact, so that a user's copy, such as step-00000100-best, is neither resumed nor pruned.
@@ -69,6 +70,7 @@ class Progress(BaseModel):
     turn_ends: list[int] | None = None  # the tokens that end an answer, if it was trained on chats
     hf_config: Json | None = None
     peft_config: Json | None = None
+    origins: Origins | None = None  # if the checkpoint leaves the base out
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> Progress:
@@ -92,7 +94,7 @@ def check_resumable(config: Config) -> None:
     if best == [] and os.path.lexists(path := folder / BEST) and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"'{path}' is not a checkpoint, and train.checkpoint.keep_best saves there. Move it.")
     if progress := _first_readable([*reversed(list_checkpoints(folder, PATTERN)), *(best or ())]):
-        check_same_model(progress.config, config)
+        check_same_model(progress, config)
 
 
 def newest_progress(config: Config) -> Progress | None:
@@ -107,13 +109,18 @@ def _first_readable(paths: Sequence[Path]) -> Progress | None:
     return None
 
 
-def check_same_model(saved: Config, config: Config) -> None:
-    theirs, ours = _identity(_as_recorded_now(saved, config).model), _identity(config.model)
+def check_same_model(progress: Progress, config: Config) -> None:
+    theirs, ours = _identity(_as_recorded_now(progress.config, config).model), _identity(config.model)
+    if progress.origins and config.model.weights_path:  # its fingerprints tell the base, under any name
+        del ours["weights_path"]
     if found := [f"model.{k} is {theirs[k]!r} there but {ours[k]!r} here" for k in ours if ours[k] != theirs[k]]:
         raise UsageError(
             f"'{config.train.checkpoint.output_dir}' holds the checkpoints of a different model: "
             f"{'; '.join(found[:4])}. Restore the settings to resume, or choose another train.checkpoint.output_dir."
         )
+    if progress.origins:
+        progress.origins.check_base(config.model, Origins.of(config.model).base)
+        progress.origins.check_adapter(config.model)
 
 
 def changed_settings(saved: Config, config: Config) -> list[str]:

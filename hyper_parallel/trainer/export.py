@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 import numpy as np
@@ -48,18 +48,18 @@ from hyper_parallel.models.huggingface.source import (
 from hyper_parallel.models.huggingface.tokenizer import settings_of
 from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.lora.base_files import base_readers, check_base
-from hyper_parallel.models.lora.layers import fits_our_layers
+from hyper_parallel.models.lora.layers import fits_our_layers, store_frozen_as
 from hyper_parallel.models.lora.merging import Reader
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.paths import local_path
-from hyper_parallel.platform import Module
+from hyper_parallel.platform import Module, get_platform
 from hyper_parallel.trainer.checkpointer import PATTERN, Progress
 from hyper_parallel.trainer.checks import with_backend, with_model_shape
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.parallel_dims import choose_hardware
 from hyper_parallel.trainer.parallelize import new_model
-from hyper_parallel.transport.arrays import DTYPES
+from hyper_parallel.transport.arrays import DTYPES, FLOAT_DTYPES
 from hyper_parallel.transport.wire import Json
 
 
@@ -169,16 +169,38 @@ def _checked_base(checkpoint: Checkpoint, export: Export, progress: Progress, ne
         Source(export.source.name).weights()  # the hub's may not be here yet
     files = base_weights(checkpoint, export) if wanted else None
     readers = base_readers(checkpoint, files, HubLayout.of(export.config)) if files else {}
-    if needs_all and len(readers) < len(wanted) and progress.hf_config and export.source:
-        model = progress.config.model
-        with init_empty_weights():
-            plain = new_transformers_model(model.model_copy(update={"lora": LoraConfig()}), progress.hf_config)
-        found = stored_weights(plain, export.source) or {}
-        readers |= {name: found[own] for name in wanted if (own := name_in_base(name)) in found}
+    if progress.origins and export.source:
+        progress.origins.check_base(progress.config.model, export.source.config())
+    if files and len(readers) < len(wanted) and progress.hf_config and export.source:
+        try:
+            readers |= _as_transformers_loads(progress, export.source, wanted)
+        except (UsageError, ImportError) as error:
+            if needs_all:
+                raise
+            warnings.warn(f"Whether the base has changed is checked only in part. {error}", stacklevel=2)
     if needs_all and (missing := [name for name in wanted if name not in readers]):
         raise UsageError(f"The base lacks {listed(missing, most=2)}. Name the one that was trained on with --base.")
     check_base(checkpoint, readers)
+    stored = {file.tensors[key].dtype for key, file in (files or {}).items()}
+    if (
+        not needs_all
+        and (own := progress.config.model.lora.base_dtype) != "float32"
+        and stored & set(FLOAT_DTYPES) - {own}
+    ):
+        warnings.warn(
+            f"This adapter was trained on its base rounded to {own}, which the base's files are not. For the same "
+            f"logits, load the base as {own} and then convert it, or add --merge.",
+            stacklevel=2,
+        )
     return readers
+
+
+def _as_transformers_loads(progress: Progress, source: Source, names: Iterable[str]) -> dict[str, Reader]:
+    plain = progress.config.model.model_copy(update={"lora": LoraConfig()})
+    hf_library("torch", "Reading this base", "torch")
+    with get_platform("torch").modules.deferred_parameters():
+        found = stored_weights(new_transformers_model(plain, progress.hf_config), source) or {}
+    return {name: found[own] for name in names if (own := name_in_base(name)) in found}
 
 
 def _with_template(files: dict[str, bytes], template: str, tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -227,21 +249,23 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 class TrainedModel:
     """`name` is what `find_checkpoint` takes, or the folder or hub name of a Hugging Face model or adapter."""
 
-    def __init__(self, name: str, tokenizer_name: str | None = None) -> None:
+    def __init__(self, name: str, tokenizer_name: str | None = None, base: str | None = None) -> None:
         source = Source(name)
         folder, adapter = source.folder, source.adapter()
         self._checkpoint = find_checkpoint(name) if folder and not (adapter or (folder / CONFIG).exists()) else None
         self._adapter = name if adapter else None
         self._hf_config, self.turn_ends = None, list[int]()
         if self._checkpoint:
-            progress = Progress.of(self._checkpoint)
+            progress = _with_base(Progress.of(self._checkpoint), base)
+            if progress.origins:
+                progress.origins.check_adapter(progress.config.model)
             self._config, self._hf_config = progress.config, progress.hf_config
             self.tokenizer, self.turn_ends = _tokenizer(progress, tokenizer_name), progress.turn_ends or []
             self.chat_template = progress.chat_template or self.tokenizer.chat_template
         else:
             if adapter:
                 tokenizer_name = tokenizer_name or (name if any(map(source.file, VOCABULARIES)) else None)
-                name = _base_of(name, adapter)
+                name = base or _base_of(name, adapter)
             self._config, self._hf_config = _pretrained_run(name, self._adapter), Source(name).config()
             self.tokenizer = (
                 load_tokenizer(tokenizer_name, "--tokenizer") if tokenizer_name else tokenizer_of(self._config.model)
@@ -270,8 +294,15 @@ class TrainedModel:
         with init_empty_weights():
             model = new_transformers_model(config.model, self._hf_config).eval() if is_hf else new_model(config)
         if self._checkpoint is None or self._checkpoint.manifest.base:
-            with as_usage_error("The run's base: ") if self._checkpoint else contextlib.nullcontext():
+            with (
+                as_usage_error("The run's base (if it has moved, name it with --base): ")
+                if self._checkpoint
+                else contextlib.nullcontext()
+            ):
                 load_pretrained(model, str(config.model.weights_path), device=config.train.device)
+            if (narrow := self._config.model.lora.base_dtype) != "float32":  # rounded as training had it
+                store_frozen_as(model, narrow)
+                store_frozen_as(model, "float32")
         if self._checkpoint:
             materialize(model, device=config.train.device, init=False)
             load_checkpoint(self._checkpoint.path, model, rng=False)

@@ -52,6 +52,7 @@ from hyper_parallel.trainer.lr_scheduler import learning_rate
 from hyper_parallel.trainer.metrics import MetricsProcessor, count_parameters, headline, say
 from hyper_parallel.trainer.objective import Loss, Objective
 from hyper_parallel.trainer.optimizer import new_optimizer
+from hyper_parallel.trainer.origins import Origins
 from hyper_parallel.trainer.parallel_dims import ParallelDims, balance_of, batches_of, choose_hardware
 from hyper_parallel.trainer.parallelize import fill_weights, seed_generators
 from hyper_parallel.trainer.patience import patiently
@@ -106,10 +107,10 @@ class Trainer:
         self.forward_backward = passes(config, spec, meshes, self._objective)
         self.parts = self.forward_backward.parts
         seed_generators(spec, train.seed + meshes.world.get_local_rank("pp"))
-        self._trained_only = leaves_base_out(config, spec, checkpoint)
         fill_weights(self.parts, config, blank=checkpoint is not None and not checkpoint.manifest.base)
         # Ranks with different tokens must not drop the same elements.
         seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
+        self._origins = Origins.of(config.model) if leaves_base_out(config, spec, checkpoint) else None
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(modules, part)]
         self.parameters = [p for _, p in self.named_parameters if autograd.requires_grad(p)]
         if not (self.parameters or meshes.stages):
@@ -155,7 +156,7 @@ class Trainer:
         last = train.max_steps if stop_after is None else min(stop_after, train.max_steps)
         counts = count_parameters((p for _, p in self.named_parameters), self.meshes.everyone)
         checkpointer = CheckpointManager(
-            train.checkpoint, self.parts, self.optimizer, self._eval_fingerprint, self._trained_only
+            train.checkpoint, self.parts, self.optimizer, self._eval_fingerprint, self._origins is not None
         )
         if train.checkpoint.keep_best and self._knows_output_dir:
             checkpointer.find_best()
@@ -313,6 +314,7 @@ class Trainer:
             tokenizer=self._corpus.tokenizer.origin,
             chat_template=self._corpus.chat_template,
             **self._foreign_configs,
+            origins=self._origins,
             step=self.steps_done,
             samples=self._samples_done,
             config=self.config,
@@ -321,8 +323,8 @@ class Trainer:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         progress = Progress.of(checkpoint)
-        check_same_model(progress.config, self.config)
-        with as_usage_error("") if self._trained_only else contextlib.nullcontext():
+        check_same_model(progress, self.config)
+        with as_usage_error("") if self._origins else contextlib.nullcontext():
             load_checkpoint(checkpoint.path, self.parts, self.optimizer, hyperparameters=False)
         self.steps_done, self._samples_done = progress.step, progress.samples
         if self.scaler and progress.loss_scaler:

@@ -105,7 +105,7 @@ def test_lora(axis, device):
         assert_trains_alike(peft.get_peft_model(model_of(family), config), mesh_of(device, **{axis: 2}))
     if axis == "tp":
         late = peft.get_peft_model(hp.parallelize(model_of("llama"), mesh_of(device, tp=2)), peft.IA3Config())
-        with pytest.raises(UsageError, match="Call get_peft_model first"):
+        with pytest.raises(UsageError, match=r"takes plain LoRA, and that of [kv]_proj has ia3_l"):
             late(**on(device, batch(0, 0)))
 
 

@@ -17,6 +17,7 @@ from hyper_parallel.platform import autograd, memory, modules
 from hyper_parallel.platform.common.walk import named_parameters
 from hyper_parallel.trainer import Config, Trainer, load_config
 from hyper_parallel.trainer.checks import checked
+from hyper_parallel.trainer.export import TrainedModel, export_run, find_checkpoint
 from hyper_parallel.trainer.memory.estimate import memory_of
 from hyper_parallel.trainer.memory.share import Share
 from tests.families.compare import mesh_of
@@ -25,7 +26,7 @@ from tests.lora.support import assert_near, peft_logits
 from tests.trainer.runs import SMALL, TEXT, assert_same_curves, command, refusal, train
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(tie_word_embeddings|save_embedding_layers|_pattern keys|AutoTokenizer)"
+    "ignore:.*(tie_word_embeddings|save_embedding_layers|_pattern keys|AutoTokenizer|fan_in_fan_out)"
 )
 on_torch = pytest.mark.parametrize(["backend"], [["torch"]])
 
@@ -45,11 +46,11 @@ def trained_logits(config, stop_after=None):
     return rows, memory.to_numpy(getattr(output, "logits", output))
 
 
-def nudge_a_weight(base):
+def nudge_a_weight(base, layer="layers.1.self_attn.o_proj"):
     from safetensors.numpy import load_file, save_file
 
     tensors = load_file(base / "model.safetensors")
-    tensors["model.layers.1.self_attn.o_proj.weight"].view(np.uint32)[3, 5] ^= 1 << 16
+    tensors[next(key for key in tensors if key.endswith(f".{layer}.weight"))].view(np.uint32)[3, 5] ^= 1 << 16
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
 
 
@@ -81,6 +82,13 @@ def test_a_run_from_start_to_export(on_ranks, bases, tmp_path, backend, family, 
     greedy = "--prompt=Hi", "--temperature=0", "--max-new-tokens=2"
     assert len({on_ranks(backend, 1, command, "generate", tmp_path / s, *greedy) for s in ("run", "adapter")}) == 1
 
+    original = (base / "config.json").read_text()
+    edit_json(base / "config.json", rms_norm_eps=0.5)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "other")]) == 2
+    assert "has changed since this run trained on it: rms_norm_eps from" in capsys.readouterr().err
+    (base / "config.json").write_text(original)
+    renamed = config.with_values({"model.weights_path": str(shutil.copytree(base, tmp_path / "renamed"))})
+    assert on_ranks(backend, 1, train, renamed) == []
     nudge_a_weight(base)
     changed = "the base has changed since: 1 of its"
     assert changed in (said := on_ranks(backend, 2, refusal, config)) and "layers.1.self_attn.o_proj.weight" in said
@@ -102,7 +110,8 @@ def test_an_adapter_brings_the_biases_that_its_routers_have_learnt(on_ranks, fir
 @on_torch
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
 def test_peft_on_transformers_model_gives_the_same_run(on_ranks, bases, tmp_path, backend, family):
-    config = tuning(tmp_path, bases / family, **{"model.lora": {"r": 2, "base_dtype": "bfloat16"}})
+    base = shutil.copytree(bases / family, tmp_path / "base")
+    config = tuning(tmp_path, base, **{"model.lora": {"r": 2, "base_dtype": "bfloat16"}})
     ours = on_ranks(backend, 1, train, config.with_values({"train.checkpoint.output_dir": str(tmp_path / "ours")}))
     config = config.with_values({"model.name": "hf"})
     rows = on_ranks(backend, 2, train, config.with_values({"train.accelerator.pp": 2}), 1)
@@ -112,11 +121,47 @@ def test_peft_on_transformers_model_gives_the_same_run(on_ranks, bases, tmp_path
     assert all(".lora_" in key for key in Checkpoint(tmp_path / "run" / "step-00000003").manifest.tensors)
     command("export", tmp_path / "run", tmp_path / "merged", "--merge")
     assert_near(reference_logits(tmp_path / "merged"), logits)
+    assert_near(on_ranks(backend, 1, sampled_logits, tmp_path / "run"), logits)
+    with pytest.warns(UserWarning, match="trained on its base rounded to bfloat16"):
+        export_run(find_checkpoint(str(tmp_path / "run")), str(tmp_path / "adapter"), None, None)
+    edit_json(base / "config.json", transformers_version="4.0", hidden_act="gelu")
+    assert "trained on it: hidden_act from silu to gelu." in on_ranks(backend, 1, refusal, config)
+    shutil.copy(bases / family / "config.json", base)
+    nudge_a_weight(base, "w2" if family == "mixtral" else "down_proj")
+    with pytest.raises(CheckpointMismatchError, match="the base has changed"):
+        export_run(find_checkpoint(str(tmp_path / "run")), str(tmp_path / "other"), None, None)
+
+
+def sampled_logits(run):
+    with autograd.no_grad():
+        return memory.to_numpy(TrainedModel(str(run)).load("auto", "cpu")(memory.from_numpy(IDS, "cpu")).logits)
+
+
+@on_torch
+@pytest.mark.parametrize("kind", ["turned layers", "experts", "activated"])
+def test_merging_gives_pefts_logits_or_refuses(on_ranks, bases, tmp_path, backend, kind):
+    import peft
+    import transformers
+
+    start, options = tmp_path / "start", {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    gpt2 = transformers.GPT2Config(vocab_size=257, n_embd=16, n_layer=1, n_head=2, initializer_range=0.2)
+    transformers.GPT2LMHeadModel(gpt2).save_pretrained(tmp_path / "gpt2")
+    options |= (
+        {"target_modules": ["c_proj", "lm_head", "wpe"]} if kind != "activated" else {"alora_invocation_tokens": [3]}
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gpt2")
+    peft.get_peft_model(base, peft.LoraConfig(**options)).save_pretrained(start, save_embedding_layers=False)
+    start = bases / "mixtral-adapter" if kind == "experts" else start
+    on_ranks(backend, 1, train, tuning(tmp_path, start, **{"model.name": "hf", "train.optimizer.lr": 0}), 1)
+    status = main(["export", str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"])
+    assert status == (2 if kind == "activated" else 0)
+    if not status:
+        assert_near(reference_logits(tmp_path / "merged"), peft_logits(start))
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
 def test_an_adapter_of_pefts_is_a_starting_point(on_ranks, bases, tmp_path, backend, family):
-    adapter = bases / f"{family}-adapter"
+    adapter = shutil.copytree(bases / f"{family}-adapter", tmp_path / "start")
     config = tuning(tmp_path, adapter)
     still = config.with_values({"train.optimizer.lr": 0, "train.checkpoint.output_dir": str(tmp_path / "still")})
     assert_near(on_ranks(backend, 2, trained_logits, still, 1)[1], peft_logits(adapter))
@@ -124,6 +169,8 @@ def test_an_adapter_of_pefts_is_a_starting_point(on_ranks, bases, tmp_path, back
     _, logits = on_ranks(backend, 1, trained_logits, config)
     command("export", tmp_path / "run", tmp_path / "adapter")
     assert_near(peft_logits(tmp_path / "adapter"), logits)
+    edit_json(adapter / "adapter_config.json", alpha_pattern={"v_proj|q_proj": 1})
+    assert "has changed since this run trained on it: alpha_pattern" in on_ranks(backend, 1, refusal, config)
 
 
 @on_torch
@@ -179,7 +226,10 @@ def refusals(adapter, folder):
             ({"peft_type": "IA3"}, "only LoRA is read"),
             ({"use_something_new": True}, "use_something_new True"),
             ({"init_lora_weights": "pissa"}, "changes the base too"),
-            ({"r": "3"}, "must be over 0"),
+            ({"r": "3"}, "whole numbers over 0, not '3'"),
+            ({"target_modules": ["q_proj"]}, "which its config does not target"),
+            ({"exclude_modules": ".*down_proj"}, "which its config does not target"),
+            ({"layers_to_transform": 0}, "which its config does not target"),
             ({"r": 2}, r"lora_A is \(3, 32\) in the checkpoint but \(2, 32\)"),
             ({"rank_pattern": {"(": 1}}, "no regular expression"),
             ({"base_model_name_or_path": None}, "does not name its base"),

@@ -27,8 +27,12 @@ def test_after_parallelize(axis, device, tmp_path):
     import peft
     import torch
 
-    mesh, only_head = mesh_of(device, **{axis: 2}), {"target_modules": ["lm_head", "k_proj"]}
-    cases = ("gpt2", {}, {}), ("phi3", {}, {}), ("llama", {"num_key_value_heads": 1}, only_head)
+    mesh, only_head = mesh_of(device, **{axis: 2}), {"target_modules": ["lm_head", "k_proj", "embed_tokens"]}
+    cases = (
+        ("gpt2", {}, {}),
+        ("phi3", {}, {}),
+        ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}, only_head),
+    )
     for family, sizes, options in cases if device == "cpu" else cases[1:2]:
         base = model_of(family, **sizes)
         whole = adapted(copy.deepcopy(base), **options)

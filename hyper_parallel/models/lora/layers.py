@@ -23,7 +23,15 @@ from hyper_parallel.expert_parallel.router import Router
 from hyper_parallel.models.config import LoraConfig, problems_in
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.lora.files import DOWN, FACTOR_KEYS, GATE_UP, LINEAR, ROUTER, Place, as_ours, places_among
-from hyper_parallel.models.lora.settings import SETTINGS, new_settings, plain_settings, rank_of, scale_of, settings_of
+from hyper_parallel.models.lora.settings import (
+    SETTINGS,
+    is_targeted,
+    new_settings,
+    plain_settings,
+    rank_of,
+    scale_of,
+    settings_of,
+)
 from hyper_parallel.nn import Init, Linear, WeightedLayer
 from hyper_parallel.nn.low_rank import DROPOUT_KEYS, LowRank
 from hyper_parallel.nn.weights import RECIPE
@@ -182,6 +190,11 @@ def _as_stored(offered: Places, lora: LoraConfig, is_whole: bool) -> tuple[Json,
             f"{source.name} adapts {listed(strays, most=2)}, which this model lacks or cannot adapt. Check that it is "
             "for this base. For an adapter on the embedding, use model.name: hf. One with factors for each single "
             "expert is of an older PEFT: have today's open it and save it again."
+        )
+    if idle := [p.path for p in stored_places if p.kind is LINEAR and not is_targeted(source.adapter() or {}, p.path)]:
+        raise ValueError(
+            f"{source.name} has factors for {listed(idle, most=2)}, which its config does not target, so PEFT would "
+            "leave them out. Restore the config, or have PEFT open the adapter and save it again."
         )
     return settings, {place: module for place, module in offered.items() if place in stored_places}
 

@@ -15,7 +15,7 @@ from hyper_parallel.checkpoint.boxes import Box
 from hyper_parallel.checkpoint.manifest import model_key
 from hyper_parallel.models.huggingface.hub_layout import name_in_base, reader_of
 from hyper_parallel.models.lora.files import DOWN, FACTOR_KEYS, places_among
-from hyper_parallel.models.lora.settings import rank_of, scale_of
+from hyper_parallel.models.lora.settings import odd_keys, rank_of, scale_of
 from hyper_parallel.platform import Shape
 from hyper_parallel.transport.arrays import DTYPES, Array
 from hyper_parallel.transport.wire import Json
@@ -24,6 +24,7 @@ Reader = Callable[[Box, Array], None]
 Change = Callable[[Box], Array]
 
 _OF_PEFT = re.compile(r"\.(lora_|trainable_tokens_)\w+\.")
+_BESIDE_THE_FACTORS = "bias", "modules_to_save", "ensure_weight_tying"  # their tensors are in the checkpoint
 _FIRST_OF_PEFT = re.compile(r"(.*)\.lora_(embedding_)?A(\.[^.]+(?:\.weight)?)")
 
 
@@ -102,20 +103,52 @@ def _of_peft(
     left = dict.fromkeys(name for name in shapes if _OF_PEFT.search(name))
     for match in filter(None, map(_FIRST_OF_PEFT.fullmatch, list(left))):
         a, b, path = match[0], f"{match[1]}.lora_{match[2] or ''}B{match[3]}", name_in_base(match[1])
+        bare = [name for name in weights if name.rpartition(".")[0] == path and _is_named(name, settings)]
         weight, straight = weights.get(f"{path}.weight"), (shapes[b][0], *shapes[a][1:])
         if weight and weight.shape in (straight, straight[::-1]):
-            is_turned = weight.shape != straight or bool(match[2])
-            is_turned |= straight == straight[::-1] and bool(settings.get("fan_in_fan_out"))
-            is_bare = any(f".{path}.weight".endswith(f".{each}") for each in settings.get("target_parameters") or ())
-            scale = scale_of(settings, f"{path}.weight" if is_bare else path)
+            is_square = straight == straight[::-1]
+            is_turned = weight.shape != straight or bool(match[2]) or (is_square and _lies_turned(path, weights))
+            scale = scale_of(settings, next(iter(bare), path))
             changes[f"{path}.weight"] = partial(_product, tensor, a, b, scale, is_turned)
-            del left[a], left[b]
-    if left:
+        elif (
+            len(stacks := [n for n in bare if weights[n].shape[1:] in (straight, straight[::-1])])
+            == 1
+            < len({*straight})
+        ):
+            shape, scale = weights[stacks[0]].shape, scale_of(settings, stacks[0])
+            changes[stacks[0]] = partial(_of_stack, tensor, a, b, shape[0], scale, shape[1:] != straight)
+        else:
+            continue
+        del left[a], left[b]
+    if odd := [*left, *(key for key in odd_keys(settings) if key not in _BESIDE_THE_FACTORS)]:
         raise ValueError(
-            f"Only plain LoRA on a layer's weight is merged here, and this adapter has '{next(iter(left))}'. Export "
-            "the adapter, and call PEFT's merge_and_unload."
+            f"Only plain LoRA is merged here, and this adapter has '{odd[0]}', or is on square experts. Export the "
+            "adapter, and call PEFT's merge_and_unload."
         )
     return changes
+
+
+def _is_named(parameter: str, settings: Json) -> bool:
+    return any(f".{parameter}".endswith(f".{name}") for name in settings.get("target_parameters") or ())
+
+
+def _lies_turned(path: str, weights: Mapping[str, _Weight]) -> bool:
+    """Whether a square weight is [inputs, outputs], as in GPT-2. The biases of the other layers in its block show."""
+    block = match[0] if (match := re.match(r".*?\.\d+\.", path)) else ""
+    layers = [name.removesuffix(".bias") for name in weights if name.startswith(block) and name.endswith(".bias")]
+    pairs = [(weights[f"{n}.weight"].shape, weights[f"{n}.bias"].shape) for n in layers if f"{n}.weight" in weights]
+    return path in layers and any(len(shape) == 2 and shape[:1] != bias == shape[1:] for shape, bias in pairs)
+
+
+def _of_stack(
+    tensor: Callable[[str], Array], a: str, b: str, count: int, scale: float, is_turned: bool, box: Box
+) -> Array:
+    """transformers' experts: [experts, outputs, inputs], unless it is turned."""
+    experts, *others = map(slice, *box)
+    rows, columns = others[:: -1 if is_turned else 1]
+    first, second = tensor(a).reshape(count, -1, tensor(a).shape[1]), tensor(b).reshape(len(tensor(b)), -1, count)
+    change: Array = scale * (second[rows, :, experts].transpose(2, 0, 1) @ first[experts, :, columns])
+    return change.transpose(0, 2, 1) if is_turned else change
 
 
 def _product(tensor: Callable[[str], Array], a: str, b: str, scale: float, is_turned: bool, box: Box) -> Array:

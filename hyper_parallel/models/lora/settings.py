@@ -22,9 +22,9 @@ _OURS: Json = {
     "base_model_name_or_path": None,
     "revision": None,
 }
-# These say where the adapters are, which their tensors show too, or matter only beside a key that is refused.
-_IDLE = {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_IDLE |= {"peft_type", "peft_version", "task_type", "inference_mode", "auto_mapping", "runtime_config"}
+_PLACES = "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"
+# These change nothing that an adapter computes, or only beside a key that is refused.
+_IDLE = {*_PLACES, "peft_type", "peft_version", "task_type", "inference_mode", "auto_mapping", "runtime_config"}
 _IDLE |= {"init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "fan_in_fan_out"}
 _LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
@@ -52,24 +52,57 @@ def stored_settings(source: Source) -> Json:
             "plain LoRA, or merge it."
         )
     for key, patterns, kinds in ("r", "rank_pattern", (int,)), ("lora_alpha", "alpha_pattern", (int, float)):
-        values = [given[key], *given[patterns].values()] if isinstance(given[patterns], dict) else [None]
-        if not all(type(value) in kinds and 0 < value < math.inf for value in values):  # type: ignore[operator]
-            raise ValueError(f"The {key} and {patterns} in the {ADAPTER_CONFIG} of {source.name} must be over 0.")
-    if type(given["lora_dropout"]) not in (int, float) or not 0 <= given["lora_dropout"] < 1:
-        raise ValueError(f"The lora_dropout in the {ADAPTER_CONFIG} of {source.name} must be from 0 to under 1.")
+        for value in (
+            [given[key], *given[patterns].values()] if isinstance(given[patterns], dict) else [given[patterns]]
+        ):
+            if not (type(value) in kinds and 0 < value < math.inf):
+                raise ValueError(
+                    f"In the {ADAPTER_CONFIG} of {source.name}, {key} and the values of {patterns} must be "
+                    f"{'whole ' * (key == 'r')}numbers over 0, not {value!r:.40}."
+                )
+    if type(rate := given["lora_dropout"]) not in (int, float) or not 0 <= rate < 1:
+        raise ValueError(f"The lora_dropout of {source.name} must be a number from 0 to under 1, not {rate!r:.40}.")
     return given
 
 
 def plain_settings(source: Source) -> Json:
     """For our layers. Any other key that is on, a future one too, might change what the adapter computes."""
     given = stored_settings(source)
-    for key, value in given.items():
-        if key not in (*_OURS, *_IDLE) and value and value != "none":
-            raise ValueError(
-                f"{source.name} has {key} {value!r:.60}, and our models take plain LoRA only. Use PEFT on the "
-                "transformers model, as model.name: hf does."
-            )
+    if odd := odd_keys(given):
+        raise ValueError(
+            f"{source.name} has {odd[0]} {given[odd[0]]!r:.60}, and our models take plain LoRA only. If that is "
+            "a key of PEFT's, use it on the transformers model, as model.name: hf does. Otherwise remove it."
+        )
     return {key: given[key] for key in _OURS}
+
+
+def odd_keys(settings: Json) -> list[str]:
+    """Those that are on, and are not of plain LoRA."""
+    return [key for key, value in settings.items() if key not in (*_OURS, *_IDLE) and value and value != "none"]
+
+
+def computing_keys(settings: Json) -> Json:
+    """What decides the output, given the factors."""
+    sizes = "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"
+    return {key: settings[key] for key in (*sizes, *odd_keys(settings)) if settings.get(key)}
+
+
+def is_targeted(settings: Json, path: str) -> bool:
+    """Whether PEFT would adapt this linear layer. It passes over factors that the config has no place for."""
+    targets, layers = settings.get("target_modules"), settings.get("layers_to_transform")
+    if _names(settings.get("exclude_modules"), path):
+        return False
+    if not targets or targets == "all-linear" or (isinstance(targets, list) and path in targets):
+        return True
+    number = re.search(r"\.(\d+)\.", path)
+    numbers = [] if layers is None or isinstance(targets, str) else layers if isinstance(layers, list) else [layers]
+    return _names(targets, path) and (not numbers or (number is not None and int(number[1]) in numbers))
+
+
+def _names(given: object, path: str) -> bool:
+    if isinstance(given, str):
+        return _matches(given, path, "targets")
+    return isinstance(given, list) and any(f".{path}".endswith(f".{name}") for name in given)
 
 
 def rank_of(settings: Json, target: str) -> int:
@@ -86,9 +119,13 @@ def scale_of(settings: Json, target: str) -> float:
 def _for(settings: Json, key: str, patterns: str, target: str) -> Any:
     """A pattern is a regular expression for the last steps of a name."""
     for pattern, value in (settings.get(patterns) or {}).items():
-        try:
-            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", target):
-                return value
-        except re.error as error:
-            raise ValueError(f"{pattern!r} in the adapter's {patterns} is no regular expression: {error}.") from None
+        if _matches(rf"(?:.*\.)?(?:{pattern})", target, patterns):
+            return value
     return settings[key]
+
+
+def _matches(pattern: str, name: str, where: str) -> bool:
+    try:
+        return re.fullmatch(pattern, name) is not None
+    except re.error as error:
+        raise ValueError(f"The adapter's {where}: {pattern!r:.80} is no regular expression: {error.msg}.") from None

@@ -22,6 +22,7 @@ from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.dtensor.parts import broadcast
 from hyper_parallel.errors import UsageError
 from hyper_parallel.fsdp.module import units_in
+from hyper_parallel.models.huggingface.hub_layout import name_in_base
 from hyper_parallel.models.transformers.head import HEAD, IGNORED
 from hyper_parallel.models.transformers.layers import inner_model
 from hyper_parallel.models.transformers.no_cache import CACHES, NoCache
@@ -73,7 +74,7 @@ class Pipelined:
 
     def __init__(self, mesh: DeviceMesh, ties: Mapping[str, str], facts: LossFacts, microbatches: int | None) -> None:
         self._mesh, self._ties, self._facts, self._microbatches = mesh, ties, facts, microbatches
-        self._schedules: dict[int, Schedule1F1B] = {}
+        self._schedules: dict[tuple[int, int], Schedule1F1B] = {}
 
     def __deepcopy__(self, memo: object) -> Pipelined:
         return Pipelined(self._mesh, self._ties, self._facts, self._microbatches)
@@ -121,11 +122,17 @@ class Pipelined:
         return min(rows, self._microbatches or (1 if is_joint else 2 * self._mesh.size()))
 
     def _schedule(self, root: Any, count: int) -> Schedule1F1B:
-        if count not in self._schedules:
-            place = self._mesh.get_local_rank(), self._mesh.size()
-            stage = PipelineStage(root, *place, group=self._mesh, tied_weights=self._ties)
-            self._schedules[count] = Schedule1F1B(stage, count, _objective)
-        return self._schedules[count]
+        key = (
+            count,
+            sum(1 for _ in root.parameters()),
+        )  # PEFT may add some, and rename those of the layers that it wraps
+        if key not in self._schedules:
+            place, names = (self._mesh.get_local_rank(), self._mesh.size()), dict(root.named_parameters())
+            renamed = {name_in_base(name): name for name in names}
+            ties = {label: name if name in names else renamed.get(name, name) for label, name in self._ties.items()}
+            stage = PipelineStage(root, *place, group=self._mesh, tied_weights=ties)
+            self._schedules[key] = Schedule1F1B(stage, count, _objective)
+        return self._schedules[key]
 
     def _with_labels(self, root: Any, count: int, pieces: dict[str, Any]) -> dict[str, object]:
         shifted = pieces.get("shift_labels") or [labels[..., int(self._facts.shifts) :] for labels in pieces["labels"]]

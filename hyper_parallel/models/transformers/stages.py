@@ -190,14 +190,17 @@ class Stage:
                     vars(module)[key] = None
         self._show(torch.device("cpu"))
 
-    def drop_foreign_adapters(self, model: nn.Module) -> None:
+    def drop_foreign_adapters(self, model: Any) -> None:
         """Those that PEFT has put on the layers of other stages."""
         absent = {id(module) for module, _, _ in self._absent}
+        # A tied weight is on both the first stage and the last, but each of its two layers counts on only one.
+        ends = (model.get_input_embeddings(), not self._plan.own.start), (model.get_output_embeddings(), self._is_last)
+        absent |= {id(base_of(layer)) for layer, is_own in ends if layer is not None and not is_own}
         for wrapper in model.modules():
             if id(inner := base_of(wrapper)) in absent and inner is not wrapper:
-                for module in wrapper.modules():
+                for module in (module for module in wrapper.modules() if module is not inner):
                     for key in [key for key, weight in module._parameters.items() if weight is not None]:
-                        self._absent.append((module, key, torch.empty_like(module._parameters.pop(key), device="meta")))  # type: ignore[arg-type]
+                        self._absent.append((module, key, torch.empty_like(module._parameters.pop(key), device="meta")))
         self._shown = None
         self._show(torch.device("cpu"))
 

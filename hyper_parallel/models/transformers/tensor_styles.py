@@ -23,6 +23,7 @@ from hyper_parallel.platform.common.collectives import with_summed_gradients
 from hyper_parallel.tensor_parallel import draws
 from hyper_parallel.tensor_parallel.adapters import (
     follows_inner_layer,
+    odd_part_of,
     with_adapter_columns,
     with_adapter_rows,
     with_whole_adapter,
@@ -169,6 +170,8 @@ class Unwrapped(_Style):
                 and base_of(layer := module._modules[key]) is not layer
                 and not follows_inner_layer(layer)
             ):
+                if odd := odd_part_of(layer):
+                    raise UsageError(f"Of adapters, tensor parallelism takes plain LoRA, and that of {key} has {odd}.")
                 raise UsageError(
                     f"An adapter was put on {key} after tensor parallelism had split it. Call get_peft_model first, "
                     "and then parallelize."
