@@ -19,7 +19,7 @@ def bases(tmp_path_factory):
             {"target_modules": ["q_proj", "k_proj", "down_proj"], "layers_to_transform": [1], "use_rslora": True},
         ),
         "mixtral": (
-            transformers.MixtralConfig(**sizes, num_local_experts=3),
+            transformers.MixtralConfig(**sizes | {"intermediate_size": 16}, num_local_experts=3),
             {"target_modules": ["v_proj", "lm_head"], **on_weights},
         ),
     }

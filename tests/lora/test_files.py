@@ -278,5 +278,5 @@ def test_plan_counts_the_base_once_and_in_its_dtype(bases, tmp_path):
         return memory_of(Share(config, "gloo"))
 
     full, lora, narrow = planned(), planned(r=1), planned(r=1, base_dtype="bfloat16")
-    assert lora.optimizer < full.optimizer / 50 and lora.weights == full.weights + lora.optimizer / 2
+    assert lora.optimizer < full.optimizer / 30 and lora.weights == full.weights + lora.optimizer / 2
     assert narrow.weights == lora.weights - full.weights / 2

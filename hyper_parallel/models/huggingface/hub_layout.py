@@ -18,7 +18,7 @@ from hyper_parallel.transport.wire import Json
 
 PRIVATE = "_hyper_parallel_"  # keys that are in a config until it is written
 LAYOUT = f"{PRIVATE}layout"
-_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.token_adapter|\.modules_to_save\.[^.]+")
+_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
 
 
 class HubLayout(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -110,19 +111,17 @@ def _of_peft(
             is_turned = weight.shape != straight or bool(match[2]) or (is_square and _lies_turned(path, weights))
             scale = scale_of(settings, next(iter(bare), path))
             changes[f"{path}.weight"] = partial(_product, tensor, a, b, scale, is_turned)
-        elif (
-            len(stacks := [n for n in bare if weights[n].shape[1:] in (straight, straight[::-1])])
-            == 1
-            < len({*straight})
-        ):
+        elif len(stacks := [name for name in bare if weights[name].shape[1:] in (straight, straight[::-1])]) == 1:
             shape, scale = weights[stacks[0]].shape, scale_of(settings, stacks[0])
-            changes[stacks[0]] = partial(_of_stack, tensor, a, b, shape[0], scale, shape[1:] != straight)
+            if (turned := _lie_turned(path, weights) if straight == straight[::-1] else shape[1:] != straight) is None:
+                continue
+            changes[stacks[0]] = partial(_of_stack, tensor, a, b, shape[0], scale, turned)
         else:
             continue
         del left[a], left[b]
     if odd := [*left, *(key for key in odd_keys(settings) if key not in _BESIDE_THE_FACTORS)]:
         raise ValueError(
-            f"Only plain LoRA is merged here, and this adapter has '{odd[0]}', or is on square experts. Export the "
+            f"Only plain LoRA is merged here, and this adapter has '{odd[0]}'. Export the "
             "adapter, and call PEFT's merge_and_unload."
         )
     return changes
@@ -138,6 +137,15 @@ def _lies_turned(path: str, weights: Mapping[str, _Weight]) -> bool:
     layers = [name.removesuffix(".bias") for name in weights if name.startswith(block) and name.endswith(".bias")]
     pairs = [(weights[f"{n}.weight"].shape, weights[f"{n}.bias"].shape) for n in layers if f"{n}.weight" in weights]
     return path in layers and any(len(shape) == 2 and shape[:1] != bias == shape[1:] for shape, bias in pairs)
+
+
+def _lie_turned(path: str, weights: Mapping[str, _Weight]) -> bool | None:
+    """The same for square experts. Gate and up together have twice as many outputs as down has inputs."""
+    shapes = [each.shape[1:] for name, each in weights.items() if name.startswith(f"{path}.") and len(each.shape) == 3]
+    for (rows, columns), other in itertools.permutations(shapes, 2):
+        if other in ((2 * columns, rows), (columns, 2 * rows)):
+            return other == (columns, 2 * rows)
+    return None
 
 
 def _of_stack(

@@ -51,6 +51,11 @@ def stored_settings(source: Source) -> Json:
             f"{source.name} began with init_lora_weights {start}, which changes the base too. Have PEFT convert it to "
             "plain LoRA, or merge it."
         )
+    if given.get("trainable_token_indices"):
+        raise ValueError(
+            f"{source.name} has trainable_token_indices, for which PEFT needs the whole embedding. Open it with PEFT "
+            "in your own loop, or merge it first."
+        )
     for key, patterns, kinds in ("r", "rank_pattern", (int,)), ("lora_alpha", "alpha_pattern", (int, float)):
         for value in (
             [given[key], *given[patterns].values()] if isinstance(given[patterns], dict) else [given[patterns]]
