@@ -60,7 +60,7 @@ def is_placement(p: object) -> bool:
 
 def as_placement(p: object) -> Placement:
     """Ours as it is, or the equal of one of torch's."""
-    if isinstance(p, Placement):
+    if isinstance(p, (Shard, Replicate, Partial)):  # torch 2.9 cannot compile a test against `Placement`
         return p
     # By exact type: torch's subclasses, such as its strided shard, mean something else.
     if theirs := sys.modules.get(_TORCH_PLACEMENTS):

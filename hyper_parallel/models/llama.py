@@ -39,8 +39,9 @@ class Attention(Layer):
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask | None = None) -> Tensor:
         # No loop: torch.compile gives up on a function whose graph breaks within one.
-        query, key = self._heads(self.q_proj(hidden)), self._heads(self.k_proj(hidden))
-        value = self._heads(self.v_proj(hidden))
+        # No method waits for a layer's result either: torch 2.9 would compile the rest anew in each call.
+        query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        query, key, value = self._heads(query), self._heads(key), self._heads(value)
         if self.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         dtype = memory.dtype_name(value)
@@ -90,7 +91,8 @@ class DecoderLayer(Layer):
     ) -> Tensor:
         added: Tensor = self.self_attn(self.input_layernorm(hidden), cos, sin, mask)
         hidden = hidden + (added if dropout_keys is None else self.attn_dropout(added, dropout_keys))
-        added = self.feed_forward(self.post_attention_layernorm(hidden), mask)
+        normed = self.post_attention_layernorm(hidden)
+        added = self.feed_forward(normed, mask)
         added = added if dropout_keys is None else self.mlp_dropout(added, dropout_keys)
         return hidden + added
 
