@@ -217,6 +217,10 @@ class TorchGroup:
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
+    def _get_backend(self, device: torch.device) -> object:
+        """Later versions of `batch_isend_irecv` ask it whether it coalesces. `_posted` does that instead."""
+        return None
+
     def _doing(self, call: str) -> str:
         self._start_messages()  # they were asked for first
         return f"calling torch.distributed.{call}"
