@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 from collections.abc import Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from hyper_parallel.errors import UsageError
+from hyper_parallel.errors import CheckpointMismatchError, UsageError
 from hyper_parallel.models.huggingface.source import hf_library
+from hyper_parallel.versions import CONVERTING, blaming
 
 Rule = Any  # a WeightRenaming or a WeightConverter
 
@@ -27,12 +29,24 @@ def _part(owner: object, name: str) -> Any:
 
 
 def converts_weights() -> bool:
-    """Before version 5, the files of a language model had its parameters as they were."""
-    return int(hf_library("transformers", "A transformers model").__version__.partition(".")[0]) >= 5
+    """Otherwise weights go by their names. Before version 5, the files had a language model's as they were."""
+    return not CONVERTING.shortfall()
+
+
+@contextlib.contextmanager
+def naming_the_version(model: Any) -> Iterator[None]:
+    """Files may not fit a model of transformers only because its weights went by their names."""
+    try:
+        yield
+    except CheckpointMismatchError as error:
+        if hasattr(model, "base_model_prefix") and (shortfall := CONVERTING.shortfall()):
+            raise CheckpointMismatchError(f"{error}\n{shortfall}. For such files, run: {CONVERTING.fix}") from None
+        raise
 
 
 def build(kind: Any, config: Any, **options: object) -> Any:
-    return _part(kind, "_from_config")(config, **options)
+    with blaming("transformers"):
+        return _part(kind, "_from_config")(config, **options)
 
 
 def attention_of(config: Any) -> str:

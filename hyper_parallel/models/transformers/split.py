@@ -26,6 +26,7 @@ from hyper_parallel.models.transformers.twin import Twin
 from hyper_parallel.models.transformers.user_code import HookWatch, is_wrapped, makes_own_loss
 from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.tensor_parallel.fused_loss import is_plain_linear
+from hyper_parallel.versions import SPLITTING
 
 _TWIN = "_hyper_parallel_twin"  # on a stage, until it is split: the twin of the whole model
 
@@ -34,6 +35,7 @@ class Plans:
     """All that can refuse a layout, so that a refusal leaves the model as it was."""
 
     def __init__(self, twin: Twin, tp: int, cp: int, ep: int, tp_rank: int = 0, fuses: bool = False) -> None:
+        SPLITTING.check()
         self.twin = twin
         with torch.device("cpu"):
             self.experts = find_experts(twin.model, tp, ep)
@@ -68,11 +70,13 @@ def twin_of(root: nn.Module) -> Twin:
 
 
 def plans_for(root: nn.Module, axes: Axes, fuses: bool = False) -> Plans:
+    SPLITTING.check()  # before the twin is made
     tp, cp, ep = (mesh.size() if mesh else 1 for mesh in (axes.tp, axes.cp, axes.ep))
     return Plans(twin_of(root), tp, cp, ep, axes.tp.get_local_rank() if axes.tp else 0, fuses)
 
 
 def stages_of(twin: Twin, ranks: int) -> list[StagePlan]:
+    SPLITTING.check()
     with torch.device("cpu"):
         if (count := len(twin.stack("pp"))) < ranks:
             raise refusal(twin.model, "pp", f"it has {count} layers, too few for {ranks} stages")
@@ -81,6 +85,7 @@ def stages_of(twin: Twin, ranks: int) -> list[StagePlan]:
 
 def keep_stage(root: nn.Module, layers: range, count: int) -> None:
     """Removes the weights of the other stages."""
+    SPLITTING.check()
     twin = twin_of(root)
     with torch.device("cpu"):
         (plan,) = stage_plans(twin, [layers], count)

@@ -15,6 +15,7 @@ from hyper_parallel.models.transformers.head import HEAD, Head, loss_function
 from hyper_parallel.models.transformers.layers import inner_model, recurrent_layer
 from hyper_parallel.models.transformers.stages import IDS, STAGE
 from hyper_parallel.tensor_parallel.fused_loss import is_fusing
+from hyper_parallel.versions import SPLITTING
 
 _BY_DOCUMENTS, _EXTRA = "_hyper_parallel_by_documents", "_hyper_parallel_extra_loss"
 
@@ -43,6 +44,7 @@ def ways_to_pack(root: Any) -> Iterator[None]:
         return
     was_switched, stage = attention.is_switched(model), vars(model).get(STAGE)
     may_switch = stage.takes_our_attention if stage else getattr(model, "_supports_attention_backend", False)
+    may_switch = may_switch and not SPLITTING.shortfall()  # our attention takes the masks of later versions
     if was_switched or (may_switch and attention.own_choice(model) in (attention.SDPA, "eager")):
         attention.switch(model, True)
         vars(model)[_BY_DOCUMENTS] = True
