@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.core.constructed_buffers import construct_buffers
 from hyper_parallel.core.guards import as_full_tensors
 from hyper_parallel.core.params import write_part
 from hyper_parallel.core.state_dict import named_tensors
@@ -18,6 +19,7 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.platform import Module, Shape, Tensor, autograd, memory, modules, ops
 from hyper_parallel.platform.common.walk import named_modules, named_parameters
 from hyper_parallel.transport.arrays import FLOAT_DTYPES
+from hyper_parallel.versions import is_before
 
 Methods = list[Callable[[], Any]]
 
@@ -35,6 +37,8 @@ def run_initializers(model: Module, blank: dict[str, Tensor]) -> None:
             with _keeping([t for t in held if t is not None and id(t) not in wanted]), as_full_tensors(module):
                 for method in methods:
                     method()
+    if is_before("transformers", "5"):
+        construct_buffers(model, wanted)
     buffers = {one.name: one.tensor for one in named_tensors(model) if not one.is_parameter}
     for name, tensor in floats.items():
         current = buffers.get(name)  # an initializer may have assigned a new one
@@ -85,7 +89,8 @@ def _initializers(module: Module, of_model: Any, adapters: Any, seen: set[int]) 
 
 def adapter_children(module: Module) -> set[str]:
     """Those that PEFT has added to one of its layers, other than copies of the model's own."""
-    return set(getattr(type(module), "adapter_layer_names", ())) - {"modules_to_save"}
+    key = "adapter_layer_names"  # older versions add DoRA's on the object
+    return {*getattr(type(module), key, ()), *vars(module).get(key, ())} - {"modules_to_save"}
 
 
 def _adapter_configs(model: Module) -> Any:
