@@ -19,6 +19,7 @@ from hyper_parallel.runtime.environment import read_launch
 from hyper_parallel.runtime.process_group import timeout_seconds, transport_name
 from hyper_parallel.transport.access import SECRET, named_interface, named_secret
 from hyper_parallel.transport.cores import usable_cores
+from hyper_parallel.versions import NEEDS, bounds
 
 _ROOMY_SHM = 1 << 30
 _ENOUGH_FILES = 1024
@@ -39,6 +40,7 @@ def check_up(frameworks: Sequence[str]) -> Iterator[Finding]:
             yield from try_framework(name, _version(name))
     yield from check_libraries()
     yield _optional_libraries()
+    yield from _old_libraries()
     yield from _limits()
     yield _settings()
 
@@ -87,6 +89,13 @@ def _optional_libraries() -> Finding:
     if missing := [name for name in _OPTIONAL if not _version(name)]:
         return Finding("absent", "Hugging Face", f"no {', '.join(missing)}; they come with the `hf` extra")
     return Finding("ok", "Hugging Face", ", ".join(f"{name} {_version(name)}" for name in _OPTIONAL))
+
+
+def _old_libraries() -> Iterator[Finding]:
+    """Warnings, since a job may never use the library or the feature. The frameworks have their own checks."""
+    for need in (*bounds(), *NEEDS):
+        if not need.package.startswith(tuple(_KNOWN_TROUBLE)) and (shortfall := need.shortfall()):
+            yield Finding("warning", need.package, shortfall, need.fix)
 
 
 def _limits() -> Iterator[Finding]:

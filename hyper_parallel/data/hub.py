@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.huggingface.source import hf_library
+from hyper_parallel.versions import HUB_DATA
 
 _LAYOUT = [".gitattributes", "README.md", "dataset_dict.json", "state.json", "*/state.json"]
 _SECONDS_TO_ANSWER = 10
@@ -19,6 +20,7 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None, absent: str) -> None:
         self._hub = hf_library("huggingface_hub", f"{absent} As a hub name, it")
+        HUB_DATA.check(f"{absent} ")
         self._name, self._absent, self._unanswered = name, absent, None
         self._options = {"repo_type": "dataset", "revision": revision}
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.models.huggingface.source import hf_library
 from hyper_parallel.trainer.config import Config
+from hyper_parallel.versions import blaming
 
 _MOST_UPLOAD_SECONDS = 60  # at the end. What is left stays on the disk, for `wandb sync`
 
@@ -17,7 +18,7 @@ def log_to_wandb(config: Config, steps_done: int) -> Iterator[Callable[[int, dic
     """Yields the function that logs a step's numbers. A resumed run goes on in the W&B run that it began."""
     wandb, folder = hf_library("wandb", "train.logging.wandb", "wandb"), config.train.checkpoint.folder.absolute()
     id_file = folder / "wandb" / "run-id"
-    with as_usage_error("train.logging.wandb: ", wandb.Error):
+    with as_usage_error("train.logging.wandb: ", wandb.Error), blaming("wandb"):
         given = wandb.setup().settings
         needs_login = given.mode not in ("offline", "dryrun", "disabled") and wandb.run is None
         if needs_login and not wandb.login(prompt=False, verify=False):  # `init` would ask, and wait for an answer

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hyper_parallel.errors import UsageError
 from hyper_parallel.models.huggingface import private
 from hyper_parallel.models.huggingface.hub_layout import PRIVATE
 from hyper_parallel.models.huggingface.source import CONFIG, Source, hf_library
@@ -47,7 +48,7 @@ def model_of(config: Any) -> Any:
         text.name_or_path, config = config.name_or_path, text
     try:
         return private.build(kind, config, dtype="float32")
-    except ImportError:
+    except (ImportError, UsageError):
         raise
     except Exception as error:
         raise ValueError(f"transformers cannot build a {kind.__name__} from this config. {error!r}") from error

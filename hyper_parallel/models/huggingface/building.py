@@ -17,6 +17,7 @@ from hyper_parallel.models.huggingface.architecture import (
 )
 from hyper_parallel.models.huggingface.lora import with_lora
 from hyper_parallel.transport.wire import Json
+from hyper_parallel.versions import blaming
 
 
 def stored_shape(settings: ModelConfig, max_seq_len: int) -> dict[str, object]:
@@ -50,4 +51,5 @@ def new_transformers_model(settings: ModelConfig, content: Json | None = None) -
     for name, weight in model.named_parameters():
         if is_within(name, towers):
             weight.requires_grad_(False)
-    return (with_lora(model, settings, towers) if settings.lora.r else model).train()
+    with blaming("peft"):
+        return (with_lora(model, settings, towers) if settings.lora.r else model).train()

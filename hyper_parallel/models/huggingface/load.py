@@ -21,6 +21,7 @@ from hyper_parallel.models.huggingface.conversion import Conversion
 from hyper_parallel.models.huggingface.expert_files import Readable
 from hyper_parallel.models.huggingface.hub_layout import name_in_base
 from hyper_parallel.models.huggingface.origin import SOURCE_ATTRIBUTE
+from hyper_parallel.models.huggingface.private import naming_the_version
 from hyper_parallel.models.huggingface.source import Source
 from hyper_parallel.models.llama import Llama
 from hyper_parallel.models.lora import files as lora_files
@@ -207,7 +208,8 @@ class _Load:
     def judge(self, reports: list[Json]) -> list[list[str]]:
         keys = self._conversion.weights_among(self._files, self._source.config()) if self._conversion else self._files
         offered = [key for key in keys if not _DERIVED.search(key)]
-        return Findings.judge(reports, offered, self._source.name, self._strict)
+        with naming_the_version(self._parts[0]):
+            return Findings.judge(reports, offered, self._source.name, self._strict)
 
     def readers(self) -> dict[str, Reader]:
         firsts = {name: keys[0] for held, keys in self._matches for name in held.names}
