@@ -203,7 +203,8 @@ def test_parameters_outside_every_sharded_module_must_stay_equal(device):
     group = hp.init_device_mesh(device, (2,)).get_group()
     with pytest.raises(hp.RankDivergenceError, match=r"parameter 8, of shape \(1, 4\), has moved apart.*fully_shard"):
         stepped(Twins(root=False).sharded, None)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         stepped(Twins(root=False).sharded, lambda grad: group.all_reduce([grad + 0], "reducing by hand")()[0] / 2)
         model = Twins(root=False).sharded
         stepped(hp.fully_shard(model, ignored_params=parameters_of(model.head).values()), lambda grad: grad)
@@ -223,7 +224,9 @@ def test_experts_whose_replicas_nobody_reduces_are_noticed(way, device):
     hp.fully_shard(model, mesh=mesh.flatten(), ignored_params=ignored)
     optimizer = hp.AdamW(experts := list(parameters_of(model.layer.experts).values()))
     refusal = pytest.raises(hp.RankDivergenceError, match=r"has moved apart.*ignored_params.*data-parallel")
-    with refusal if way != "dp" else warnings.catch_warnings(action="error", category=UserWarning):
+    with refusal if way != "dp" else warnings.catch_warnings():
+        if way == "dp":
+            warnings.simplefilter("error", UserWarning)
         for _ in range(2):
             grads = gradients(model, lambda m: energy(m(random((1, 8, 4), hp.get_rank()))))[1]
             step_optimizer(optimizer, experts, [grad for name, grad in grads.items() if "experts" in name])
