@@ -24,7 +24,8 @@ def construct_buffers(model: Module, blank: Collection[int]) -> None:
         built = dict(named_modules(modules, kinds[0](copy.deepcopy(model.config))))
     for path, module in named_modules(modules, model):
         for key, values in modules.buffer_table(built[path]).items() if path in built else ():
-            if (buffer := modules.buffer_table(module).get(key)) is not None and id(buffer) in blank:
+            buffer = modules.buffer_table(module).get(key)
+            if buffer is not None and values is not None and id(buffer) in blank:
                 memory.write(buffer, values)
                 # RoPE keeps its first frequencies under a second name.
                 vars(module).update({name: buffer for name, value in vars(built[path]).items() if value is values})
