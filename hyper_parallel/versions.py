@@ -34,8 +34,10 @@ class Need(NamedTuple):
 
 SPLITTING = Need("transformers", "5.18", "A transformers model under tp, cp, pp, ep or a fused loss")
 CONVERTING = Need("transformers", "5.18", "Reading files whose weights transformers renames or fuses")
+# Earlier ones recompute a layer's hooks too, and ours cut the sequence and end a stage.
+RECOMPUTING = Need("transformers", "5.27", "Recomputing a transformers model under cp or pp")
 HUB_DATA = Need("huggingface_hub", "2.8", "A data set from the hub")
-NEEDS = SPLITTING, CONVERTING, HUB_DATA
+NEEDS = SPLITTING, CONVERTING, RECOMPUTING, HUB_DATA
 
 
 def bounds() -> list[Need]:

@@ -113,8 +113,8 @@ def renamed_again(model: Any, names: Collection[str]) -> list[str]:
     """Modules whose names the model's own renamings change. PEFT does that to an adapter's, and then misses them."""
     renaming = _part("core_model_loading", "WeightRenaming")
     rules = [rule for rule in rules_of(model) if isinstance(rule, renaming)]
-    apply = _part("core_model_loading", "apply_renamings")
-    return [name for name in names if apply(f"{name}.lora_A.weight", rules) != f"{name}.lora_A.weight"]
+    rename = _part("core_model_loading", "rename_source_key")
+    return [name for name in names if rename(f"{name}.lora_A.weight", rules, [])[0] != f"{name}.lora_A.weight"]
 
 
 def config_file_among(names: list[str]) -> str:

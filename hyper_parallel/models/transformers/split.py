@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.axes import Axes
-from hyper_parallel.core.wrap import Method, Wrapper
+from hyper_parallel.core.wrap import Method, Wrapper, wrap_forward
 from hyper_parallel.dtensor import DeviceMesh
 from hyper_parallel.errors import UsageError
 from hyper_parallel.models.transformers.experts import find_experts, spread
@@ -25,8 +25,9 @@ from hyper_parallel.models.transformers.tensor_plan import TensorPlan
 from hyper_parallel.models.transformers.twin import Twin
 from hyper_parallel.models.transformers.user_code import HookWatch, is_wrapped, makes_own_loss
 from hyper_parallel.platform.common.collectives import even_ranges
+from hyper_parallel.recompute import hugging_face
 from hyper_parallel.tensor_parallel.fused_loss import is_plain_linear
-from hyper_parallel.versions import SPLITTING
+from hyper_parallel.versions import RECOMPUTING, SPLITTING
 
 _TWIN = "_hyper_parallel_twin"  # on a stage, until it is split: the twin of the whole model
 
@@ -58,9 +59,18 @@ class Plans:
         for name, count in self.experts.items() if axes.tp or axes.ep else ():
             if has_weights(experts := model.get_submodule(name)):
                 spread(experts, name, count, axes.tp, axes.ep)
+        if (axes.cp or axes.pp) and RECOMPUTING.shortfall():
+            wrap_forward(model, _without_recompute)
         cut = SequenceCut(model, self.sequence, axes.cp, cp_mode) if self.sequence and axes.cp else None
         if self.tensor or cut or self.shaping:
             Head(model, axes.tp, self.tensor.head if self.tensor else (), cut, self.takes_parts, self.shaping)
+
+
+def _without_recompute(model: Any, call: Method, /, *args: object, **kwargs: object) -> object:
+    """Users may turn it on at any time."""
+    if any(module.training and hugging_face.is_on(module) for module in model.modules()):
+        RECOMPUTING.check()
+    return call(*args, **kwargs)
 
 
 def twin_of(root: nn.Module) -> Twin:
@@ -116,6 +126,8 @@ def split_for_own_loop(root: Any, axes: Axes, cp_mode: str, microbatches: int | 
     plans.apply(root, axes, cp_mode)
     head: Head | None = vars(inner_model(root)).get(HEAD)
     around: list[Wrapper] = [pipelined] if pipelined else [partial(_in_parts, head)] if head else []
+    if pipelined and RECOMPUTING.shortfall():  # before the stages begin, so that all ranks are told alike
+        around.append(_without_recompute)
     return [*around, HookWatch(plans.parts())]
 
 
