@@ -2,6 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cuda
 REPORTS ?= build
+# The interpreters of `test-versions`. MindSpore has no builds for the newest.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
+MINDSPORE_PYTHON ?= python3.12
+STACKS ?= $(VENV)/stacks
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
@@ -12,7 +17,7 @@ IN_PARALLEL := --numprocesses $(WORKERS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-fast test test-mutants test-portable test-pretrained test-families test-install test-gpu check bench bench-gpu
-.PHONY: test-install-torch test-install-mindspore test-launchers frameworks simulator
+.PHONY: test-install-torch test-install-mindspore test-launchers test-versions frameworks simulator
 
 setup: $(VENV)/.installed
 
@@ -56,6 +61,13 @@ test-install-torch: setup
 
 test-install-mindspore: setup
 	PYTHON=$(BIN)/python bash scripts/check_install.sh mindspore on $(VENV)/only-mindspore
+
+# Every stack runs, whatever becomes of the others.
+test-versions: setup
+	$(INSTALL) uv
+	status=0; check() { $(BIN)/python scripts/check_versions.py "$$@" $(STACKS) || status=1; }; \
+		check oldest torch $(OLDEST_PYTHON); check middle torch $(OLDEST_PYTHON); check newest torch $(NEWEST_PYTHON); \
+		check oldest mindspore $(OLDEST_PYTHON); check newest mindspore $(MINDSPORE_PYTHON); exit $$status
 
 # Slow steps of `test-install` and `test` that need one core, and so can run beside `setup` and `check`.
 frameworks:
