@@ -27,10 +27,11 @@ RESOLUTIONS = {"oldest": "lowest-direct", "middle": "lowest-direct", "newest": "
 FAST = """
 contract checkpoint/test_fixture.py fsdp/test_deferred.py fsdp/test_optimizers.py
 dtensor/test_torch_distributed.py trainer/test_config.py trainer/test_training.py::test_one_config_gives_one_run
+optim/test_muon.py lora/test_layouts.py::test_bad_arguments_change_nothing
 """
 # The suite runs on the same MindSpore, so these are for what lies around it.
 FAST_ON_MINDSPORE = """
-contract/test_memory.py contract/test_ops.py checkpoint/test_fixture.py
+contract/test_memory.py contract/test_ops.py checkpoint/test_fixture.py optim/test_muon.py
 trainer/test_training.py::test_one_config_gives_one_run
 """
 # All their cases, on torch: its compiler, rich, and each extra.
@@ -49,11 +50,14 @@ test_versions.py
 huggingface/test_transformers_models.py
 fsdp/test_deferred.py::test_transformers_and_peft
 trainer/test_fine_tuning.py::test_lora_is_the_same_on_any_ranks_and_peft_opens_it
+lora/test_stored_runs.py
+lora/test_files.py::test_an_own_loop[torch-qwen2]
 """
 # What hyper_parallel/versions.py refuses on the oldest stack.
 WITH_LATER_VERSIONS = """
 data/test_files.py::test_the_hub_gives_one_split_which_then_needs_no_network
 families/test_layouts.py::test_lora
+lora/test_peft_under_plans.py::test_with_a_plan_of_ones_own
 families/test_layouts.py::test_two_axes_with_a_router_loss_and_recompute[torch-4-default-dp ep]
 huggingface/test_any_config.py::test_fused_experts_train_and_are_exported_without_transformers
 integrations/test_methods.py::test_a_merged_model_is_called_without_its_wrapper

@@ -106,7 +106,8 @@ def export_run(
     config = progress.hf_config or llama_config(
         cast(LlamaConfig, _known_spec(model).configure(model)), source, tokenizer.token_ids()
     )
-    files = with_other_files(tokenizer.files(config), source)
+    # Beside an adapter, AutoTokenizer finds no config.json to tell it the family.
+    files = with_other_files(tokenizer.files(config if merge else progress.peft_config or config), source)
     if progress.chat_template and progress.chat_template != tokenizer.chat_template:
         files = _with_template(files, progress.chat_template, tokenizer)
     if progress.turn_ends:
