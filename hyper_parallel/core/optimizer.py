@@ -20,7 +20,7 @@ class Optimizer(ABC):
     def parameters(self) -> list[Tensor]: ...
 
     @abstractmethod
-    def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
+    def step(self, grads: Sequence[Tensor | None] | None = None) -> object:
         """`grads` has one entry for each of `parameters`."""
 
     @abstractmethod
