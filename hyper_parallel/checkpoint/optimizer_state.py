@@ -56,7 +56,7 @@ def get_optimizer_state_dict(
 def set_optimizer_state_dict(
     model: Module, optimizers: object, optim_state_dict: Mapping[str, Any], *, options: object = None
 ) -> None:
-    """Restore state, in any layout, and each group's numbers. The optimizers may be fresh. All ranks call it."""
+    """Restore state, in any layout, and each group's options. The optimizers may be fresh. All ranks call it."""
     chosen, trained = checked_options(options), {one.name: one for one in _trained(model, optimizers)}
     incoming = Incoming(_flat(optim_state_dict), model, chosen)
     entries = _by_name(incoming.entries.items())
@@ -70,7 +70,7 @@ def set_optimizer_state_dict(
         if name in trained and section == _STATE:
             _take(trained[name], states[name], key, value)
         elif name in trained and key in (*(slot := trained[name].slot).info.options, *SCHEDULE_OPTIONS):
-            slot.optimizer.set_options(slot.group, numeric_options({key: value}, memory.is_tensor))
+            slot.optimizer.set_options(slot.group, _options(slot, {key: value}))
     for optimizer in dict.fromkeys(one.slot.optimizer for one in trained.values()):
         own = [name for name in states if trained[name].slot.optimizer is optimizer]
         optimizer.restore([(trained[name].held.tensor, states[name]) for name in own])
@@ -174,10 +174,16 @@ def _problem(one: _Trained, state: Json, group: Json, strict: bool) -> str | Non
     return None
 
 
+def _options(slot: OptimizerSlot, given: Json) -> Json:
+    """The numbers, and the choices that this optimizer counts among its options, such as Muon's `nesterov`."""
+    choices = (key for key, own in slot.info.options.items() if isinstance(own, bool | str | None))
+    return numeric_options(given, memory.is_tensor) | {key: given[key] for key in choices if key in given}
+
+
 def _clashes(trained: Iterable[_Trained], entries: dict[tuple[str, str], Json]) -> Iterator[str]:
     chosen: dict[object, object] = {}
     for one in trained:
-        for key, value in numeric_options(entries[_GROUPS, one.name], lambda value: False).items():
+        for key, value in _options(one.slot, entries[_GROUPS, one.name]).items():
             if key in one.slot.info.options and chosen.setdefault((*one.slot[:2], key), value) != value:
                 yield f"'{one.name}' has {key}={value}, unlike others of its group here"
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
 
 from hyper_parallel.core.grads import clear_gradient, stored_gradients
 from hyper_parallel.core.optimizer import Optimizer
 from hyper_parallel.core.shards.answers import before_step
-from hyper_parallel.platform import Tensor, autograd, get_platform, guards, memory
+from hyper_parallel.platform import Tensor, autograd, get_platform, guards, memory, modules
 from hyper_parallel.platform.api.training_state import (
     REMAINDER,
     GroupInfo,
@@ -18,6 +18,7 @@ from hyper_parallel.platform.api.training_state import (
     ParameterState,
     numeric_options,
 )
+from hyper_parallel.platform.common.collectives import zeros_like
 from hyper_parallel.transport.arrays import HALF_DTYPES
 from hyper_parallel.transport.wire import Json
 
@@ -28,6 +29,7 @@ class GroupedOptimizer(Optimizer):
     """Its state is elementwise, and laid out like the parameter."""
 
     _kind: ClassVar[str]
+    _choices: ClassVar[tuple[str, ...]] = ()  # options that are no numbers but change the maths, so are saved too
 
     def __init__(self, parameters: Iterable[Tensor] | Iterable[Mapping[str, Any]], defaults: Json) -> None:
         self.defaults = defaults
@@ -48,6 +50,7 @@ class GroupedOptimizer(Optimizer):
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         is_tensor = memory.is_tensor
         added = [group["params"]] if is_tensor(group["params"]) else list(group["params"])
+        added = list(map(_without_name, added))
         if strays := [type(parameter).__name__ for parameter in added if not is_tensor(parameter)]:
             raise TypeError(f"{self._name} takes {get_platform().name} parameters, but got a {strays[0]}.")
         everything = [*self.parameters, *added]
@@ -57,8 +60,18 @@ class GroupedOptimizer(Optimizer):
             )
         self.param_groups += self._completed({**group, "params": added})
 
-    def step(self, grads: Sequence[Tensor | None] | None = None) -> None:
-        """Update from `grads` if given, else from each parameter's `main_grad`, else from its `grad`."""
+    def step(
+        self,
+        grads: Sequence[Tensor | None] | Callable[[], Tensor] | None = None,
+        closure: Callable[[], Tensor] | None = None,
+    ) -> Tensor | None:
+        """Update from `grads` if given, else from each parameter's `main_grad`, else from its `grad`.
+
+        As in torch, a closure may take their place. It is called first, and its loss is returned.
+        """
+        if callable(grads):
+            grads, closure = None, grads
+        loss = None if closure is None else closure()
         parameters = self.parameters
         before_step(parameters)
         with guards.unguarded(), autograd.no_grad():
@@ -71,11 +84,27 @@ class GroupedOptimizer(Optimizer):
                     for group in self.param_groups
                 ]
             )
+        return loss
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         with guards.unguarded():
             for parameter in self.parameters:
+                grad = None if set_to_none else modules.grad(parameter)
                 clear_gradient(parameter)
+                if grad is not None:
+                    modules.set_grad(parameter, zeros_like(grad))
+
+    def state_dict(self) -> NoReturn:
+        self._refuse("get_optimizer_state_dict(model, optimizer)", "save_checkpoint")
+
+    def load_state_dict(self, state_dict: object) -> NoReturn:
+        self._refuse("set_optimizer_state_dict(model, optimizer, state)", "load_checkpoint")
+
+    def _refuse(self, call: str, with_files: str) -> NoReturn:
+        raise NotImplementedError(
+            f"{self._name}'s state goes by the names of the model's parameters, so that it fits any layout. Use "
+            f"hyper_parallel.{call}, or {with_files}."
+        )
 
     @abstractmethod
     def _completed(self, group: Json) -> list[Json]:
@@ -126,6 +155,11 @@ class GroupedOptimizer(Optimizer):
         return self.state[id(parameter)]
 
 
+def _without_name(given: object) -> object:
+    """`named_parameters` gives pairs."""
+    return given[1] if isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], str) else given
+
+
 def state_dtype(parameter: Tensor) -> str:
     return "float64" if memory.dtype_name(parameter) == "float64" else "float32"
 
@@ -143,9 +177,13 @@ class _Access:
     def groups(self) -> list[tuple[list[Tensor], GroupInfo]]:
         keys = self._optimizer._state_keys
         return [
-            (list(group["params"]), GroupInfo(numeric_options(group, memory.is_tensor), keys(group)))
+            (list(group["params"]), GroupInfo(self._options(group), keys(group)))
             for group in self._optimizer.param_groups
         ]
+
+    def _options(self, group: Json) -> Json:
+        choices = {key: group[key] for key in self._optimizer._choices if key in group}
+        return numeric_options(group, memory.is_tensor) | choices
 
     def set_options(self, group: int, options: Mapping[str, Any]) -> None:
         self._optimizer.param_groups[group].update(options)

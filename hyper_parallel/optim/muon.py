@@ -32,11 +32,13 @@ class Muon(GroupedOptimizer):
         params: A model or a list of pipeline parts, whose embeddings, heads, norms and biases then go to AdamW. Or
             matrices, or groups of parameters as in torch. A group chooses with `"use_muon": True` or `False`.
         model: Whose parameters the groups hold. A group that does not choose is then divided in two.
+        head: The model's output layer, or a list of any number of them. By default it is looked for.
         ns_dtype: Of the iteration. By default bfloat16 on accelerators that have it, else float32.
         adamw_lr: By default `lr`, as `adamw_weight_decay` is `weight_decay`.
     """
 
     _kind = "muon"
+    _choices = "nesterov", "adjust_lr_fn"
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Muon(GroupedOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         model: object = None,
+        head: object = None,
         ns_dtype: DTypeLike | None = None,
         adamw_lr: float | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
@@ -61,7 +64,14 @@ class Muon(GroupedOptimizer):
         source = params if model is None else _of_model(model)
         if not (model is None or isinstance(source, TrainedParameters)):
             raise TypeError(f"model is a module or a list of pipeline parts, not a {type(model).__name__}.")
-        self._kinds = WeightKinds(source.model, source.vocab_size) if isinstance(source, TrainedParameters) else None
+        heads = None if head is None else list(head) if isinstance(head, list | tuple) else [head]
+        self._kinds: WeightKinds | None = None
+        if not all(isinstance(each, modules.base) for each in heads or ()):
+            raise TypeError("head is a module or a list of modules, such as model.head.")
+        if isinstance(source, TrainedParameters):
+            self._kinds = WeightKinds(source.model, source.vocab_size, heads)
+        elif heads:
+            raise ValueError("head needs the model too, as in Muon(model, head=model.head).")
         self._adamw_defaults = {
             "lr": lr if adamw_lr is None else adamw_lr,
             "betas": adamw_betas,
@@ -90,6 +100,8 @@ class Muon(GroupedOptimizer):
                 "Muon got a parameter that is not in its model. Build it after sharding, or let that parameter's "
                 "group say use_muon."
             )
+        if choice is None and kinds:
+            kinds.check_choice(given)
         wanted = kinds.hidden if choice is None and kinds else set() if choice is False else set(map(id, given))
         # Where a group is divided, its eps is Muon's.
         own = set() if choice is False else self.defaults.keys() - {"lr", "weight_decay"}

@@ -105,7 +105,7 @@ def test_misuse_is_named_before_anything_moves(platform, device):
     for attempt, message in [
         (lambda: AdamW(iter([])), "no parameters"),
         (lambda: AdamW([first, first]), "twice"),
-        (lambda: AdamW([("name", first)]), "got a tuple"),
+        (lambda: AdamW([(first, second)]), "got a tuple"),
         (lambda: AdamW([first], lr=float("nan")), "lr must be"),
         (lambda: AdamW([first], betas=(0.9, 1)), "betas must be"),
         (lambda: optimizer.step([first]), "2 parameters but got 1"),

@@ -1,5 +1,6 @@
 """Muon on one process: its updates, its arguments, and which weights it takes."""
 
+import contextlib
 import inspect
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel import nn
-from hyper_parallel.models import Llama, LlamaConfig, MoE, MoEConfig
+from hyper_parallel.models import DeepseekV3, DeepseekV3Config, Llama, LlamaConfig, MoE, MoEConfig
 from hyper_parallel.platform.common.walk import named_parameters
 from tests.contract.support import leaf, module_of, noise
 from tests.optim.muon_reference import SETTINGS, assert_near, change
@@ -75,6 +76,7 @@ def test_a_model_of_ours_is_divided_by_what_its_weights_are(platform, device):
         Llama(LlamaConfig(**SIZES, tie_word_embeddings=True)),
         Llama(LlamaConfig(**SIZES), layers=[0], last=False),
         Llama(LlamaConfig(**SIZES), layers=[1], first=False),
+        DeepseekV3(DeepseekV3Config(**SIZES)),  # its blocks are of two classes
         MoE(MoEConfig(**SIZES, num_experts=3, shared_expert_intermediate_size=8)),
     ):
         named = dict(named_parameters(platform.modules, model))
@@ -122,7 +124,9 @@ def test_a_users_own_model_and_groups(platform):
     }
     model = holding(**members)
     platform.modules.set_requires_grad(model.g.weight, False)
-    muon, adamw = taken(hp.Muon(model), model)
+    with pytest.warns(UserWarning, match="Muon takes e.w and AdamW takes positions. To choose") as caught:
+        muon, adamw = taken(hp.Muon(model), model)
+    assert len(caught) == 1
     assert muon == {"d.in_proj_weight", "d.out_proj.weight", "e.w", "h.weight"} and "g.weight" not in adamw
     classifier = holding(first=Linear(4, 8), second=Linear(8, 3))
     assert taken(hp.Muon(classifier), classifier)[0] == {"first.weight"}
@@ -147,7 +151,87 @@ def test_a_users_own_model_and_groups(platform):
     assert_near(found, change(start, grads, (1, 4, 18)))
 
 
+@pytest.mark.ranks(1)
+def test_the_head_and_bare_matrices_are_told_in_any_order_and_part(platform):
+    if platform.name == "torch":
+        from torch.nn import Embedding, LayerNorm, Linear, ModuleList, Sequential
+    else:
+        from mindspore.nn import CellList as ModuleList
+        from mindspore.nn import Dense as Linear
+        from mindspore.nn import Embedding, LayerNorm
+        from mindspore.nn import SequentialCell as Sequential
+
+    def holding(**members):
+        return module_of(platform, lambda self: None, **members)
+
+    def matrix(*shape):
+        return leaf(platform, noise(0, shape=shape), "cpu")
+
+    def left_out(model, **options):
+        return {name.partition(".")[0] for name in taken(hp.Muon(model, **options), model)[1] if "bias" not in name}
+
+    def block():
+        return holding(qkv=Linear(16, 48), out=Linear(16, 16))
+
+    for blocks in (
+        lambda: ModuleList([Linear(16, 16), Linear(16, 16)]),
+        lambda: Sequential(Linear(16, 32), Linear(32, 16)),
+        lambda: ModuleList([block()]),
+    ):
+        for outputs, has_table in (50, True), (50, False), (3, True):
+            members = {"head": Linear(16, outputs), "blocks": blocks()}
+            members |= {"table": Embedding(50, 16)} if has_table else {}
+            for order in members.items(), reversed(members.items()):
+                assert left_out(holding(**dict(order))) == members.keys() - {"blocks"}
+    frozen = holding(head=Linear(16, 3), blocks=ModuleList([Linear(16, 16)]))
+    platform.modules.set_requires_grad(frozen.head.weight, False)
+    assert not left_out(frozen)
+    assert left_out(Sequential(Embedding(64, 16), Linear(16, 64), Linear(64, 16), Linear(16, 5))) == {"0", "3"}
+    for doubtful in (
+        holding(table=Embedding(64, 16), up=Linear(16, 64), down=Linear(64, 16), head=Linear(16, 5)),
+        holding(head=Linear(16, 16), blocks=ModuleList([block()])),
+        holding(head=Linear(16, 3), other=Linear(16, 5)),
+    ):
+        with pytest.raises(ValueError, match=r"head.weight.*Name it, as in Muon\(model, head="):
+            hp.Muon(doubtful)
+        assert left_out(doubtful, head=doubtful.head) - {"table"} == {"head"}
+    assert not left_out(doubtful, head=[])
+
+    mixture = holding(w1=matrix(4, 16, 32), w2=matrix(4, 32, 16), router=Linear(16, 4))
+    plain = holding(w=matrix(16, 32), v=matrix(32, 16), norm=LayerNorm([16]))
+    model = Sequential(mixture, plain, Linear(16, 50))
+    optimizer = hp.Muon(model, **SETTINGS)
+    assert taken(optimizer, model)[0] == {"0.w1", "0.w2", "0.router.weight", "1.w", "1.v"}
+    start, grads, found = changes(platform, optimizer, 1)[id(mixture.w1)]
+    assert_near(found, change(start, grads, start.shape, True))
+
+
+@pytest.mark.ranks(1, backends=("torch",))
+def test_both_optimizers_are_called_like_torchs():
+    import torch
+
+    for kind in hp.Muon, hp.AdamW:
+        layer = torch.nn.Linear(3, 2, bias=False)
+        optimizer, start = kind(layer.named_parameters()), layer.weight.detach().clone()
+
+        def closure(layer=layer):
+            (loss := layer.weight.sum()).backward()
+            return loss
+
+        assert optimizer.step(closure) == start.sum() > optimizer.step(closure=closure)
+        optimizer.zero_grad(set_to_none=False)
+        assert not layer.weight.grad.any()
+        optimizer.zero_grad(set_to_none=True)
+        assert layer.weight.grad is None
+        with pytest.raises(NotImplementedError, match="get_optimizer_state_dict"):
+            optimizer.state_dict()
+        with pytest.raises(NotImplementedError, match="set_optimizer_state_dict"):
+            optimizer.load_state_dict({})
+
+
 FAMILIES = {
+    "llama4_text": {"num_local_experts": 3, "head_dim": 8, "intermediate_size_mlp": 8, "num_key_value_heads": 2},
+    "ernie4_5_moe": {"moe_num_experts": 3, "moe_k": 2, "moe_intermediate_size": 6, "num_key_value_heads": 2},
     "gpt2": {"n_positions": 16},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "num_key_value_heads": 2, "head_dim": 8},
     "qwen2_moe": {"num_experts": 3, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 8},
@@ -164,14 +248,15 @@ def test_models_of_transformers(platform):
     for family, extra in FAMILIES.items():
         config = transformers.AutoConfig.for_model(family, **SIZES, **extra, bos_token_id=0, eos_token_id=0)
         model = transformers.AutoModelForCausalLM.from_config(config)
-        named, optimizer = dict(model.named_parameters()), hp.Muon(model, **SETTINGS)
+        with pytest.warns(UserWarning, match="AdamW takes .*A_log") if family == "mamba" else contextlib.nullcontext():
+            named, optimizer = dict(model.named_parameters()), hp.Muon(model, **SETTINGS)
         others = ("embed", "wte", "wpe", "lm_head", "bias", "shared_expert_gate", "A_log", "conv1d")
         muon = {name for name, p in named.items() if p.ndim > 1 and not any(word in name for word in others)}
         assert taken(optimizer, model)[0] == muon, (family, taken(optimizer, model)[0] ^ muon)
         moved = changes(platform, optimizer, 1)
         for name in muon:
             start, grads, found = moved[id(named[name])]
-            is_transposed = family == "gpt2" or (family == "gpt_oss" and ".experts." in name)
+            is_transposed = family == "gpt2" or (family in ("gpt_oss", "llama4_text") and ".experts." in name)
             assert_near(found, change(start, grads, start.shape * (start.ndim == 3), is_transposed), label=name)
     config = transformers.LlamaConfig(**SIZES, num_labels=3)
     model = transformers.LlamaForSequenceClassification(config)

@@ -104,10 +104,10 @@ def test_fully_shard_with_padding_other_dims_and_offload(platform, device, size)
 
 @pytest.mark.ranks(2)
 def test_small_steps_add_up_in_16_bits_and_survive_both_kinds_of_saving(platform, device, tmp_path):
-    def started():
+    def started(**choices):
         weight = platform.modules.new_parameter(platform.ops.cast(platform.memory.from_numpy(ones, device), "bfloat16"))
         model = hp.fully_shard(module_of(platform, lambda self: None, weight=weight))
-        return model, hp.Muon(model, lr=5e-4, weight_decay=0, momentum=0.5, ns_dtype="float32")
+        return model, hp.Muon(model, lr=5e-4, weight_decay=0, momentum=0.5, ns_dtype="float32", **choices)
 
     def stepped(model, optimizer):
         grad = padded_part(platform.memory.from_numpy(-ones, device), layout_of(model.weight), model.weight)
@@ -116,14 +116,15 @@ def test_small_steps_add_up_in_16_bits_and_survive_both_kinds_of_saving(platform
         return platform.memory.to_numpy(hp.full_tensor(model.weight))
 
     ones = np.ones((3, 2), np.float32)
-    first = started()
+    first, others = started(), {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}
     assert (stepped(*first) == 1).all()
     hp.save_checkpoint(tmp_path / "step", *first)
-    hp.load_checkpoint(tmp_path / "step", *(loaded := started()))
-    model, optimizer = started()
+    hp.load_checkpoint(tmp_path / "step", *(loaded := started(**others)))
+    model, optimizer = started(**others)
     assert set(hp.get_optimizer_state_dict(model, optimizer)["state"]["weight"]) == {"step", "momentum_buffer"}
     hp.set_optimizer_state_dict(model, optimizer, hp.get_optimizer_state_dict(*first))
     for resumed in loaded, (model, optimizer):
+        assert [resumed[1].param_groups[0][key] for key in others] == [True, None]
         stepped(*resumed)
         np.testing.assert_array_equal(stepped(*resumed), (ones + 2**-7).astype(DTYPES["bfloat16"]))
     with pytest.raises(CheckpointMismatchError, match="optimizer is muon in the checkpoint but adam here"):
@@ -133,12 +134,13 @@ def test_small_steps_add_up_in_16_bits_and_survive_both_kinds_of_saving(platform
 @pytest.mark.ranks(2)
 def test_a_stage_that_is_not_the_last_has_no_head(platform):
     def part():
-        return module_of(platform, lambda self, x: x, first=nn.Linear(2, 3), second=nn.Linear(3, 2))
+        return module_of(platform, lambda self, x: x, head=nn.Linear(3, 5), hidden=nn.Linear(2, 3))
 
     early, late, rank = hp.Muon(module := part()), part(), hp.get_rank()
     for each in module, late:
         hp.PipelineStage(each, rank, 2)
     assert [len(group["params"]) for group in hp.Muon(late).param_groups] == ([2], [1, 1])[rank]
+    assert hp.Muon(late).param_groups[-1]["params"][0] is late.head.weight
     if rank == 0:
         with pytest.raises(RuntimeError, match="Make the PipelineStage before the optimizer"):
             early.step([None, None])

@@ -1,0 +1,105 @@
+"""Finds a model's head by signs that depend neither on the order of declaration nor on the part that a rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from hyper_parallel.core.params import FEEDS_A_STAGE
+from hyper_parallel.optim.layers import has_rows, is_linear, is_table, parameters_of, weighty_children, widths_of
+from hyper_parallel.platform import Module, modules
+
+
+class Guess(NamedTuple):
+    heads: Sequence[Module] = ()
+    doubtful: Sequence[Module] = ()  # any of these may be a head
+
+
+def is_last(part: Module) -> bool:
+    return not vars(part).get(FEEDS_A_STAGE) and getattr(part, "last", True) is not False
+
+
+def declared_heads(layers: Sequence[Any]) -> list[Module] | None:
+    """None if nothing is declared. transformers' classifiers have a head, and declare none."""
+    asked = [module for module in layers if hasattr(type(module), "get_output_embeddings")]
+    heads = [head for module in asked if (head := module.get_output_embeddings()) is not None]
+    return heads if heads or (asked and not any(hasattr(module, "base_model") for module in asked)) else None
+
+
+def guess_head(part: Module, vocabularies: Collection[int]) -> Guess:
+    """Of the linear layers that may be called last, the one whose outputs no other could take."""
+    endings, entries = list(_endings(part, is_root=True)), list(_entries(part, is_root=True))
+    if not endings:  # a table may serve as the head. Otherwise it hides in what looks like a block
+        is_hidden = not vocabularies and not _is_sequential(part)
+        return Guess(doubtful=list(_linear_layers(part)) if is_hidden else ())
+    if _is_ordered(part):
+        return Guess(endings)
+    inputs = [(entry, widths_of(entry)[1]) for entry in entries]
+    dead_ends = [m for m in endings if all(width != widths_of(m)[0] for entry, width in inputs if entry is not m)]
+    scoring = [m for m in endings if widths_of(m)[0] in vocabularies]
+    others = [m for m in dead_ends if m not in scoring]
+    if len(scoring) == 1 and (scoring[0] in dead_ends or not others):
+        return Guess(scoring, others)
+    if len(others) == 1 and not scoring:
+        return Guess(others)
+    return Guess(doubtful=scoring + others or endings)
+
+
+def _is_leaf(module: Module) -> bool:
+    """Or the body of a transformers model, which is known to have no head."""
+    return is_table(module) or is_linear(module) or getattr(module, "base_model", None) is module
+
+
+def _linear_layers(module: Module) -> Iterator[Module]:
+    if not _is_leaf(module):
+        yield from (layer for child in weighty_children(module) for layer in _linear_layers(child))
+    elif is_linear(module) and not is_table(module) and any(map(has_rows, parameters_of([module]))):
+        yield module
+
+
+def _is_sequential(module: Module) -> bool:
+    return any(kind.__name__ in ("Sequential", "SequentialCell") for kind in type(module).__mro__)
+
+
+def _is_ordered(module: Module) -> bool:
+    """Whether the structure alone says which layer is called last."""
+    children = weighty_children(module)
+    if _is_leaf(module) or not children:
+        return True
+    return (_is_sequential(module) or len(children) == 1) and _is_ordered(children[-1])
+
+
+def _blocks(module: Module, is_root: bool) -> list[Module]:
+    """The members of a container that are more than a layer, and numbered or of one class. A stage may have one."""
+    is_numbered = all(name.isdigit() for name, _ in modules.children(module))
+    if not (is_numbered or hasattr(type(module), "__len__")) or (is_root and _is_sequential(module)):
+        return []
+    children = weighty_children(module)
+    kinds = [type(child).__name__ for child in children]  # sharding may give each a class of its own
+    return [
+        child
+        for child, kind in zip(children, kinds)
+        if not _is_leaf(child)
+        # Blocks may differ, as those with and without experts do. One of its own kind around one layer may be a head.
+        if kinds.count(kind) >= min(2, len(kinds)) or (is_numbered and len(list(_linear_layers(child))) != 1)
+    ]
+
+
+def _endings(module: Module, is_root: bool = False) -> Iterator[Module]:
+    """The linear layers that may be called last."""
+    if _is_leaf(module):
+        yield from _linear_layers(module)
+        return
+    children, blocks = weighty_children(module), _blocks(module, is_root)
+    for child in children[-1:] if _is_sequential(module) else children:
+        yield from () if child in blocks else _endings(child)
+
+
+def _entries(module: Module, is_root: bool = False) -> Iterator[Module]:
+    """The linear layers that may take the outputs of an ending: all but those deep within a block."""
+    if _is_leaf(module):
+        yield from _linear_layers(module)
+        return
+    blocks = _blocks(module, is_root)
+    for child in weighty_children(module):
+        yield from list(_linear_layers(child))[:1] if child in blocks else _entries(child)
