@@ -15,6 +15,7 @@ from hyper_parallel.models.huggingface.outline import Outline
 from hyper_parallel.models.sizes import FeedForwardSizes
 from hyper_parallel.models.spec import get_model_spec
 from hyper_parallel.models.transformers_spec import TransformersSpec
+from hyper_parallel.planner.muon import muon_operations
 from hyper_parallel.planner.traffic import bytes_sent, replays
 from hyper_parallel.platform.common.collectives import even_ranges
 from hyper_parallel.trainer.batch_shape import with_padding
@@ -83,6 +84,7 @@ def estimate(config: Config, cluster: Cluster, outline: Outline | None = None) -
     sharding = waits.pop("dp_shard") + waits.pop("dp_replicate")
     busy = (computing + sum(waits.values())) * (1 + idle)
     seconds = busy + sharding if sizes.pp > 1 else max(busy, sharding) + min(busy, sharding) / 10
+    seconds += muon_operations(busiest) / (1e12 * cluster.tflops)
     memory = max(map(memory_of, shares), key=lambda each: each.peak)
     return Estimate(
         config, memory, sent, first.microbatches, idle, seconds, min(first.recomputed, first.stages[0].layers)

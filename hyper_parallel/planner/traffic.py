@@ -7,13 +7,14 @@ from collections import Counter
 
 from hyper_parallel.models.sizes import FeedForwardSizes
 from hyper_parallel.pipeline.p2p import HEADER_WORDS
+from hyper_parallel.planner.muon import muon_bytes
 from hyper_parallel.trainer.config import AXES
 from hyper_parallel.trainer.memory.share import Share, Stage
 
 
 def bytes_sent(share: Share) -> dict[str, int]:
-    """Exact, except that `ep` takes all experts to be equally busy, and that a device pads a bucket to 16 bytes."""
-    sent = _sharding(share) + _norms(share) + _pipeline(share)
+    """Exact, except that experts and Muon's owners count as equally busy, and that a device pads a bucket."""
+    sent = _sharding(share) + _norms(share) + _pipeline(share) + muon_bytes(share)
     for axis, count in ("tp", _tensor_parallel), ("cp", _context_parallel), ("ep", _expert_parallel):
         if getattr(share.sizes, axis) > 1:
             sent[axis] += share.microbatches * sum(count(share, stage) for stage in share.stages)

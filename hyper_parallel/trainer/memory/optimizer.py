@@ -6,6 +6,12 @@ from hyper_parallel.optim.owners import ROUND_ELEMENTS
 from hyper_parallel.trainer.memory.share import Share
 
 
+def iteration_bytes(share: Share) -> int:
+    """Of an element that Muon works on or sends."""
+    dtype = share.config.train.optimizer.ns_dtype or ("float32" if share.on_host else "bfloat16")
+    return 4 if dtype == "float32" else 2
+
+
 def optimizer_bytes(share: Share) -> tuple[int, int]:
     """Its state, and what it needs besides during its step."""
     settings, model, sizes = share.config.train.optimizer, share.model, share.sizes
@@ -23,7 +29,7 @@ def optimizer_bytes(share: Share) -> tuple[int, int]:
     )
     largest = min(model.hidden_size * widest, matrices * share.sharding_ranks * sizes.tp)
     worked_on = max(largest, min(ROUND_ELEMENTS, matrices) // sizes.dp_replicate)
-    size = 4 if (settings.ns_dtype or ("float32" if share.on_host else "bfloat16")) == "float32" else 2
+    size = iteration_bytes(share)
     # Beside the iteration's temporaries, a round is on its way in each direction, in a buffer at either end. Each
     # replica also gets the results of the others.
     rounds = 4 * max(share.sharding_ranks * sizes.tp > 1, sizes.dp_replicate - 1)
