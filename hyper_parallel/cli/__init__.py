@@ -9,7 +9,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import io
+import os
 import pkgutil
+import select
 import signal
 import sys
 import warnings
@@ -20,6 +22,27 @@ from hyper_parallel.runtime.reports import report_failure
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(argv)
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()  # at exit, a failure could not be caught
+    except BrokenPipeError:
+        if not _has_lost_its_reader():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for what is still buffered
+        return 128 + signal.SIGPIPE
+
+
+def _has_lost_its_reader() -> bool:
+    """Whether standard output is the broken pipe, as after `| head`. Any other is a fault to report."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def _run(argv: Sequence[str] | None) -> int:
     args, extra = _parser().parse_known_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a path's or a sample's characters

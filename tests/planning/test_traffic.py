@@ -1,7 +1,10 @@
 """The planned bytes and parameters are those of real runs."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -95,6 +98,28 @@ def test_on_a_device_they_are_exact_but_for_padding(pool, backend, ranks, tmp_pa
         assert planned.pop("ep") == pytest.approx(sent.pop("ep"), rel=0.35)
         assert planned.pop("dp_shard") == pytest.approx(sent.pop("dp_shard"), rel=0.01), config.train.accelerator
         assert planned == sent, config.model_dump(exclude_unset=True)
+
+
+@pytest.mark.parametrize("backend", ["torch"])
+def test_muons_bytes_are_near(pool, backend, tmp_path):
+    base = small_config(tmp_path, {"train.optimizer.name": "muon", "model.num_hidden_layers": 4})
+    base = base.with_values({"train.global_batch_size": 4, "train.micro_batch_size": 1})
+    (tmp_path / "corpus.txt").write_text(TEXT * 50, encoding="utf-8")
+    for model, layout in ({}, {"tp": 2}), ({}, {"dp_replicate": 2}), ({"name": "moe", "num_experts": 4}, {}):
+        config = fit_to_ranks(base.with_values({"model": model, "train.accelerator": layout}), 4)
+        sent, _ = pool.shared(backend, 4).run(second_step, config)[0]
+        others = bytes_sent(Share(config.with_values({"train.optimizer.name": "adamw"}), "shm"))
+        for axis, planned in bytes_sent(Share(config, "shm")).items():
+            assert planned - others[axis] == pytest.approx(sent[axis] - others[axis], rel=0.15), (layout, axis)
+
+
+def test_a_command_whose_reader_has_left_ends_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "hyper_parallel", "plan", "demo", "--world-size=2"]
+    with os.fdopen(writing, "w") as output:
+        ended = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (141, b"")
 
 
 def test_the_command_gives_the_bytes_of_run_json(pool, backend, tmp_path, capsys):
