@@ -72,6 +72,8 @@ def _checked(scaling: Json) -> tuple[str, Json]:
     for key, value in given.items():
         if not isinstance(value, (int, float)) or not 0 <= value < math.inf or (key in _REQUIRED[kind] and not value):
             raise ValueError(f"RoPE scaling needs a positive number for {key}, not {value!r}.")
+    if "truncate" in scaling:  # to transformers, null is false here, and the default in the other keys
+        given["truncate"] = bool(scaling["truncate"])
     if kind == "llama3" and given["high_freq_factor"] <= given["low_freq_factor"]:
         raise ValueError("RoPE scaling of type 'llama3' needs high_freq_factor above low_freq_factor.")
     return kind, given

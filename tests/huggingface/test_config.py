@@ -9,6 +9,7 @@ from hyper_parallel.models import LlamaConfig
 from hyper_parallel.models.huggingface.config import from_hf_config, to_hf_config
 from hyper_parallel.models.rope import rope_frequencies
 from tests.huggingface.support import SIZES
+from tests.models.open_models import DEEPSEEK_V3
 
 LLAMA = {"model_type": "llama", **SIZES}
 
@@ -66,6 +67,14 @@ def test_the_keys_of_transformers_4():
     assert config.rope_scaling == {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
+def test_kimi_k2_is_deepseek_v3():
+    config = from_hf_config({**DEEPSEEK_V3, "model_type": "kimi_k2"}, "it")
+    assert config == from_hf_config(DEEPSEEK_V3, "it")
+    assert to_hf_config(config, "kimi_k2")["model_type"] == "deepseek_v3"
+    with pytest.raises(ValueError, match="set that model_type in a copy"):
+        from_hf_config({**DEEPSEEK_V3, "model_type": "renamed"}, "it")
+
+
 def test_a_model_that_transformers_lacks_is_not_exported():
     with pytest.raises(ValueError, match="mlp_bias and qk_norm"):
         to_hf_config(LlamaConfig(mlp_bias=True, qk_norm=True))
@@ -79,6 +88,9 @@ def test_a_model_that_transformers_lacks_is_not_exported():
         {"rope_type": "yarn", "factor": 32.0, "beta_fast": 16, "beta_slow": 2, "truncate": False},
         {"rope_type": "yarn", "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 0.7},
         {"rope_type": "yarn", "factor": 32.0, "attention_factor": 1.5},
+        {"rope_type": "yarn", "factor": 32.0, "truncate": None},
+        {"rope_type": "yarn", "factor": 32.0}
+        | dict.fromkeys(("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")),
     ],
 )
 def test_frequencies_at_real_sizes(scaling):

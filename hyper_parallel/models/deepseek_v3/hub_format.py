@@ -25,11 +25,12 @@ _UNREAD = "aux_loss_alpha", "seq_aux", "ep_size", "qk_head_dim"  # by transforme
 class DeepseekV3Format(HubFormat):
     config_class = DeepseekV3Config
     families: ClassVar[dict[str, Json]] = {
-        "deepseek_v3": {
+        family: {
             **_SAME,
             **{"qk_rope_head_dim": 64, "max_position_embeddings": 4096, "attention_bias": False},
             **dict.fromkeys(("n_routed_experts", "num_local_experts", *_PREDICTION, *_UNREAD)),
         }
+        for family in ("deepseek_v3", "kimi_k2")  # transformers knows only the first, so an export has that
     }
     # The code that came with the first release computes the same. Any other might not.
     fixed: ClassVar[Json] = {

@@ -80,10 +80,13 @@ def from_hf_config(given: Json, name: str) -> LlamaConfig:
     family: Any = given.get("model_type")
     if (kind := format_for(family)) is None:
         known = sorted(family for each in hub_formats() for family in each.families)
-        raise ValueError(
-            f"{name} has model_type {family!r}, and our models cover {', '.join(known)}. On torch, build it with "
-            "transformers and shard that (`model.name: hf` in the trainer)."
-        )
+        advice = "On torch, build it with transformers and shard that (`model.name: hf` in the trainer)."
+        if given.get("auto_map"):
+            advice += (
+                " That needs a model_type that transformers has, since code that comes with a model is never run. If "
+                "it is a known model under another name, set that model_type in a copy of config.json."
+            )
+        raise ValueError(f"{name} has model_type {family!r}, and our models cover {', '.join(known)}. {advice}")
     if given.get(QUANTIZATION) is not None:
         raise ValueError(
             f"The config of {name} has {QUANTIZATION}={repr(given[QUANTIZATION])[:80]}, and our models do not read "
