@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from hyper_parallel.models.huggingface.source import (
     TEMPLATE,
     TEMPLATES,
     TOKENIZER,
+    TOKENIZER_CONFIG,
     VOCABULARIES,
     Source,
     byte_tokenizer_files,
@@ -36,6 +38,8 @@ from hyper_parallel.models.huggingface.tokenizer import (
 from hyper_parallel.paths import local_path
 from hyper_parallel.transport.arrays import Array
 from hyper_parallel.transport.wire import Json
+
+_OTHER_VOCABULARY = re.compile(r".*(tiktoken.*|\.spm)|(tokenizer|sentencepiece).*\.model.*|tokenization_.*\.py")
 
 
 class Tokenizer:
@@ -151,10 +155,26 @@ def tokenizer_of(model: ModelConfig, *, as_written: bool = False) -> Tokenizer:
     """The one named, else the one that comes with the weights, else bytes."""
     if model.tokenizer_path is None and model.weights_path is not None:
         with as_usage_error("model.weights_path: "):
-            has_one = any(map(Source(model.weights_path).file, VOCABULARIES[:3] if as_written else VOCABULARIES))
+            source = Source(model.weights_path)
+            has_one = any(map(source.file, VOCABULARIES[:3] if as_written else VOCABULARIES))
+            if not (has_one or as_written):  # a run that began on bytes goes on with them
+                _refuse_unreadable(source)
         if has_one:
             return load_tokenizer(model.weights_path, "model.weights_path", as_written=as_written)
     return load_tokenizer(model.tokenizer_path, "model.tokenizer_path", as_written=as_written)
+
+
+def _refuse_unreadable(source: Source) -> None:
+    """Bytes in place of the model's own tokens would train it on nonsense."""
+    files = [path.name for path in sorted(source.folder.iterdir()) if path.is_file()] if source.folder else []
+    signs = [name for name in files if _OTHER_VOCABULARY.fullmatch(name)]
+    if signs := signs + [TOKENIZER_CONFIG] * bool(source.file(TOKENIZER_CONFIG)):
+        raise ValueError(
+            f"'{source.name}' has a tokenizer ({', '.join(signs)}) that cannot be read: it has none of "
+            f"{', '.join(VOCABULARIES)}, and code that comes with a model is never run. Convert it to a {TOKENIZER}, "
+            "and name that in model.tokenizer_path or --tokenizer. If the data is token ids, or bytes are meant, use "
+            "a copy of the folder without those files."
+        )
 
 
 def _as_transformers(source: Source, files: Files) -> Resolved:

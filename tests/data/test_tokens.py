@@ -10,8 +10,9 @@ import tokenizers
 
 from hyper_parallel.data.chat import ChatTemplate
 from hyper_parallel.data.documents import Chat
-from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer
+from hyper_parallel.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_of
 from hyper_parallel.errors import UsageError
+from hyper_parallel.models.config import ModelConfig
 from tests.trainer.vocabularies import CHATML, write_tokenizer
 
 TEXTS = ["<s>a</s>a a", " a<think> 1234 A name<extra>", "é\n\n<pad>a"]
@@ -119,6 +120,17 @@ def test_transformers_is_asked_once_and_in_another_process(tmp_path):
     assert load_tokenizer(str(folder), "").size == 321 and os.stat(kept).st_ino == before
     kept.write_bytes(content.replace(b"<think>", b"<thank>"))
     assert load_tokenizer(str(folder), "").encode(["<think>"])[0].tolist() == [320] and kept.read_bytes() == content
+
+
+def test_bytes_do_not_stand_in_for_a_tokenizer_that_cannot_be_read(tmp_path):
+    model = ModelConfig(weights_path=str(tmp_path))
+    for name in "tiktoken.model", "qwen.tiktoken", "sentencepiece.bpe.model", "tokenizer_config.json":
+        assert tokenizer_of(model).digest == "bytes"
+        (tmp_path / name).write_text("{}")
+        with pytest.raises(UsageError, match=rf"\({name}\) that cannot be read.*model.tokenizer_path"):
+            tokenizer_of(model)
+        assert tokenizer_of(model, as_written=True).digest == "bytes"
+        (tmp_path / name).unlink()
 
 
 def test_a_tokenizer_with_code_is_not_run(tmp_path):
