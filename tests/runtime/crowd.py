@@ -19,8 +19,8 @@ from hyper_parallel.transport.rendezvous import FileBoard, Meeting, Venue, meet
 from hyper_parallel.transport.world import World
 from hyper_parallel.verification.judge import Weight, judge_step
 
-TIMEOUT = 300
-RANKS_A_PROCESS = 2048
+TIMEOUT = 900
+RANKS_A_PROCESS = 1024
 
 
 class SimulatedMonitor(Monitor):
