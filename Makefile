@@ -92,3 +92,4 @@ bench: setup
 	$(INSTALL) mpich mpi4py || echo "The collectives will be measured without MPICH."
 	$(BIN)/python -m benchmarks --write
 	$(BIN)/python -m benchmarks.modelled --write
+	$(BIN)/python -m benchmarks.restarts --write

@@ -7,7 +7,7 @@ and under Partial the derivative with respect to its own term: for a sum, the wh
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -126,8 +126,10 @@ def gather_from_sequence_parallel_region(group: Group, dim: int, held: Ranges, d
     )
 
 
-def _gather_and_take(group: Group, dim: int, ranges: Ranges, doing: str) -> LinearMap:
-    return LinearMap(
+def _gather_and_take(
+    group: Group, dim: int, ranges: Ranges, doing: str
+) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+    return (
         lambda x: collectives.all_gather(x, group, dim, ranges, doing),
         lambda x: collectives.split(x, dim, ranges[group.index]),
     )

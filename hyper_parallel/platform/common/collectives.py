@@ -12,7 +12,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,11 +22,13 @@ from hyper_parallel.transport.arrays import Array, ReduceOp
 Ranges = Sequence[range]
 
 
-class LinearMap(NamedTuple):
+class LinearMap:
     """A change of a rank's tensor, and the change that its gradient takes on the way back."""
 
-    there: Callable[[Tensor], Tensor]
-    back: Callable[[Tensor], Tensor]
+    __slots__ = ("back", "there")  # no NamedTuple: torch 2.9's compiler fails on a call of one that holds functions
+
+    def __init__(self, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> None:
+        self.there, self.back = there, back
 
     def __call__(self, tensor: Tensor) -> Tensor:
         autograd = platform_of(tensor).autograd
