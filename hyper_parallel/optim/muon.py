@@ -20,7 +20,7 @@ from hyper_parallel.transport.arrays import FLOAT_DTYPES, HALF_DTYPES
 from hyper_parallel.transport.wire import Json
 
 _MOMENTUM = "momentum_buffer"
-_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
 
 class Muon(GroupedOptimizer):
@@ -127,7 +127,7 @@ class Muon(GroupedOptimizer):
             (group["eps"] > 0, "eps", "above 0, or a gradient of zeros would give NaN"),
             (isinstance(steps, Integral) and 0 <= int(steps) < 100, "ns_steps", "a whole number from 0 to 99"),
             (len(numbers) == 3 and all(map(math.isfinite, numbers)), "ns_coefficients", "three finite numbers"),
-            (group["adjust_lr_fn"] in _ADJUSTMENTS, "adjust_lr_fn", "'original' or 'match_rms_adamw'"),
+            (group["adjust_lr_fn"] in _ADJUSTMENTS, "adjust_lr_fn", f"one of {_ADJUSTMENTS[1:]}"),
             (dtype is None or memory.dtype_name(dtype) in ("bfloat16", "float32"), "ns_dtype", "bfloat16 or float32"),
         ):
             if not is_fine:
@@ -280,7 +280,9 @@ def _turned(batch: Tensor) -> Tensor:
 
 def _adjustment(name: str | None, matrices: Matrices) -> float:
     outputs, inputs = (matrices.columns, matrices.rows) if matrices.is_transposed else (matrices.rows, matrices.columns)
-    return 0.2 * math.sqrt(max(outputs, inputs)) if name == "match_rms_adamw" else math.sqrt(max(1, outputs / inputs))
+    if name == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(outputs, inputs))
+    return math.sqrt(outputs / inputs if name == "spectral_unclamped" else max(1, outputs / inputs))
 
 
 def _rows(stored: Tensor, job: owners.Job) -> Tensor:

@@ -19,7 +19,7 @@ def test_a_sharded_step_copies_less_than_fsdp2s_and_holds_and_sends_no_more(devi
     evidence = f"\nours: {ours}\nFSDP2: {theirs}"
     assert not (ours.syncs or ours.faults or ours.warnings), evidence
     assert ours.copied <= 0.8 * theirs.copied, evidence
-    known_excess = 42e6 if device == "cuda" else 0  # docs/simulator.md explains it
+    known_excess = 42e6 if device == "cuda" else 0  # a known miss
     assert ours.peak <= theirs.peak + known_excess, evidence
     assert ours.wire.total() <= 1.001 * theirs.wire.total(), evidence  # the flags that say which weights were used
 

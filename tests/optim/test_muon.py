@@ -59,6 +59,7 @@ def test_equals_torchs_own(device):
         narrow = run(torch.optim.Muon, "cpu", **options)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # it has no option for that
+            patch.setattr(torch, "bfloat16", torch.float32)  # later versions convert by this
             wide = run(torch.optim.Muon, "cpu", **options)
         for found, expected in zip(run(hp.Muon, device, **options, ns_dtype=None if on_host else "float32"), wide):
             assert_near(found, expected, 5e-5)
@@ -66,6 +67,10 @@ def test_equals_torchs_own(device):
         for one, expected, exact in zip(found, narrow, wide):
             assert_near(one, expected, 5e-2)
             assert np.abs(one - exact).max() > 1e-4 * np.abs(exact).max()  # it did iterate in bfloat16
+    names = "original", "spectral_unclamped"  # torch has the second from a later version on
+    clamped, unclamped = (run(hp.Muon, device, lr=0.1, weight_decay=0, adjust_lr_fn=name) for name in names)
+    assert_near(unclamped[0], clamped[0] * (24 / 40) ** 0.5, 1e-4)
+    assert_near(unclamped[1], clamped[1], 1e-4)
 
 
 @pytest.mark.ranks(1)
