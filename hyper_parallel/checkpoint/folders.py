@@ -17,6 +17,8 @@ from hyper_parallel.checkpoint.save import new_marker, wait_for_saves
 from hyper_parallel.core.objects import ObjectCollectives
 from hyper_parallel.errors import DamagedCheckpointError
 
+_STEP = re.compile(r"step-[0-9]{8}")  # such a folder was a checkpoint, whatever it holds now
+
 
 def list_checkpoints(folder: PathLike, pattern: str = "*") -> list[Path]:
     """The subfolders that `save_checkpoint` wrote to, whole or not, the newest last. It needs no ranks.
@@ -38,13 +40,18 @@ def latest_checkpoint(folder: PathLike, pattern: str = "*") -> Checkpoint | None
     everyone.together(wait_for_saves)
     root = everyone.together(functools.partial(as_folder, folder))
     damage: dict[str, str] = {}
-    for name in reversed(everyone.on_first(lambda: [path.name for path in list_checkpoints(root, pattern)])):
+    for name, is_ours in reversed(everyone.on_first(lambda: _candidates(root, pattern))):
         try:
+            if not is_ours:
+                raise DamagedCheckpointError(f"{root / name} has none of a checkpoint's files that can be read.")
             return everyone.together(functools.partial(_verified, root / name, everyone))
         except DamagedCheckpointError as error:
             damage[name] = str(error)
             if everyone.rank == 0:
-                warnings.warn(f"Passing over the damaged checkpoint {name}. {error}", stacklevel=2)
+                what = f"damaged checkpoint {name}. {error}"
+                if _never_finished(root / name):
+                    what = f"unfinished save {name}. A job that ends while it saves leaves one, and it does no harm."
+                warnings.warn(f"Passing over the {what}", stacklevel=2)
     everyone.on_first(lambda: _check_none_is_lost(root, pattern, damage))
     return None
 
@@ -87,6 +94,19 @@ def prune_checkpoints(folder: PathLike, keep: int, pattern: str = "*", *, newest
     return removed[::-1]
 
 
+def has_only_unfinished_saves(root: Path, pattern: str) -> bool:
+    """Or none at all."""
+    return all(map(_never_finished, root.glob(pattern)))
+
+
+def _candidates(root: Path, pattern: str) -> list[tuple[str, bool]]:
+    """The names, the newest last, each with whether the folder has files of ours."""
+    ours = set(list_checkpoints(root, pattern))
+    names = fnmatch.filter(os.listdir(root), pattern) if root.is_dir() else []
+    steps = {root / name for name in names if _STEP.fullmatch(name) and (root / name).is_dir()}
+    return [(path.name, path in ours) for path in sorted(ours | steps, key=_order)]
+
+
 def _verified(path: Path, everyone: ObjectCollectives) -> Checkpoint:
     checkpoint = Checkpoint(path)
     checkpoint.verify(part=everyone.rank, parts=everyone.size)
@@ -105,7 +125,7 @@ def _check_none_is_lost(root: Path, pattern: str, damage: dict[str, str]) -> Non
         newest = max(lost, key=lambda name: _order(Path(name)))
         raise DamagedCheckpointError(
             f"{root} has checkpoints, but none can be read. {lost[newest]} Nothing was changed. If a copy is still "
-            "under way or a disk is down, try again later. To start anew, move them away or choose another folder."
+            "under way or a disk is down, try again later. To start anew, move the whole folder away or choose another."
         )
 
 
@@ -119,7 +139,7 @@ def _has_all_files(folder: Path) -> bool:
 
 
 def _never_finished(path: Path) -> bool:
-    return not has_own_manifest(path) and any(file.suffix == ".partial" for file in own_files(path))
+    return _is_ours(path) and not has_own_manifest(path) and any(file.suffix == ".partial" for file in own_files(path))
 
 
 def _is_ours(path: Path) -> bool:

@@ -7,6 +7,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+from hyper_parallel.checkpoint.folders import has_only_unfinished_saves
 from hyper_parallel.data.corpus import Corpus, load_corpus, weighted_sources
 from hyper_parallel.data.tokenizer import tokenizer_of
 from hyper_parallel.errors import UsageError, as_usage_error
@@ -16,10 +17,17 @@ from hyper_parallel.models.llama_spec import LlamaSpec
 from hyper_parallel.models.spec import ModelSpec, get_model_spec
 from hyper_parallel.platform import NAMES
 from hyper_parallel.trainer.batch_shape import micro_batch_size
-from hyper_parallel.trainer.checkpointer import Progress, check_resumable, newest_progress, with_its_router_loss
+from hyper_parallel.trainer.checkpointer import (
+    PATTERN,
+    Progress,
+    check_resumable,
+    newest_progress,
+    with_its_router_loss,
+)
 from hyper_parallel.trainer.config import AcceleratorConfig, Config
+from hyper_parallel.trainer.interruptions import shows_a_save
 from hyper_parallel.trainer.lora import with_starting_adapter
-from hyper_parallel.trainer.run_files import check_files_are_ours
+from hyper_parallel.trainer.run_files import check_files_are_ours, has_ended_with_a_save
 
 
 def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, uses_output_dir: bool = True) -> Config:
@@ -30,6 +38,7 @@ def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, u
     if uses_output_dir:
         _check_output_dir(config.train.checkpoint.folder)
         check_files_are_ours(config.train.checkpoint.folder)
+        _check_saves_are_there(config.train.checkpoint.folder)
         check_resumable(config)
     return config
 
@@ -80,6 +89,15 @@ def _check_output_dir(folder: Path) -> None:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UsageError(
             f"train.checkpoint.output_dir '{folder}' cannot be written: '{nearest}' is not a writable folder."
+        )
+
+
+def _check_saves_are_there(folder: Path) -> None:
+    if (has_ended_with_a_save(folder) or shows_a_save(folder)) and has_only_unfinished_saves(folder, PATTERN):
+        raise UsageError(
+            f"The run in '{folder}' had saved, but its checkpoints are gone. Nothing was changed. If a copy is still "
+            "under way, try again later. To start anew, move the whole folder away or choose another "
+            "train.checkpoint.output_dir."
         )
 
 

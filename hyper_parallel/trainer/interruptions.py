@@ -46,6 +46,16 @@ class _Ended(BaseModel):
     steps: NonNegativeInt
 
 
+def shows_a_save(folder: Path) -> bool:
+    """Whether the run that was interrupted there had resumed, or had finished a save."""
+    try:
+        times = _Running.model_validate_json((folder / RUNNING).read_bytes()).times
+    except (OSError, ValidationError):
+        return False
+    # Beside the start: a save is noted before it begins, and while the one before it may still be written.
+    return 0 not in times or len(times) > 3
+
+
 class Interruptions:
     """It is only a report, so a file that cannot be read or written stops nothing."""
 

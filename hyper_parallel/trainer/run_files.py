@@ -18,7 +18,7 @@ METRICS, SUMMARY = "metrics.jsonl", "run.json"
 _ROW_KEYS, _SUMMARY_KEYS = {"step", "loss", "grad_norm", "lr", "tokens_per_s"}, {"config", "local_parameters"}
 TIMINGS = ("tokens_per_s", "flops_per_s", "mfu")  # the keys that differ between two runs of one config
 EVAL_PENDING = "eval_pending"
-_ROW_START = b'{"step": '
+_ROW_START, _SUMMARY_START = b'{"step": ', b'{  "config": {'  # without line ends
 Row: TypeAlias = Json
 
 
@@ -54,7 +54,7 @@ class RunFiles:
 
     def finish(self, summary: Json) -> None:
         """That of a run which had already ended stays."""
-        if not self.summary.exists():
+        if not _object_with(b"".join(_lines(self.summary)), _SUMMARY_KEYS):
             _replace(self.summary, [json.dumps(summary, indent=2).encode()])
 
 
@@ -83,13 +83,21 @@ def check_files_are_ours(folder: Path) -> None:
     metrics, summary = folder / METRICS, b"".join(_lines(folder / SUMMARY))
     foreign = {
         METRICS: not (any(map(_row, _lines(metrics))) or all(map(_is_torn, _lines(metrics)))),
-        SUMMARY: summary and not _object_with(summary, _SUMMARY_KEYS),
+        SUMMARY: not (_object_with(summary, _SUMMARY_KEYS) or _is_torn(summary, _SUMMARY_START)),
     }
     for name in filter(foreign.get, foreign):
         raise UsageError(
             f"'{folder / name}' was not written by the trainer, which would replace it. Move it, or choose another "
             "train.checkpoint.output_dir."
         )
+
+
+def has_ended_with_a_save(folder: Path) -> bool:
+    """run.json is written after one, so even a part of it tells."""
+    return (
+        os.path.exists(path := folder / SUMMARY)
+        and (_object_with(b"".join(_lines(path)), {"steps"}) or {}).get("steps") != 0
+    )
 
 
 def read_metrics(folder: Path) -> list[Json]:
@@ -120,9 +128,9 @@ def _row(line: bytes) -> Json | None:
     return row if row and isinstance(row["step"], int) else None
 
 
-def _is_torn(line: bytes) -> bool:
+def _is_torn(line: bytes, start: bytes = _ROW_START) -> bool:
     """Whether it is the start of a row. After a power cut, the rest may be zeros."""
-    return _ROW_START.startswith(line.rstrip(b"\0")[: len(_ROW_START)]) and _object_with(line, set()) is None
+    return start.startswith(line.rstrip(b"\0")[: len(start)]) and _object_with(line, set()) is None
 
 
 def _object_with(text: bytes, keys: set[str]) -> Json | None:

@@ -159,11 +159,14 @@ def test_checkpoints_of_which_none_can_be_read_are_an_error(tmp_path):
         (lambda f: truncate(f / "manifest.json", 0), "is truncated"),
         (lambda f: (f / "manifest.json").unlink(), "has no manifest"),
         (link_to_nothing, "link to nothing"),
+        (lambda f: [p.unlink() for p in list(f.iterdir())], "none of a checkpoint's files"),
+        (lambda f: [p.rename(f"{p}.gz") for p in list(f.iterdir())], "none of a checkpoint's files"),
+        (lambda f: [p.unlink() for p in shards(f)] + [truncate(f / "manifest.json", 0)], "none of a checkpoint's"),
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, (damage, message) in enumerate(cases):
-            hp.save_checkpoint(folder := tmp_path / str(number) / "step-1", build("rows", 1))
+            hp.save_checkpoint(folder := tmp_path / str(number) / "step-00000001", build("rows", 1))
             on_first(lambda: damage(folder))  # noqa: B023
             with pytest.raises(DamagedCheckpointError, match=f"none can be read.*{message}"):
                 hp.latest_checkpoint(folder.parent, "step-*")
