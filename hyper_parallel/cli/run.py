@@ -13,8 +13,8 @@ import os
 import sys
 
 from hyper_parallel.errors import UsageError, as_usage_error
-from hyper_parallel.runtime.environment import read_nodes
-from hyper_parallel.runtime.launcher import launch
+from hyper_parallel.runtime.environment import is_bare, read_nodes
+from hyper_parallel.runtime.launcher import STANDALONE, drop_stray_variables, launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,4 +36,12 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"The script {words[0]!r} does not exist. Check the path, or use -m for a module.")
     with as_usage_error("This command was started as part of a job (--standalone ignores that). "):
         node = None if args.standalone else read_nodes(os.environ)
+        if node and node.size == 1:
+            drop_stray_variables()
+        elif node and is_bare(os.environ):
+            print(
+                f"hyper-parallel: joining {node.hosts[0]}:{node.port} as node {node.rank} of {node.size}, since RANK, "
+                f"WORLD_SIZE and MASTER_ADDR are set. {STANDALONE}",
+                file=sys.stderr,
+            )
     return launch([sys.executable, *(["-m"] if args.module else []), *words], args.nproc, node=node)

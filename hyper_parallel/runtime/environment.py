@@ -38,6 +38,7 @@ class Launch:
 def read_launch(environ: Mapping[str, str]) -> Launch:
     """That of the innermost launcher, else a world of one."""
     if "RANK" in environ:
+        _check_covers_all_tasks(environ)
         return _torchrun(environ)
     launch = _msrun(environ) if "MS_WORKER_NUM" in environ else _tasks(environ)
     if launch is None and "PET_NODE_RANK" in environ:
@@ -61,7 +62,47 @@ def read_nodes(environ: Mapping[str, str]) -> Launch:
     tasks = _tasks(environ)
     if tasks and tasks.size > 1:
         return tasks
-    return _torchrun(environ) if "RANK" in environ and "WORLD_SIZE" in environ else Launch()
+    return _torchrun(environ) if _names_a_job(environ) else Launch()
+
+
+def is_bare(environ: Mapping[str, str]) -> bool:
+    """Whether no launcher shows, so that RANK and WORLD_SIZE were set by hand or are left over."""
+    signs = ("TORCHELASTIC_RUN_ID", "MS_WORKER_NUM", "PET_NODE_RANK")
+    return not any(name in environ for name in signs) and _task_count(environ) == 1
+
+
+def stray_variables(environ: Mapping[str, str]) -> list[str]:
+    """RANK and WORLD_SIZE, where they describe no job that could be joined."""
+    is_stray = is_bare(environ) and not _names_a_job(environ)
+    return [name for name in ("RANK", "WORLD_SIZE") if is_stray and name in environ]
+
+
+def is_relayed(environ: Mapping[str, str]) -> bool:
+    """Whether a terminal on stdout may be the launcher's own, with a log file behind it."""
+    return bool(_mpi_names(environ)) or (_is_srun(environ) and "SLURM_PTY_PORT" not in environ)
+
+
+def _names_a_job(environ: Mapping[str, str]) -> bool:
+    return "RANK" in environ and "WORLD_SIZE" in environ and bool(environ.get("MASTER_ADDR"))
+
+
+def _task_count(environ: Mapping[str, str]) -> int:
+    if "MS_WORKER_NUM" in environ:
+        return _number(environ, "MS_WORKER_NUM")
+    if names := _mpi_names(environ):
+        return _number(environ, f"{names[0]}_SIZE", 1)
+    return _number(environ, "SLURM_STEP_NUM_TASKS") if _is_srun(environ) and "SLURM_PTY_PORT" not in environ else 1
+
+
+def _check_covers_all_tasks(environ: Mapping[str, str]) -> None:
+    # The first is set by torchrun, our launcher and `spawn`; the second where accelerate starts ranks without torchrun.
+    if "TORCHELASTIC_RUN_ID" in environ or "FORK_LAUNCHED" in environ:
+        return
+    if (size := _place(environ, "RANK", "WORLD_SIZE")[1]) < (tasks := _task_count(environ)):
+        raise ValueError(
+            f"WORLD_SIZE is {size}, but the launcher has started {tasks} processes, which would run as separate jobs. "
+            "Unset RANK and WORLD_SIZE. For separate jobs, start each with `hyper-parallel run --standalone`."
+        )
 
 
 def _torchrun(environ: Mapping[str, str]) -> Launch:

@@ -14,11 +14,12 @@ from dataclasses import replace
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime import reports
-from hyper_parallel.runtime.environment import Launch
+from hyper_parallel.runtime.environment import Launch, is_relayed, stray_variables
 from hyper_parallel.runtime.supervisor import Rank, Supervisor
 from hyper_parallel.transport.cores import usable_cores
 
 MOST_RANKS = 256  # on one host
+STANDALONE = "To ignore the job that the environment describes, use --standalone."
 
 
 def launch(command: list[str], nproc: int, env: dict[str, str] | None = None, node: Launch | None = None) -> int:
@@ -31,15 +32,29 @@ def launch(command: list[str], nproc: int, env: dict[str, str] | None = None, no
         for environment in environments:
             _start(supervisor, command, environment)
         culprit = supervisor.wait()
-    if (culprit or supervisor.stopped_by) and sys.stdout.isatty():
+    if (culprit or supervisor.stopped_by) and sys.stdout.isatty() and not is_relayed(os.environ):
         print("\x1b[?25h", flush=True)  # a progress bar that was stopped leaves the cursor hidden
     if supervisor.stopped_by == signal.SIGINT:
         return 128 + signal.SIGINT
     if culprit:
-        return _show_failure(culprit, environments)
+        status = _show_failure(culprit, environments)
+        if node and node.size > 1 and culprit.failure and culprit.failure.text.startswith(reports.TIMEOUT):
+            print(f"hyper-parallel: this was node {node.rank} of {node.size}. {STANDALONE}", file=sys.stderr)
+        return status
     if supervisor.stopped_by and any(rank.status for rank in supervisor.ranks):
         return 128 + supervisor.stopped_by
     return 0
+
+
+def drop_stray_variables() -> None:
+    """Before a command starts ranks of its own."""
+    found = {name: os.environ.pop(name) for name in stray_variables(os.environ)}
+    if found.get("WORLD_SIZE", "1") != "1":
+        print(
+            f"hyper-parallel: ignoring WORLD_SIZE={found['WORLD_SIZE']} and running alone, since "
+            f"{'MASTER_ADDR' if 'RANK' in found else 'RANK'} is not set.",
+            file=sys.stderr,
+        )
 
 
 def rank_environments(nproc: int, base: Mapping[str, str], node: Launch | None = None) -> list[dict[str, str]]:

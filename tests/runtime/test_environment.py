@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hyper_parallel.runtime.environment import Launch, hosts_in, read_launch, read_nodes
+from hyper_parallel.runtime.environment import Launch, hosts_in, is_relayed, read_launch, read_nodes, stray_variables
 from hyper_parallel.runtime.launcher import rank_environments
 
 
@@ -80,6 +80,10 @@ def test_the_innermost_launcher_decides():
         (variables("MPICH", 1, 2, 0, ""), "mpirun -genv MASTER_ADDR HOST"),
         (variables("srun", 1, 2, 0, "a") | {"WORLD_SIZE": "16"}, "WORLD_SIZE is 16 .* has started 2"),
         ({"PMIX_RANK": "1"}, "one of several"),
+        *(
+            (variables(outer, 1, 2, 0, "") | {"RANK": "0", "WORLD_SIZE": "1"}, "separate jobs")
+            for outer in ("Open MPI", "MPICH", "srun", "msrun")
+        ),
     ],
 )
 def test_a_job_that_cannot_be_joined_is_refused(environ, words):
@@ -129,3 +133,13 @@ def test_the_hosts_of_any_slurm_list():
                 first += name + number
             entries.append((written, first))
         assert next(hosts_in(",".join(written for written, _ in entries))) == entries[0][1]
+
+
+def test_a_smaller_world_needs_an_inner_launcher_and_leftovers_name_no_job():
+    outer, left = variables("Open MPI", 1, 4, 0, "a"), {"RANK": "0", "WORLD_SIZE": "2"}
+    assert read_launch(rank_environments(1, outer)[0]).size == 1
+    assert read_launch(outer | {"RANK": "1", "WORLD_SIZE": "4"}).size == 4
+    assert read_nodes(left).size == 1 and stray_variables(left) == ["RANK", "WORLD_SIZE"]
+    assert stray_variables({"WORLD_SIZE": "8"}) == ["WORLD_SIZE"]
+    assert not stray_variables(left | {"MASTER_ADDR": "a"}) and not stray_variables(outer | left)
+    assert is_relayed(outer) and not is_relayed(left)
