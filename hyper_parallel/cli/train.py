@@ -17,7 +17,7 @@ import tempfile
 
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.runtime.environment import read_launch
-from hyper_parallel.runtime.launcher import MOST_RANKS, launch
+from hyper_parallel.runtime.launcher import MOST_RANKS, drop_stray_variables, launch
 from hyper_parallel.runtime.output import fill_closed_descriptors, lossy_output
 from hyper_parallel.runtime.restarts import with_restarts
 
@@ -45,6 +45,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}.")
     fill_closed_descriptors()
     with as_usage_error(""):
+        if args.nproc:
+            drop_stray_variables()
         started = read_launch(os.environ).size
     if started > 1 and args.nproc not in (None, started):
         raise UsageError(f"A launcher has already started {started} ranks. Leave out --nproc {args.nproc}.")
@@ -62,12 +64,15 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
 
 def _train(args: argparse.Namespace, overrides: list[str], started: int) -> int:
     from hyper_parallel.trainer import Trainer, load_config
-    from hyper_parallel.trainer.capacity import check_fits_here
+    from hyper_parallel.trainer.capacity import check_fits_here, check_mesh_fits_here
     from hyper_parallel.trainer.checkpointer import newest_progress
     from hyper_parallel.trainer.checks import checked, fetch_inputs
 
     size = args.nproc or started
-    config = checked(load_config(args.config, overrides), size)
+    config = load_config(args.config, overrides)
+    if started == 1:
+        check_mesh_fits_here(config, size)
+    config = checked(config, size)
     if started == 1:  # another launcher's ranks must meet first, or a slow host would miss the others
         check_fits_here(config, size)
         fetch_inputs(config, newest_progress(config))

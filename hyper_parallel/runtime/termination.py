@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import signal
 import threading
 from typing import Any
@@ -18,6 +20,7 @@ class Termination:
 
     def __init__(self) -> None:
         self.received: int | None = None  # the first
+        self.notice = ""  # for stderr when it comes, with {} for its name
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Termination:
@@ -32,4 +35,7 @@ class Termination:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def __call__(self, number: int, _: object = None) -> None:
-        self.received = self.received or number
+        is_first, self.received = not self.received, self.received or number
+        if is_first and self.notice:
+            with contextlib.suppress(OSError):  # not print, which the signal may have interrupted
+                os.write(2, f"{self.notice.format(signal.Signals(number).name)}\n".encode())

@@ -39,6 +39,22 @@ def with_padding(config: Config) -> Config:
     return config.model_copy(update={"train": train.model_copy(update={"global_batch_size": rows})})
 
 
+def padding_warning(train: TrainConfig) -> str:
+    """If over a fifth of the rows are padding. `train` is of a config that `fit_to_ranks` has returned."""
+    batch, size = train.global_batch_size, train.micro_batch_size or 1
+    ranks = train.accelerator.dp_shard * train.accelerator.dp_replicate
+
+    def padding(size: int) -> int:
+        return -batch % (ranks * size)
+
+    if 4 * padding(size) <= batch:
+        return ""
+    rows = batch + padding(size)
+    smaller = next((n for n in range(size - 1, 0, -1) if batch % n == 0 and 4 * padding(n) <= batch), None)
+    fix = f"micro_batch_size to {smaller}" if smaller else f"global_batch_size to {rows}"
+    return f"Warning: {rows - batch} of a step's {rows} rows are padding, which only takes time. Set train.{fix}."
+
+
 def _largest_divisor(number: int, most: int) -> int:
     small = (n for n in range(1, math.isqrt(number) + 1) if number % n == 0)
     return max(n for low in small for n in (low, number // low) if n <= most)

@@ -23,6 +23,7 @@ from hyper_parallel.models.transformers_spec import TransformersSpec
 from hyper_parallel.platform import get_platform
 from hyper_parallel.runtime.host_memory import Limit, host_limits
 from hyper_parallel.trainer.batch_shape import micro_batch_count, with_padding
+from hyper_parallel.trainer.checks import checked
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.memory.budget import share_of
 from hyper_parallel.trainer.memory.estimate import memory_of
@@ -51,6 +52,22 @@ def check_fits_here(config: Config, ranks: int) -> None:
         limits, stages = host_limits(), train.accelerator.pp
         needs = [need_of(config, spec, stage, "cpu") for stage in range(stages)]
         check_needs((need, limits) for need in needs for _ in range(ranks // stages))
+
+
+def check_mesh_fits_here(config: Config, ranks: int) -> None:
+    """If the mesh needs more ranks than these, advice to start them is of no use on a host too small for them."""
+    sizes = config.train.accelerator
+    needed = max(1, sizes.dp_shard) * sizes.dp_replicate * sizes.tp * sizes.cp * sizes.pp
+    if needed <= ranks:
+        return
+    try:
+        config = checked(config, needed, uses_output_dir=False)
+    except UsageError:  # the check with the real ranks names the first fault
+        return
+    try:
+        check_fits_here(config, needed)
+    except UsageError as error:
+        raise UsageError(f"The mesh needs {needed} ranks, but the run has {ranks}. {error}") from None
 
 
 def check_fits(config: Config, spec: ModelSpec, *, trains: bool, has_moments: bool) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import json
 import math
+import os
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from hyper_parallel.dtensor.layout import layout_of
 from hyper_parallel.errors import UsageError
 from hyper_parallel.platform import Group, Tensor, memory
 from hyper_parallel.runtime import get_rank, get_world_size
+from hyper_parallel.runtime.environment import is_relayed
 from hyper_parallel.runtime.output import lossy_output
 from hyper_parallel.trainer.config import Config
 from hyper_parallel.trainer.interruptions import Interruptions, Lost
@@ -144,7 +146,7 @@ def headline(config: Config, parameters: int) -> str:
 @contextlib.contextmanager
 def show_progress(steps_done: int, max_steps: int) -> Iterator[Callable[[Json], None]]:
     """Yields the function that shows a row of metrics."""
-    if not sys.stdout.isatty():
+    if not sys.stdout.isatty() or is_relayed(os.environ):
         width = len(str(max_steps))
         yield lambda row: print(f"step {row['step']:{width}}/{max_steps}  {_figures(row)}", flush=True)
         return

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from hyper_parallel.runtime import get_rank
 from hyper_parallel.runtime.termination import SAVING_SIGNALS, Termination
+from hyper_parallel.trainer.batch_shape import padding_warning
 from hyper_parallel.trainer.checkpointer import BEST, CheckpointManager, Progress
 from hyper_parallel.trainer.metrics import MetricsProcessor, say
 from hyper_parallel.trainer.run_files import EVAL_PENDING, Row
@@ -36,9 +38,12 @@ class Run:
         self._signal: signal.Signals | None = None
         self._owes_evaluation = False
         self.stopped_by: signal.Signals | None = None  # if a signal has left work undone
+        termination.notice = f"Rank {get_rank()} got {{}}, and saves after this step."
 
     def until(self, last: int) -> None:
         trainer = self._trainer
+        if trainer.steps_done < last and (warning := padding_warning(self._train)):
+            say(warning)
         if (row := self._record.unevaluated) and self._evaluate:
             row = self._evaluated(row)
             if not self._owes_evaluation:

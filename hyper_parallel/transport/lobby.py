@@ -54,7 +54,9 @@ class Lobby:
             return None
         missing = name_ranks([rank for rank in range(self._size) if rank not in self._hosts])
         refused = next((door.refused for door in self._doors if door.refused), "")
-        why = f"A process on {refused} came with another secret. {NAME_A_SECRET}" if refused else "Did they start?"
+        why = "Did they start? Those on rank 0's host need its TMPDIR."
+        if refused:
+            why = f"A process on {refused} came with another secret. {NAME_A_SECRET}"
         return Failure("timeout", f"{missing} did not join in {self._timeout:g} s. {why}")
 
     def accept(self, door: Door) -> Failure | None:

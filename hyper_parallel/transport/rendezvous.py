@@ -219,6 +219,12 @@ def _connect(venue: Venue, rank: int, timeout: float) -> Wire:
         time.sleep(pause)
         pause = min(1.5 * pause, TICK)
     trouble = "; ".join(list(troubles.values())[:3]) or "it never announced itself on this host"
+    if venue.local and not venue.network:
+        raise RankTimeoutError(
+            f"rank {rank} could not reach rank 0 in {timeout:g} s ({trouble}). Check that rank 0 has started on this "
+            f"host, with the same TMPDIR (here {tempfile.gettempdir()}) and MASTER_PORT. If it is on another, "
+            "MASTER_ADDR must name that."
+        )
     raise RankTimeoutError(
         f"rank {rank} could not reach rank 0 in {timeout:g} s ({trouble}). Check that rank 0 has started, that "
         "MASTER_ADDR names its host (on HYPER_PARALLEL_INTERFACE, if that is set), and that MASTER_PORT is the same "
