@@ -238,6 +238,7 @@ class _Save:
                     if isinstance(error, Exception) and not isinstance(error, CommunicationError):
                         self._marker.unlink()
                         if self._is_new:
+                            _delete(self._replaced)
                             self.folder.rmdir()
             raise
         finally:
@@ -250,6 +251,11 @@ class _Save:
 
     def _prepare_folder(self) -> None:
         self._is_new = not self.folder.exists()
+        if not os.path.lexists(self.folder):  # it appears with a marker: left empty by a kill, it would count as lost
+            disk.make_folder(staged := self.folder.with_name(f".{uuid.uuid4().hex}.partial"))
+            new_marker(staged).touch()
+            staged.rename(self.folder)
+            disk.sync_folder(self.folder.parent)
         disk.make_folder(self.folder)
         if os.path.lexists(self.folder / MANIFEST) and not has_own_manifest(self.folder):
             raise FileExistsError(f"{self.folder / MANIFEST} is not from save_checkpoint. Save to another folder.")
