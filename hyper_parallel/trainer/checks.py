@@ -38,8 +38,8 @@ def checked(config: Config, world_size: int, spec: ModelSpec | None = None, *, u
     if uses_output_dir:
         _check_output_dir(config.train.checkpoint.folder)
         check_files_are_ours(config.train.checkpoint.folder)
-        _check_saves_are_there(config.train.checkpoint.folder)
         check_resumable(config)
+        _check_saves_are_there(config.train.checkpoint.folder)
     return config
 
 
