@@ -34,7 +34,7 @@ def test_devices_are_listed_and_a_missing_one_is_named(platform, device):
 def test_the_size_of_memory_is_in_bytes(platform, device):
     assert platform.device.total_memory("cpu") == os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     size = platform.device.total_memory(device)
-    assert size >= 1 << 28 or (size, platform.name, device) == (0, "mindspore", "npu")
+    assert size >= 1 << 28 or (size, device) == (0, "npu")  # which a framework may not tell
 
 
 @covers("device.synchronize")

@@ -147,8 +147,9 @@ def test_all_that_was_trained_beside_lora(pretrained, tmp_path):
             models.load_pretrained(again, folder)
         assert models.load_pretrained(again, out) == ([], [])
         assert_close(reference_logits(again), expected, case)
+    assert_close(our_logits(models.from_pretrained(out)), expected)
     with pytest.raises(FileNotFoundError, match="holds only a PEFT adapter"):
-        models.from_pretrained(out)
+        models.pretrained_config(out)
     with pytest.raises(ValueError, match="lora_alpha is 8 in the checkpoint but 3"):
         models.load_pretrained(peft.get_peft_model(reference("biases"), peft.LoraConfig(r=2, lora_alpha=3)), out)
 

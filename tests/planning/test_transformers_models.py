@@ -30,7 +30,8 @@ def test_the_weights_of_a_llama_are_as_for_our_own_in_every_layout(tmp_path):
         assert "modelled" not in ours and "activations" in theirs["modelled"]
         assert ours["parameters"] == theirs["parameters"]
         assert all(ours["memory"][part] == theirs["memory"][part] for part in ("weights", "gradients", "optimizer"))
-    lora = planned(tmp_path, "--model.lora.r=2", ranks=1)
+    bound, lora = (planned(tmp_path, "--model.lora.r=2", *name, ranks=1) for name in ([], ["--model.name=hf"]))
+    assert bound["memory"]["optimizer"] >= lora["memory"]["optimizer"]
     assert lora["memory"]["optimizer"] == 8 * (lora["parameters"] - ours["parameters"]) > 0
 
 
