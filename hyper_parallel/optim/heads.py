@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.core.params import FEEDS_A_STAGE
 from hyper_parallel.optim.layers import has_rows, is_linear, is_table, parameters_of, weighty_children, widths_of
 from hyper_parallel.platform import Module, modules
+from hyper_parallel.platform.common.walk import named_modules
 
 
 class Guess(NamedTuple):
@@ -29,9 +30,9 @@ def declared_heads(layers: Sequence[Any]) -> list[Module] | None:
 def guess_head(part: Module, vocabularies: Collection[int]) -> Guess:
     """Of the linear layers that may be called last, the one whose outputs no other could take."""
     endings, entries = list(_endings(part, is_root=True)), list(_entries(part, is_root=True))
-    if not endings:  # a table may serve as the head. Otherwise it hides in what looks like a block
+    if not endings:  # a table may serve as the head, or it hides in what looks like a block
         is_hidden = not vocabularies and not _is_sequential(part)
-        return Guess(doubtful=list(_linear_layers(part)) if is_hidden else ())
+        return Guess(doubtful=list(_linear_layers(part) if is_hidden else _unlike_a_block(part, vocabularies)))
     if _is_ordered(part):
         return Guess(endings)
     inputs = [(entry, widths_of(entry)[1]) for entry in entries]
@@ -43,6 +44,18 @@ def guess_head(part: Module, vocabularies: Collection[int]) -> Guess:
     if len(others) == 1 and not scoring:
         return Guess(others)
     return Guess(doubtful=scoring + others or endings)
+
+
+def _unlike_a_block(part: Module, vocabularies: Collection[int]) -> Iterator[Module]:
+    """The layers of a last block that lead to no other, and that the blocks before it lack."""
+    inputs = {widths_of(layer)[1] for layer in _linear_layers(part)}
+    for _, module in named_modules(modules, part):
+        blocks = _blocks(module, module is part)
+        usual = {widths_of(layer) for block in blocks[:-1] for layer in _linear_layers(block)}
+        for layer in _linear_layers(blocks[-1]) if blocks else ():
+            outputs, _ = widths = widths_of(layer)
+            if outputs not in inputs and widths not in usual and (usual or outputs in vocabularies):
+                yield layer
 
 
 def _is_leaf(module: Module) -> bool:

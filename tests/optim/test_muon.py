@@ -201,6 +201,16 @@ def test_the_head_and_bare_matrices_are_told_in_any_order_and_part(platform):
             hp.Muon(doubtful)
         assert left_out(doubtful, head=doubtful.head) - {"table"} == {"head"}
     assert not left_out(doubtful, head=[])
+    for before, last in (
+        (2, Sequential(Linear(16, 16), Linear(16, 50))),
+        (0, Sequential(Linear(16, 16), Linear(16, 50))),
+        (1, holding(out=Linear(16, 3), dense=Linear(16, 16))),
+    ):
+        tied = holding(table=Embedding(50, 16), blocks=ModuleList([block() for _ in range(before + 1)]))
+        assert left_out(tied) == {"table"}
+        stacked = holding(table=Embedding(50, 16), blocks=ModuleList([*(block() for _ in range(before)), last]))
+        with pytest.raises(ValueError, match=rf"among blocks.{before}.(1|out).weight\. Name it"):
+            hp.Muon(stacked)
 
     mixture = holding(w1=matrix(4, 16, 32), w2=matrix(4, 32, 16), router=Linear(16, 4))
     plain = holding(w=matrix(16, 32), v=matrix(32, 16), norm=LayerNorm([16]))
