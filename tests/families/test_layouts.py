@@ -24,6 +24,7 @@ AXES = {
     "gemma2": "tp cp pp",  # soft caps, windows, scaled embeddings
     "olmo2": "tp",  # a norm across all heads
     "bert": "tp cp",  # not causal, and a bias that two modules hold
+    "big_bird": "tp",  # attention that is built anew in the first forward
     "bart": "cp pp",  # a loss of its own that does not shift
     "deepseek_v3": "tp cp ep",  # latent attention, shared experts
     "gpt_oss": "tp cp ep",  # sinks, experts with biases and interleaved gates

@@ -93,6 +93,7 @@ class TensorPlan:
             kind = kind_of(block, call.name), re.sub(rf"{re.escape(call.name)}\.", "", repr(_sorted(region)))
             if kind not in self._shares:
                 is_sound = region.is_closed and all(map(self._may_split, names)) and self._has_owners(region)
+                is_sound = is_sound and not any(map(self._twin.is_rebuilt, names))
                 self._shares[kind] = Search(self._twin, call, region, self._ranks).find() if is_sound else None
             if share := self._shares[kind]:
                 self._plan_region(call.name, region, share)

@@ -72,6 +72,7 @@ class Twin:
             )
         self.model = _copied(model)
         self.names = {id(module): name for name, module in self.model.named_modules()}
+        self._first_modules = set(self.model.modules())
         self.weight_names = {id(weight): name for name, weight in self.model.named_parameters()}
         held = [id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False)]
         self.tied = {self.weight_names[key] for key, count in Counter(held).items() if count > 1}
@@ -124,6 +125,12 @@ class Twin:
             finally:
                 self.model.eval()
             return not torch.equal(before, torch.get_rng_state())
+
+    def is_rebuilt(self, name: str) -> bool:
+        """Whether a run has replaced this module or one around it. The new one would know nothing of a split."""
+        path = name.split(".")
+        around = (self.model.get_submodule(".".join(path[: depth + 1])) for depth in range(len(path)))
+        return any(module not in self._first_modules for module in around)
 
     def stack(self, axis: str) -> list[str]:
         """The decoder layers, where the model calls those of one list, each once and in order."""
