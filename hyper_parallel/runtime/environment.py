@@ -9,7 +9,7 @@ import re
 import socket
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hyper_parallel.transport.access import is_loopback
@@ -75,6 +75,16 @@ def stray_variables(environ: Mapping[str, str]) -> list[str]:
     """RANK and WORLD_SIZE, where they describe no job that could be joined."""
     is_stray = is_bare(environ) and not _names_a_job(environ)
     return [name for name in ("RANK", "WORLD_SIZE") if is_stray and name in environ]
+
+
+def strands_late_hosts(environ: Mapping[str, str], parent: Sequence[str]) -> bool:
+    """Whether torchrun, with the command line `parent`, takes a range of hosts and shares its store with the ranks.
+
+    Its agents announce that store in their first round only, so a host that joins later waits for it in vain.
+    """
+    given = re.search(r" --nnodes?[= ](\S+)", " ".join(parent))
+    least, _, most = (given[1] if given else environ.get("PET_NNODES", "")).partition(":")
+    return environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and most not in ("", least)
 
 
 def is_relayed(environ: Mapping[str, str]) -> bool:

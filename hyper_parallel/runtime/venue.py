@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import secrets
 import sys
+import warnings
+from pathlib import Path
 from typing import Any
 
-from hyper_parallel.runtime.environment import Launch, may_be_one_host, read_launch, read_port
+from hyper_parallel.runtime.environment import Launch, may_be_one_host, read_launch, read_port, strands_late_hosts
 from hyper_parallel.transport.access import is_loopback, is_this_host, named_interface, named_secret
 from hyper_parallel.transport.door import Keys
 from hyper_parallel.transport.rendezvous import FileBoard, FixedBoard, StoreBoard, Venue
@@ -20,6 +23,12 @@ _generations = itertools.count()  # ranks may leave and join again
 def find_job(timeout: float) -> tuple[Launch, Venue | None]:
     generation = next(_generations)
     launch, store = _adopted() or (read_launch(os.environ), None)
+    if launch.rank == 0 and strands_late_hosts(os.environ, _parents_command()):
+        warnings.warn(
+            "torchrun's agents may hang when a host joins late or comes back. Export "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every host before you start torchrun.",
+            stacklevel=2,
+        )
     if launch.size == 1:
         return launch, None
     job = f"port {launch.port} ({launch.job}/{generation})"
@@ -47,6 +56,12 @@ def find_job(timeout: float) -> tuple[Launch, Venue | None]:
     # A job that said localhost is never opened to strangers. Hosts may disagree on the port that the launcher has.
     keys = Keys(f"{launch.job}/{generation}", secret, b"open" if launch.is_open and not may_be_local else None)
     return launch, Venue(local, FixedBoard(launch.hosts, port, keys, address), may_be_local, address)
+
+
+def _parents_command() -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
+    return []
 
 
 def _adopted() -> tuple[Launch, object] | None:

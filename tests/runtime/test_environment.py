@@ -4,7 +4,15 @@ import random
 
 import pytest
 
-from hyper_parallel.runtime.environment import Launch, hosts_in, is_relayed, read_launch, read_nodes, stray_variables
+from hyper_parallel.runtime.environment import (
+    Launch,
+    hosts_in,
+    is_relayed,
+    read_launch,
+    read_nodes,
+    strands_late_hosts,
+    stray_variables,
+)
 from hyper_parallel.runtime.launcher import rank_environments
 
 
@@ -143,3 +151,11 @@ def test_a_smaller_world_needs_an_inner_launcher_and_leftovers_name_no_job():
     assert stray_variables({"WORLD_SIZE": "8"}) == ["WORLD_SIZE"]
     assert not stray_variables(left | {"MASTER_ADDR": "a"}) and not stray_variables(outer | left)
     assert is_relayed(outer) and not is_relayed(left)
+
+
+def test_only_a_range_of_hosts_can_strand_one():
+    shared = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    assert strands_late_hosts(shared, ["torchrun", "--nnodes=1:2", "train.py"])
+    assert strands_late_hosts(shared | {"PET_NNODES": "2:4"}, ["torchrun", "train.py"])
+    for given in [], ["--nnodes", "2"], ["--nnodes=2:2"]:
+        assert not strands_late_hosts(shared, ["torchrun", *given, "train.py", "--ratio", "1:2"])

@@ -57,6 +57,17 @@ def test_two_ranks_share_memory(tmp_path, backend, launcher, prelude):
     assert results == [f"shm 3.0 {backend == 'torch'}\n"] * 2
 
 
+@pytest.mark.parametrize(("backend", "disabled"), [("torch", "0"), ("torch", "1")])
+def test_an_elastic_torchrun_that_would_strand_a_late_host_is_named(tmp_path, backend, disabled):
+    (tmp_path / "script.py").write_text("import hyper_parallel as hp; hp.barrier()")
+    words = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "1:2", "--local-addr=127.0.0.1"]
+    words += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1"]
+    environment = clean_environment(HYPER_PARALLEL_PLATFORM=backend, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=disabled)
+    job = subprocess.run([*words, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert ("Export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in job.stderr) == (disabled == "0")
+
+
 def adopt(path):
     import torch
     import torch.distributed as dist
