@@ -22,6 +22,7 @@ class MicroBatch:
     input_ids: Tensor
     labels: Tensor
     extras: dict[str, Any] = field(default_factory=dict)  # the model's keyword arguments
+    place: tuple[int, int] | None = None  # in training: the step, and that of its first row in the batch
     # Of those on an accelerator. `replace` drops it, since that may bring other labels.
     host_labels: Array | None = field(default=None, init=False)
 
@@ -66,7 +67,13 @@ class Batches:
         for start in range(0, count := len(self.samples), self.size):
             yield self._batch(np.arange(start, min(start + self.size, count)), None)
 
-    def micro_batch(self, rows: Sequence[Sequence[Array]], is_packed: bool, keys: Array | None = None) -> MicroBatch:
+    def micro_batch(
+        self,
+        rows: Sequence[Sequence[Array]],
+        is_packed: bool,
+        keys: Array | None = None,
+        place: tuple[int, int] | None = None,
+    ) -> MicroBatch:
         """From each row's runs of tokens. `keys` are those for dropout."""
         length = self.samples.length
         ids, labels = map(np.stack, zip(*(laid_out(runs, length) for runs in rows)))
@@ -89,7 +96,7 @@ class Batches:
             unrouted = padding if padding is not None and padding.any() else None
             extras["mask"] = AttentionMask(document_lengths=lengths if is_packed else None, unrouted=unrouted)
         inputs = extras["input_ids"] if self.whole_rows else extras.pop("input_ids")
-        batch = MicroBatch(inputs, extras.pop("labels"), extras)
+        batch = MicroBatch(inputs, extras.pop("labels"), extras, place)
         object.__setattr__(batch, "host_labels", None if self.device == "cpu" else arrays["labels"])
         return batch
 
@@ -98,9 +105,10 @@ class Batches:
         all_rows = self.ranks * self.places.size
         own = self.balance.order(samples, chosen, all_rows)[self.places] if self.balance else self.places
         for places in own:
-            rows = [samples.runs(int(chosen[place])) if place < len(chosen) else [] for place in places]
+            rows = [samples.runs(int(chosen[at])) if at < len(chosen) else [] for at in places]
             keys = dropout_keys(step, places, samples.length) if self.has_dropout and step is not None else None
-            micro_batches.append(self.micro_batch(rows, samples.is_packed, keys))
+            place = None if step is None else (step, int(places[0]))
+            micro_batches.append(self.micro_batch(rows, samples.is_packed, keys, place))
         idle = int((own.min(1) >= self.size).sum())
         return Batch(micro_batches, *samples.total(chosen), idle, self.size / all_rows)
 

@@ -52,7 +52,7 @@ class LlamaSpec(ModelSpec):
             cast(Llama, model), mode, balanced_inputs=True, tensor_parallel_size=tensor_parallel_size
         )
 
-    def _mixes_rows(self, model: Module) -> bool:
+    def _mixes_rows(self, model: Module, settings: ModelConfig) -> bool:
         return type(self) is not LlamaSpec
 
     def _head_owner(self, model: Module) -> Module | None:

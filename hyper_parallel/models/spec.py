@@ -110,8 +110,8 @@ class ModelSpec(ABC):
         """The blocks that every token passes, in order."""
         return self.blocks(model)
 
-    def _mixes_rows(self, model: Module) -> bool:
-        """Whether a row's loss may depend on the others of its micro-batch, as a router's does."""
+    def _mixes_rows(self, model: Module, settings: ModelConfig) -> bool:
+        """Whether a row's loss may depend on the others of its micro-batch, as with a router or native dropout."""
         return True
 
     def _use_our_ops(self, model: Module) -> None:  # noqa: B027

@@ -42,9 +42,18 @@ class TransformersSpec(ModelSpec):
     def _layers(self, model: Module) -> Iterator[Module]:
         return self.blocks(_loaded("layers").inner_model(model).get_decoder())
 
-    def _mixes_rows(self, model: Module) -> bool:
+    def _mixes_rows(self, model: Module, settings: ModelConfig) -> bool:
         has_own_loss = type(self).auxiliary_loss is not TransformersSpec.auxiliary_loss
-        return has_own_loss or bool(_loaded("training").has_router_loss(_loaded("layers").inner_model(model)))
+        if (
+            has_own_loss
+            or settings.lora.dropout
+            or _loaded("training").has_router_loss(_loaded("layers").inner_model(model))
+        ):
+            return True
+        try:
+            return bool(_loaded("twin").Twin(without_memory(read_config(str(settings.weights_path)))).draws)
+        except Exception:  # not every model runs without its weights, and rows that stay together are never wrong
+            return True
 
     def _use_our_ops(self, model: Module) -> None:
         _loaded("kernels").use_our_ops(model)

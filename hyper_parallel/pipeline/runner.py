@@ -148,7 +148,8 @@ class Runner:
                 for slot, tensor in zip(inlet.slots, autograd.apply(inlet, [self._anchor])):
                     received[slot] = tensor
             args, auxiliary = received[:-1], received[-1]
-        output = cast(Any, stage.submod)(*args, **self._batch.kwargs[microbatch])
+        with stage._around_forward(microbatch):
+            output = cast(Any, stage.submod)(*args, **self._batch.kwargs[microbatch])
         if stage.auxiliary_loss and (own := stage.auxiliary_loss()) is not None:
             own = self._scalar(own, "auxiliary_loss")
             auxiliary = own if auxiliary is None else auxiliary + own

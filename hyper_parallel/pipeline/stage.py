@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from hyper_parallel.core.grads import take_gradient
 from hyper_parallel.core.params import FEEDS_A_STAGE
@@ -54,6 +55,7 @@ class PipelineStage:
             raise TypeError("tied_weights maps labels to parameter names, as in {'embedding': 'head.weight'}.")
         self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
         self.tied_weights, self.auxiliary_loss = dict(tied_weights or {}), auxiliary_loss
+        self._around_forward: Callable[[int], AbstractContextManager[object]] = nullcontext  # takes the micro-batch
         self.names_its_ties = tied_weights is not None
         self.group = self._find_group(group, device)
         self.tied_parameters()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import cast
+
+import numpy as np
 
 from hyper_parallel.core.grads import Totals, accumulate, take_gradient
 from hyper_parallel.core.wrap import Method
@@ -15,7 +18,7 @@ from hyper_parallel.pipeline.microbatches import Microbatches
 from hyper_parallel.pipeline.plan import PipelinePlan
 from hyper_parallel.pipeline.schedules import PipelineSchedule
 from hyper_parallel.pipeline.stage import PipelineStage
-from hyper_parallel.platform import Tensor, autograd, memory, ops
+from hyper_parallel.platform import Tensor, autograd, get_platform, memory, ops
 from hyper_parallel.platform.api import Module
 from hyper_parallel.runtime.process_group import current_world
 from hyper_parallel.trainer.batch_shape import micro_batch_count, with_padding
@@ -35,6 +38,7 @@ class ForwardBackward:
         self._spec, self._objective, self._train = spec, objective, config.train
         parts, indices = stage_parts(config), config.train.accelerator.stages_on(meshes.world.get_local_rank("pp"))
         self._own = [(index, parts[index]) for index in indices]
+        self._cp_rank = meshes.world.get_local_rank("cp")
         transport = current_world().transport_name if config.train.device == "cpu" else "nccl"
         self.recomputed = recomputed_layers(with_padding(config), spec, transport, meshes.world.get_local_rank("pp"))
         self.parts = [build_part(config, spec, meshes, part, whole, self.recomputed) for _, part in self._own]
@@ -70,10 +74,20 @@ class ForwardBackward:
 
     def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
         model = self.parts[0]
-        with self._objective.fusing(model):
+        with self._objective.fusing(model), self._drawing(micro_batch):
             output = cast(Method, model)(micro_batch.input_ids, **self._spec.keywords(model, micro_batch.extras))
         loss, extra = self._objective.loss(output, micro_batch), self._objective.auxiliary_loss(model)
         return (loss if extra is None else loss + extra) * weight
+
+    def _drawing(self, micro_batch: MicroBatch, stage: int = 0) -> AbstractContextManager[object]:
+        """The framework's own dropout follows the micro-batch, whichever data-parallel rank runs it."""
+        if self._spec.seeds_itself or micro_batch.place is None:
+            return nullcontext()
+        # Ranks with different tokens or layers must not drop the same elements.
+        (seed,) = np.random.SeedSequence(
+            self._train.seed, spawn_key=(*micro_batch.place, stage, self._cp_rank)
+        ).generate_state(1)
+        return get_platform().device.seeded_draws(int(seed))
 
 
 class PipelinedForwardBackward(ForwardBackward):
@@ -107,6 +121,8 @@ class PipelinedForwardBackward(ForwardBackward):
 
     def _run(self, method: Callable[..., object], micro_batches: Sequence[MicroBatch], weight: float) -> Tensor:
         keywords = [self._spec.keywords(self.parts[0], each.extras) for each in micro_batches]
+        for stage in self._schedule.stages:
+            stage._around_forward = partial(self._drawing_in, micro_batches, stage.stage_index)
         with self._objective.fusing(self.parts[-1]):
             method(
                 Microbatches(each.input_ids for each in micro_batches),
@@ -117,3 +133,8 @@ class PipelinedForwardBackward(ForwardBackward):
             )
         loss = self._schedule.loss
         return memory.zeros((), "float32", self._train.device) if loss is None else loss
+
+    def _drawing_in(
+        self, micro_batches: Sequence[MicroBatch], stage: int, number: int
+    ) -> AbstractContextManager[object]:
+        return self._drawing(micro_batches[number], stage)

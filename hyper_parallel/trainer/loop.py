@@ -108,7 +108,7 @@ class Trainer:
         self.parts = self.forward_backward.parts
         seed_generators(spec, train.seed + meshes.world.get_local_rank("pp"))
         fill_weights(self.parts, config, blank=checkpoint is not None and not checkpoint.manifest.base)
-        # Ranks with different tokens must not drop the same elements.
+        # For the draws that no micro-batch seeds, such as Python's and numpy's.
         seed_generators(spec, train.seed + 1 + get_rank() // train.accelerator.tp)
         self._origins = Origins.of(config.model) if leaves_base_out(config, spec, checkpoint) else None
         self.named_parameters = [pair for part in self.parts for pair in named_parameters(modules, part)]
@@ -251,12 +251,13 @@ class Trainer:
         """It tries the model, and fixes `max_steps`. Returns what to warn of."""
         config, meshes, notes = self.config, self.meshes, []
         place = meshes.data_rank, meshes.data_ranks, meshes.world.get_local_rank("cp")
+        balance = balance_of(config, partial(spec._mixes_rows, self.parts[0], config.model), meshes.data_ranks)
 
         def batches(samples: Samples) -> Batches:
             plain = batches_of(
                 samples, config, *place, has_experts=self._objective.has_experts, whole_rows=spec._cuts_rows
             )
-            return replace(plain, balance=balance_of(config, spec._mixes_rows(self.parts[0]), meshes.data_ranks))
+            return replace(plain, balance=balance)
 
         if any(samples and samples.is_packed for samples in (self._corpus.training, self._corpus.held_out)):
             with self._evaluating():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hyper_parallel.context_parallel.tokens import Arrangement
@@ -150,9 +152,11 @@ def batches_of(
     )
 
 
-def balance_of(config: Config, mixes_rows: bool, data_ranks: int) -> Balance | None:
+def balance_of(config: Config, mixes_rows: Callable[[], bool], data_ranks: int) -> Balance | None:
     """The costs are operations for each feature of the hidden states."""
-    model, train = config.model, config.train
-    together = (train.micro_batch_size or 1) if mixes_rows else 1
+    if data_ranks == 1:
+        return None
+    model, train, rows = config.model, config.train, config.train.micro_batch_size or 1
+    together = rows if rows > 1 and mixes_rows() else 1
     costs = 14 * model.num_hidden_layers, 8 * model.vocab_size * train.fused_loss
-    return Balance(data_ranks, together, *costs) if data_ranks > 1 else None
+    return Balance(data_ranks, together, *costs)

@@ -89,7 +89,7 @@ class Verification:
         self.reference = checked(self.parallel.with_values({"train": alone}), 1, uses_output_dir=False)
         corpus_of(self.parallel)
         if not self._spec.seeds_itself:
-            self.notes.append("Dropout is off: the framework's own depends on the rank.")
+            self.notes.append("Dropout is off: the framework's own depends on the layout.")
 
     def run(self, tolerance: float | None = None) -> VerificationReport:
         try:

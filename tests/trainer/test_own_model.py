@@ -173,8 +173,8 @@ def test_a_native_model_follows_the_seed_and_drops_nothing_in_evaluation(platfor
     config = Config().with_values({"train.device": "cpu", "data": {"max_seq_len": 512, "eval_ratio": 0.01}})
     first, again = (Trainer(config, resume=False, model_spec=native_spec(platform)) for _ in range(2))
     assert first.evaluate() == first.evaluate() == again.evaluate()
-    batch = first.batches.at(1)
-    assert first.gradients(batch)[0] != first.gradients(batch)[0]
+    now, later = first.batches.at(1), first.batches.at(2, 0)  # the same samples
+    assert first.gradients(now)[0] == again.gradients(now)[0] != first.gradients(later)[0]
     other = Trainer(config.with_values({"train.seed": 1}), resume=False, model_spec=native_spec(platform))
     assert other.evaluate() != first.evaluate()
 

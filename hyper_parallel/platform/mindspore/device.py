@@ -7,7 +7,7 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.streams import HOST_STREAM, SideCopy
 from hyper_parallel.platform.mindspore import private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
+from hyper_parallel.transport.arrays import DTYPES
 
 _MEMORY = MindSporeMemory()
 # These kernels keep a generator of their own, which `set_rng_state` does not reach.
@@ -160,7 +161,6 @@ class MindSporeDevice:
 
 
 def _reseeded(primitive: Any, name: str, args: Any, seed: int) -> tuple[Any, Any]:
-    mindspore.manual_seed(seed)  # so that the state shows the draw
     primitive = copy.deepcopy(primitive)
     for key in {"seed", "seed2"} & primitive.attrs.keys():
         primitive.add_prim_attr(key, seed)
@@ -170,10 +170,17 @@ def _reseeded(primitive: Any, name: str, args: Any, seed: int) -> tuple[Any, Any
 
 def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
     if _seeding.seeds is not None and (name in _DROPOUTS or name in _SAMPLERS or name == "RandomShuffle"):
-        primitive, args = _reseeded(primitive, name, args, int(_seeding.seeds.integers(1, 1 << 31)))
+        mindspore.manual_seed(seed := int(_seeding.seeds.integers(1, 1 << 31)))  # so that the state shows the draw
+        if name == "Dropout" and _MEMORY.device_of(args[0]) == "cpu":  # a new kernel for each seed is slow
+            return _dropout(
+                primitive,
+                args[0],
+                lambda: np.random.default_rng(seed).random(args[0].shape, np.float32) < primitive.keep_prob,
+            )
+        primitive, args = _reseeded(primitive, name, args, seed)
     if replay.current_pass() is not None:
         if name in _DROPOUTS:
-            return _dropout(primitive, name, args)
+            return _dropout(primitive, args[0], functools.partial(_kept_by, primitive, name, args))
         if name in _SAMPLERS:
             return replay.remembered(lambda: private.run_op(primitive, name, args))
         if name == "RandomShuffle":
@@ -184,20 +191,23 @@ def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
     return private.run_op(primitive, name, args)
 
 
-def _dropout(primitive: Any, name: str, args: Any) -> tuple[Tensor, Tensor]:
-    """Lets the real op draw the mask, so that a seeded run is the same with and without recompute, and keeps it."""
-    x, device = args[0], _MEMORY.device_of(args[0])
+def _kept_by(primitive: Any, name: str, args: Any) -> Any:
+    """Lets the real op draw the mask, so that a seeded run is the same with and without recompute."""
+    with private.no_grad():
+        kept = private.run_op(primitive, name, (ops.ones(args[0].shape, dtype=args[0].dtype), *args[1:]))[0] != 0
+    return kept.asnumpy() if _MEMORY.device_of(args[0]) == "cpu" else kept
 
-    def draw() -> Any:
-        with private.no_grad():
-            kept = private.run_op(primitive, name, (ops.ones(x.shape, dtype=x.dtype), *args[1:]))[0] != 0
-        return np.packbits(kept.asnumpy()) if device == "cpu" else kept
 
-    kept = replay.remembered(draw)
-    if device == "cpu":
-        kept = _MEMORY.host_tensor(np.unpackbits(kept, count=x.size).view(bool).reshape(x.shape))
+def _dropout(primitive: Any, x: Tensor, draw: Callable[[], Any]) -> tuple[Tensor, Tensor]:
+    """Keeps the mask for a replay. On the CPU, `draw` gives it as an array."""
+    device = _MEMORY.device_of(x)
+    kept: Any = replay.remembered((lambda: np.packbits(draw())) if device == "cpu" else draw)
     scale = 1 / primitive.keep_prob if primitive.keep_prob else 0.0
-    return x * (kept.to(x.dtype) * scale), kept
+    if device != "cpu":
+        return x * (kept.to(x.dtype) * scale), kept
+    kept = np.unpackbits(kept, count=x.size).view(bool).reshape(x.shape)
+    factors = np.asarray(kept * scale, DTYPES[_MEMORY.dtype_name(x)])  # MindSpore's cast is slow, and leaks
+    return x * _MEMORY.host_tensor(factors), _MEMORY.host_tensor(kept)
 
 
 class _OnHost:
