@@ -293,7 +293,11 @@ EQUIVALENT_MUTANTS = {
     },
     "mindspore": {
         **dict.fromkeys(("memory.mark_changed idle", "memory.mark_changed wrong"), "its check cannot be told"),
-        **dict.fromkeys(("autograd.untraced idle", "autograd.uncompiled idle"), "PyNative mode traces nothing"),
+        **dict.fromkeys(
+            ("autograd.untraced idle", "autograd.uncompiled idle", "autograd.uncompilable idle"),
+            "PyNative mode traces nothing",
+        ),
+        **dict.fromkeys(("autograd.compiled idle", "autograd.compiled wrong"), "it answers None here"),
         **dict.fromkeys(
             [
                 *("modules.grad idle", "modules.set_grad idle", "modules.set_grad wrong"),

@@ -33,6 +33,7 @@ EQUIVALENT = {
     "ops.has_grouped_kernel idle": "a CPU has none",
     "memory.pinned idle": "without an accelerator it returns its argument",
     "device.upload idle": "without an accelerator it returns its argument",
+    "device.name idle": "only a GPU has a name other than its type",
     "device.synchronize idle": "the ranks' CPU ops have finished when they return",
     "OffloadedTensor.prefetch idle": "a CPU has no second stream, and reload copies whatever is missing",
     **dict.fromkeys(

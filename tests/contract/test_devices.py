@@ -21,6 +21,7 @@ def test_devices_are_listed_and_a_missing_one_is_named(platform, device):
     platform.device.select(device, 0)
     assert platform.device.count("cpu") == 1 and platform.device.count(device) >= 1
     assert platform.device.name("cpu") == "cpu" and platform.device.name(device)
+    assert (platform.device.name(device) == device) == (device != "cuda")
     for missing in set(DEVICE_TYPES) - set(available):
         assert platform.device.count(missing) == 0
         with pytest.raises(RuntimeError, match=f"no '{missing}' device"):
@@ -65,7 +66,7 @@ def test_a_side_stream_forks_from_the_current_one_and_joins_it(platform, device)
     assert_equal(platform, target + 1, VALUES * 2 * 3 + 1, "layout.stream-safe")
 
 
-@covers("memory.empty", "device.copy_async", "Event.query", "Event.synchronize")
+@covers("memory.empty", "device.copy_async", "Stream.record_event", "Event.query", "Event.synchronize")
 @verifies("layout.stream-safe", "layout.no-alias")
 @on_one_rank
 def test_queued_copies_cast_and_cross_the_bus_and_have_ended_with_an_event(platform, device):

@@ -108,9 +108,10 @@ def test_writes_reach_every_reader(platform, device):
     expected[2, 1:4] = 0
     memory.scale([start], memory.from_numpy(np.array(0.5, np.float32), device))
     expected[:2] *= 0.5
-    term = np.arange(12, dtype=np.float16).reshape(6, 2)
-    memory.add([start], [platform.ops.transpose(memory.from_numpy(term, device), 0, 1)])
-    expected[:2] += term.T
+    for dtype in np.float16, np.float32:
+        term = np.arange(12, dtype=dtype).reshape(6, 2)
+        memory.add([start], [platform.ops.transpose(memory.from_numpy(term, device), 0, 1)])
+        expected[:2] += term.T
     for reader, values in ((parameter, expected), (alias, expected), (start, expected[:2]), (alias * 2, expected * 2)):
         assert_equal(platform, reader, values, contract)
 
