@@ -25,7 +25,7 @@ def derivatives(function, inputs):
 def as_on_amd():
     from hyper_parallel.platform.torch import products
 
-    return mock.patch.multiple(products, SMALLEST=1, is_faster=lambda: True)
+    return mock.patch.multiple(products, SMALLEST=1, _STEP=2, is_faster=lambda: True)
 
 
 @on_torch
@@ -69,6 +69,23 @@ def test_a_products_weight_gradient_can_be_put_off(platform):
         rest, early = products_in(lambda: platform.autograd.backward_inputs([y], [torch.ones(3, 4)], x, [weight]))
         assert (early, products_in(rest)[1]) == (1, 1)
     torch.testing.assert_close(weight.grad, x.sum(0).expand(4, 5))
+
+
+@on_torch
+def test_counts_of_tokens_that_vary_need_few_kernels(platform):
+    import torch
+
+    from hyper_parallel.platform.torch import products
+
+    weight = torch.randn(8, 12, requires_grad=True)
+    with as_on_amd(), mock.patch.object(products, "_STEP", 4), torch.profiler.profile(record_shapes=True) as profile:
+        for count in range(1, 12):
+            x, grad = torch.randn(count, 12, requires_grad=True), torch.randn(count, 8)
+            ours, theirs = platform.ops.linear(x, weight), x @ weight.T
+            found, expected = ((y, *torch.autograd.grad(y, [x, weight], grad)) for y in (ours, theirs))
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    calls = [event.input_shapes[:2] for event in profile.events() if event.name == "mkldnn::_linear_pointwise"]
+    assert {size for call in calls for shape in call for size in shape} == {4, 8, 12}
 
 
 @pytest.mark.ranks(2, backends=("torch",))

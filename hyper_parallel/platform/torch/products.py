@@ -12,6 +12,9 @@ from torch import Tensor
 from hyper_parallel.platform.torch.memory import TorchMemory
 
 SMALLEST = 1 << 25  # multiplications. Below, the calls in Python cost more than is gained
+# oneDNN compiles a kernel for each shape, and keeps a thousand. Ever new counts of routed or labelled tokens would
+# fill a gigabyte with those, so it gets whole multiples of this, and MKL the rest.
+_STEP = 64
 _MEMORY = TorchMemory()
 
 
@@ -44,11 +47,21 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
     is_recorded = torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad)
     if is_recorded or not _MEMORY.is_plain([rows, weight], "float32"):  # backward may be differentiated, or batched
         return rows @ weight.T
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.contiguous()
-    flat = torch.ops.mkldnn._linear_pointwise(rows.flatten(0, -2), weight, None, "none", [], "")
+    flat = _of_matrices(rows.flatten(0, -2), weight if weight.T.is_contiguous() else weight.contiguous())
     output: Tensor = torch.ops.aten._unsafe_view(flat, (*rows.shape[:-1], -1))  # a view could not be written to
     return output
+
+
+def _of_matrices(rows: Tensor, weight: Tensor) -> Tensor:
+    count, width = rows.shape
+    if min(count, width) < _STEP:
+        return rows @ weight.T
+    if left := count % _STEP:
+        return torch.cat([_of_matrices(rows[:-left], weight), rows[-left:] @ weight.T])
+    if (left := width % _STEP) and not weight.is_contiguous():  # a weight's gradient, which sums over the tokens
+        return _of_matrices(rows[:, :-left], weight[:, :-left]).addmm_(rows[:, -left:], weight[:, -left:].T)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return product
 
 
 class _ToWeight(torch.autograd.Function):
