@@ -76,6 +76,11 @@ class ModelSpec(ABC):
     def _is_built_in(self) -> bool:
         return type(self).__module__.startswith("hyper_parallel.")
 
+    @property
+    def _may_draw(self) -> bool:
+        """From the global generators. A variant of one of our models inherits `seeds_itself`, whatever it adds."""
+        return not (self.seeds_itself and self._is_built_in)
+
     @abstractmethod
     def build(self, config: Any, part: Part, seed: int) -> Module:
         """An unsharded module whose parameters have the names that they have in the whole model."""

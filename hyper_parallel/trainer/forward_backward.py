@@ -57,7 +57,8 @@ class ForwardBackward:
             last = number == len(micro_batches)
             model.set_requires_gradient_sync(last or self._train.accelerator.reduce_every_micro_batch)
             model.set_requires_all_reduce(last)
-            loss, grads = autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
+            with self._drawing(micro_batch):
+                loss, grads = autograd.value_and_grad(partial(self._loss, micro_batch, weight), parameters)
             if len(micro_batches) == 1:
                 return loss, grads
             losses.append(loss)
@@ -74,14 +75,14 @@ class ForwardBackward:
 
     def _loss(self, micro_batch: MicroBatch, weight: float) -> Tensor:
         model = self.parts[0]
-        with self._objective.fusing(model), self._drawing(micro_batch):
+        with self._objective.fusing(model):
             output = cast(Method, model)(micro_batch.input_ids, **self._spec.keywords(model, micro_batch.extras))
         loss, extra = self._objective.loss(output, micro_batch), self._objective.auxiliary_loss(model)
         return (loss if extra is None else loss + extra) * weight
 
     def _drawing(self, micro_batch: MicroBatch, stage: int = 0) -> AbstractContextManager[object]:
         """The framework's own dropout follows the micro-batch, whichever data-parallel rank runs it."""
-        if self._spec.seeds_itself or micro_batch.place is None:
+        if not self._spec._may_draw or micro_batch.place is None:
             return nullcontext()
         # Ranks with different tokens or layers must not drop the same elements.
         (seed,) = np.random.SeedSequence(
@@ -123,7 +124,7 @@ class PipelinedForwardBackward(ForwardBackward):
         keywords = [self._spec.keywords(self.parts[0], each.extras) for each in micro_batches]
         for stage in self._schedule.stages:
             stage._around_forward = partial(self._drawing_in, micro_batches, stage.stage_index)
-        with self._objective.fusing(self.parts[-1]):
+        with self._objective.fusing(self.parts[-1]), self._drawing(micro_batches[0]):  # for the replays in backward
             method(
                 Microbatches(each.input_ids for each in micro_batches),
                 target=Microbatches(micro_batches),

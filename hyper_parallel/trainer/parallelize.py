@@ -112,7 +112,7 @@ def fill_weights(parts: Sequence[Module], config: Config, *, blank: bool = False
 
 def seed_generators(spec: ModelSpec, seed: int) -> None:
     """For a model whose initializers and dropout draw from the global ones."""
-    if not spec.seeds_itself:
+    if spec._may_draw:
         for set_seed in (random.seed, np.random.seed, get_platform().device.manual_seed):
             set_seed(seed % 2**32)
 

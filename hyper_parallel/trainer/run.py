@@ -38,7 +38,7 @@ class Run:
         self._signal: signal.Signals | None = None
         self._owes_evaluation = False
         self.stopped_by: signal.Signals | None = None  # if a signal has left work undone
-        termination.notice = f"Rank {get_rank()} got {{}}, and saves after this step."
+        termination.notice = f"Rank {get_rank()} got {{}}, and will save if all ranks finish this step."
 
     def until(self, last: int) -> None:
         trainer = self._trainer

@@ -12,7 +12,7 @@ Step = tuple[str, int]  # what a rank is doing, and a digest of the sizes and dt
 
 _RULE = (
     "Every rank must enter sharded modules, and call collectives, in the same order. Shard their parent instead, "
-    "or run this part inside `with gathered(model):`."
+    "or run this part inside `with gathered(model):`. If the model skips layers at random, turn layerdrop off."
 )
 
 

@@ -155,6 +155,10 @@ def test_seeded_draws_follow_their_seed_and_move_the_state(platform, device):
         return masks
 
     assert drawn(5) == drawn(5) != drawn(6)
+    with platform.device.seeded_draws(5):  # as the framework's own recompute does
+        state, first = platform.device.rng_state(), platform.memory.to_numpy(native(platform).dropout(0.5)(ones))
+        platform.device.set_rng_state(state)
+        np.testing.assert_array_equal(platform.memory.to_numpy(native(platform).dropout(0.5)(ones)), first)
     native(platform).seed(5)
     expected = native(platform).generator_state()
     with platform.device.seeded_draws(5):

@@ -58,6 +58,15 @@ def tanh(input):
     return mint.sigmoid(input * 2) * 2 - 1  # the CPU's own is less exact than Ascend's
 
 
+@kernel(mint)
+def rand(*size, dtype):
+    """It follows the default generator."""
+    state = mindspore.get_rng_state()
+    generator = np.random.default_rng(raw(state).tolist())
+    mindspore.manual_seed(int(generator.integers(1 << 62)))
+    return device_tensor(generator.random(size, np.float32), dtype)
+
+
 def _wide(tensor):
     return tensor.to(mindspore.float32)
 

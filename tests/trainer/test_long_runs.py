@@ -153,7 +153,7 @@ def test_the_command_outlives_its_reader_and_saves_on_sigusr1(first_backend, tmp
                 time.sleep(0.02)
         finally:
             job.send_signal(signal.SIGUSR1)
-        assert job.stderr.read() == "Rank 0 got SIGUSR1, and saves after this step.\n"
+        assert job.stderr.read() == "Rank 0 got SIGUSR1, and will save if all ranks finish this step.\n"
         assert job.wait() == 128 + signal.SIGUSR1
     assert saved_steps(tmp_path / "run")[-1] == len(curve(tmp_path / "run")) >= wanted
 

@@ -98,7 +98,10 @@ class Device(Protocol[T]):
         """Inside, random ops that `rng_state` does not cover repeat in a replay [autograd.recompute-invisible]."""
 
     def seeded_draws(self, seed: int) -> AbstractContextManager[object]:
-        """Seed this rank's default generators. Inside, random ops that `rng_state` does not cover follow them too."""
+        """Seed this rank's default generators. Inside, random ops that `rng_state` does not cover follow them too.
+
+        So the framework's own recompute repeats them, if its backward runs inside as well.
+        """
 
     def offload(self, tensor: T) -> OffloadedTensor[T] | None:
         """Start copying an activation to the host, leaving the tensor as it is [layout.no-alias].

@@ -3,47 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import mindspore
 import numpy as np
-from mindspore import Tensor, mint, ops
+from mindspore import Tensor, mint
 
 from hyper_parallel.platform.api.device import SHARING, Stream
-from hyper_parallel.platform.common import replay
 from hyper_parallel.platform.common.streams import HOST_STREAM, SideCopy
-from hyper_parallel.platform.mindspore import private
+from hyper_parallel.platform.mindspore import draws, private
 from hyper_parallel.platform.mindspore.memory import MindSporeMemory
-from hyper_parallel.transport.arrays import DTYPES
 
 _MEMORY = MindSporeMemory()
-# These kernels keep a generator of their own, which `set_rng_state` does not reach.
-_DROPOUTS = frozenset({"Dropout", "Dropout2D", "Dropout3D"})
-_SAMPLERS = frozenset(
-    "Bernoulli Cauchy Gamma LogNormalReverse LogUniformCandidateSampler Multinomial MultinomialWithReplacement "  # noqa: SIM905
-    "NonDeterministicInts ParameterizedTruncatedNormal Poisson RandomCategorical RandomChoiceWithMask RandomGamma "
-    "RandomPoisson Randperm RandpermV2 StandardLaplace StandardNormal TruncatedNormal Uniform UniformCandidateSampler "
-    "UniformInt UniformReal".split()
-)
-
-
-class _Seeding(threading.local):
-    seeds: np.random.Generator | None = None
-
-
-_seeding = _Seeding()
 
 
 class MindSporeDevice:
-    def __init__(self) -> None:
-        self._drawing, self._lock = 0, threading.Lock()
-
     def available(self) -> list[str]:
         # Ascend is the default target wherever it works, and a process has one target for good.
         return ["npu", "cpu"] if mindspore.get_current_device().device_target == "Ascend" else ["cpu"]
@@ -126,31 +104,11 @@ class MindSporeDevice:
         for data in set(state.values()):
             mindspore.set_rng_state(Tensor(np.frombuffer(data, np.uint8)))
 
-    @contextlib.contextmanager
-    def repeatable_draws(self) -> Iterator[None]:
-        with self._lock:
-            self._drawing += 1
-            private.set_op_runner(_run_repeatably)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._drawing -= 1
-                if not self._drawing:
-                    private.set_op_runner(private.run_op)
+    def repeatable_draws(self) -> AbstractContextManager[object]:
+        return draws.repeatable()
 
-    @contextlib.contextmanager
-    def seeded_draws(self, seed: int) -> Iterator[None]:
-        outer, counters = _seeding.seeds, dict(private.OP_SEEDS)
-        mindspore.manual_seed(seed)
-        _seeding.seeds = np.random.default_rng(seed)
-        try:
-            with self.repeatable_draws():
-                yield
-        finally:
-            _seeding.seeds = outer
-            private.OP_SEEDS.clear()
-            private.OP_SEEDS.update(counters)
+    def seeded_draws(self, seed: int) -> AbstractContextManager[object]:
+        return draws.seeded(seed)
 
     def offload(self, tensor: Tensor) -> _OnHost | _Offloaded | None:
         if private.is_leaf(tensor) or not tensor.is_contiguous() or tensor.storage_offset() or not tensor.size:
@@ -158,56 +116,6 @@ class MindSporeDevice:
         if tensor.untyped_storage().nbytes() > tensor.nbytes + 1024:  # the allocator rounds sizes up
             return None
         return _OnHost(tensor) if _MEMORY.device_of(tensor) == "cpu" else _Offloaded(self, tensor.data)
-
-
-def _reseeded(primitive: Any, name: str, args: Any, seed: int) -> tuple[Any, Any]:
-    primitive = copy.deepcopy(primitive)
-    for key in {"seed", "seed2"} & primitive.attrs.keys():
-        primitive.add_prim_attr(key, seed)
-    primitive.add_prim_attr("random_cache", False)  # a kernel that is kept takes no new seed
-    return primitive, (*args[:2], seed, seed) if name == "Dropout" else args
-
-
-def _run_repeatably(primitive: Any, name: str, args: Any) -> Any:
-    if _seeding.seeds is not None and (name in _DROPOUTS or name in _SAMPLERS or name == "RandomShuffle"):
-        mindspore.manual_seed(seed := int(_seeding.seeds.integers(1, 1 << 31)))  # so that the state shows the draw
-        if name == "Dropout" and _MEMORY.device_of(args[0]) == "cpu":  # a new kernel for each seed is slow
-            return _dropout(
-                primitive,
-                args[0],
-                lambda: np.random.default_rng(seed).random(args[0].shape, np.float32) < primitive.keep_prob,
-            )
-        primitive, args = _reseeded(primitive, name, args, seed)
-    if replay.current_pass() is not None:
-        if name in _DROPOUTS:
-            return _dropout(primitive, args[0], functools.partial(_kept_by, primitive, name, args))
-        if name in _SAMPLERS:
-            return replay.remembered(lambda: private.run_op(primitive, name, args))
-        if name == "RandomShuffle":
-            order = replay.remembered(
-                lambda: private.run_op(primitive, name, (ops.arange(args[0].shape[0]), *args[1:]))
-            )
-            return ops.gather(args[0], order, 0)
-    return private.run_op(primitive, name, args)
-
-
-def _kept_by(primitive: Any, name: str, args: Any) -> Any:
-    """Lets the real op draw the mask, so that a seeded run is the same with and without recompute."""
-    with private.no_grad():
-        kept = private.run_op(primitive, name, (ops.ones(args[0].shape, dtype=args[0].dtype), *args[1:]))[0] != 0
-    return kept.asnumpy() if _MEMORY.device_of(args[0]) == "cpu" else kept
-
-
-def _dropout(primitive: Any, x: Tensor, draw: Callable[[], Any]) -> tuple[Tensor, Tensor]:
-    """Keeps the mask for a replay. On the CPU, `draw` gives it as an array."""
-    device = _MEMORY.device_of(x)
-    kept: Any = replay.remembered((lambda: np.packbits(draw())) if device == "cpu" else draw)
-    scale = 1 / primitive.keep_prob if primitive.keep_prob else 0.0
-    if device != "cpu":
-        return x * (kept.to(x.dtype) * scale), kept
-    kept = np.unpackbits(kept, count=x.size).view(bool).reshape(x.shape)
-    factors = np.asarray(kept * scale, DTYPES[_MEMORY.dtype_name(x)])  # MindSpore's cast is slow, and leaks
-    return x * _MEMORY.host_tensor(factors), _MEMORY.host_tensor(kept)
 
 
 class _OnHost:
