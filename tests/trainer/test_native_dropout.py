@@ -63,7 +63,7 @@ def test_a_variant_of_llama_and_an_auxiliary_loss_are_seeded_too(platform):
     assert trainer.gradients(now)[0] == trainer.gradients(now)[0] != trainer.gradients(later)[0]
 
 
-@pytest.mark.ranks(1, 2, backends=("mindspore",))
+@pytest.mark.ranks(1, 2, backends=("mindspore",), fresh=True)
 @pytest.mark.parametrize("channels", [False, True])
 def test_mindspores_own_recompute_repeats_its_masks(platform, channels):
     import mindspore
@@ -78,13 +78,15 @@ def test_mindspores_own_recompute_repeats_its_masks(platform, channels):
             for number, layer in zip(part.layers, self.layers):
                 setattr(self, f"layer{number}", layer)
             self.head, self.how = nn.Dense(8, 256) if part.last else nn.Identity(), how
-            for layer in self.layers if how == "method" else ():
-                layer.recompute()
+            for layer in self.layers if how in ("method", "reentrant") else ():
+                layer.recompute(use_reentrant=how == "reentrant")
 
         def construct(self, value):
             value = self.table(value)
             for layer in self.layers:
-                value = mindspore.recompute(layer, value) if self.how == "function" else layer(value)
+                value = (
+                    mindspore.recompute(layer, value, use_reentrant=False) if self.how == "function" else layer(value)
+                )
             return self.head(value)
 
     def gradients(how):
@@ -97,6 +99,11 @@ def test_mindspores_own_recompute_repeats_its_masks(platform, channels):
     expected = gradients("none")
     for how in "method", "function":
         assert_same_gradients([gradients(how)], expected)
+    if hp.get_world_size() == 1:
+        assert_same_gradients([gradients("reentrant")], expected)
+    else:
+        with pytest.raises(Exception, match=r"not in a pipeline.*pass use_reentrant=False"):
+            gradients("reentrant")
 
 
 def transformers_config(folder, family, layout, device="cpu"):

@@ -139,6 +139,13 @@ class MindSporeAutograd:
         private.executor.set_enable_grad(True)
         try:
             yield
+        except RuntimeError as error:
+            if "pointer[top_cell_] is null" not in str(error):
+                raise
+            raise RuntimeError(
+                "MindSpore runs a Cell's `bprop` only under its own grad functions, and so not in a pipeline. "
+                "`Cell.recompute()` has one: pass use_reentrant=False, or use hyper_parallel's recompute."
+            ) from error
         finally:
             private.executor.set_grad_flag(flag)
             private.executor.set_enable_grad(enabled)
