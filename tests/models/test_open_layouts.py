@@ -32,7 +32,7 @@ MODELS = {
     | {"rope_scaling": YARN | {"mscale_all_dim": 1.0}, "router_bias_update_rate": 0.02},
 }
 MODELS["deepseek, plain"] = MODELS["deepseek"] | {"q_lora_rank": None, "n_shared_experts": 0, "num_hidden_layers": 3}
-# The first two run on both backends, and the first four are compared with their plans.
+# The first four are compared with their plans.
 LAYOUTS = [
     ("deepseek", {"tp": 2, "cp": 2, "cp_mode": "ring"}, "selective"),
     ("qwen", {"pp": 2, "ep": 2, "pp_schedule": "zbv_zero_bubble"}, "full"),
@@ -61,7 +61,7 @@ def expected(pool, tmp_path_factory):
 
 
 def test_packed_documents_give_the_gradients_and_loads_of_one_process(pool, backend, expected, tmp_path):
-    for model, layout, recompute in LAYOUTS if backend == "torch" else LAYOUTS[:2]:
+    for model, layout, recompute in LAYOUTS:
         config = packed_config(tmp_path, settings(model, layout, recompute))
         rows_by_rank = pool.shared(backend, 4).run(every_gradient, config)
         assert_same_gradients(rows_by_rank, expected[model])
