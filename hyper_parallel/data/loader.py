@@ -22,7 +22,7 @@ class MicroBatch:
     input_ids: Tensor
     labels: Tensor
     extras: dict[str, Any] = field(default_factory=dict)  # the model's keyword arguments
-    place: tuple[int, int] | None = None  # in training: the step, and that of its first row in the batch
+    place: tuple[int, int] | None = None  # in training: the step, and its first row's index in the global batch
     # Of those on an accelerator. `replace` drops it, since that may bring other labels.
     host_labels: Array | None = field(default=None, init=False)
 

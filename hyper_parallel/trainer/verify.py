@@ -88,8 +88,8 @@ class Verification:
         }
         self.reference = checked(self.parallel.with_values({"train": alone}), 1, uses_output_dir=False)
         corpus_of(self.parallel)
-        if not self._spec.seeds_itself:
-            self.notes.append("Dropout is off: the framework's own depends on the layout.")
+        if self._spec._may_draw:
+            self.notes.append("The framework's own dropout is off: it depends on the layout.")
 
     def run(self, tolerance: float | None = None) -> VerificationReport:
         try:
