@@ -37,7 +37,9 @@ wheel=$(CC=$compiler bash "$root/build.sh" --strict "$has_compiler" --output "$w
 install "${wheel}[$backend]"
 use
 
-CC=$compiler install "hyper-parallel[$backend] @ git+file://localhost$root@$(git -C "$root" rev-parse HEAD)" mypy pytest pytest-timeout
+install mypy pytest pytest-timeout
+# pip keeps the wheel that it builds from a commit, and would hand it to a later install with another compiler.
+CC=$compiler install --no-cache-dir "hyper-parallel[$backend] @ git+file://localhost$root@$(git -C "$root" rev-parse HEAD)"
 if [[ $backend == torch ]]; then
     cp "$root/tests/typed/user_script.py" "$work"
     (cd "$work" && "$venv/bin/mypy" --strict user_script.py && "$venv/bin/hyper-parallel" run --nproc 2 user_script.py)
