@@ -6,6 +6,8 @@ tables plus ranks times cuts: never ranks times tensors, nor ranks times ranks.
 
 from __future__ import annotations
 
+import contextlib
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +36,20 @@ def turns(partition: int, keys: Sequence[str], buffers: set[str]) -> Iterator[tu
         yield key, 0 if key in buffers else partition + index
 
 
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """A plan is many small objects and no garbage. In a large job, collections took three quarters of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class SavePlan:
+    @_without_gc()
     def __init__(self, tables: list[Any], ranks: list[tuple[int, Any]]) -> None:
         """`ranks` has, for each rank, the index of its table and its box of each cut."""
         self.partitions: list[Partition] = []

@@ -1,5 +1,6 @@
 """Seeded properties of boxes, partial reads and plans."""
 
+import gc
 import itertools
 import json
 import random
@@ -106,6 +107,23 @@ def test_planning_grows_with_ranks_plus_tensors():
     small = planning_steps(1024, 10)
     assert planning_steps(16384, 10) < 17 * small
     assert planning_steps(1024, 100) - small < 1.1 * (planning_steps(32, 100) - planning_steps(32, 10))
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_planning_sets_off_no_collections_and_leaves_the_collector_as_it_was(is_enabled):
+    job, phases = large_job(1024, 10), []
+    gc.collect()
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    try:
+        gc.enable() if is_enabled else gc.disable()
+        SavePlan(*job)
+        assert phases.count("start") <= 1  # as it is switched on again
+        with pytest.raises(ValueError, match="gaps or overlap"):
+            SavePlan(job[0], job[1][:3])
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.callbacks.pop()
+        gc.enable()
 
 
 @pytest.mark.ranks(4)
