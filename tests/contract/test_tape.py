@@ -1,6 +1,8 @@
 """The split backward defers weight gradients, repeats no work, and frees what it holds."""
 
 import gc
+import operator
+import random
 import weakref
 
 import numpy as np
@@ -103,6 +105,27 @@ def test_each_half_runs_its_own_nodes_once(platform, device):
         return ops.sum(platform.autograd.apply(Product(log), [x, weights[2]])[0])
 
     assert split_backward(platform, device, function, weights, log) == (["product", "input 1", "input 0"], ["weight"])
+
+
+@covers("autograd.backward_inputs")
+@verifies("autograd.complete")
+@on_one_rank
+def test_the_halves_add_up_for_any_mix_of_our_nodes_and_the_framework_s(platform, device):
+    """MindSpore frees a node of ours as soon as no other node leads to it."""
+    ops, apply, draw = platform.ops, platform.autograd.apply, random.Random(0)
+    for _ in range(100):
+        weights = toy.trainable(toy.module(None, device, a=(3, 3), b=(3, 3), c=(3, 3)))
+        steps = [(index, draw.randrange(3), draw.randrange(3), draw.randrange(4)) for index in (0, 1, 2, 1)]
+
+        def function(x, weights=weights, steps=steps):
+            sides = lambda t: t, lambda t: apply(Probe([], ""), [t])[0], ops.sigmoid
+            products = ops.linear, lambda x, w: apply(Product([]), [x, w])[0], operator.mul, operator.add
+            with platform.autograd.swap_saved(lambda _: None):  # as under recompute, saved inputs hold no nodes
+                for index, left, right, product in steps:
+                    x = products[product](sides[left](x), sides[right](weights[index]))
+            return ops.sum(x)
+
+        split_backward(platform, device, function, weights, [])
 
 
 @on_two_ranks

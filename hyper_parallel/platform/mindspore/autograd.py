@@ -9,12 +9,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
+import numpy as np
 from mindspore import Tensor
 
 from hyper_parallel.platform.api import Module, Node
 from hyper_parallel.platform.api.tensor import P, R
 from hyper_parallel.platform.common.backend import NodeCall, changed_in_place
-from hyper_parallel.platform.common.graph_split import find_forks, observing
+from hyper_parallel.platform.common.graph_split import Edge, find_forks, observing
 from hyper_parallel.platform.mindspore import private
 
 
@@ -167,10 +168,9 @@ class MindSporeAutograd:
         with observing(forks):
             _gradients([pair for pair, lead in zip(zip(outputs, grads), leads) if lead], (anchor,), keep_graph=True)
 
-        def finish() -> list[Tensor | None]:
+        def weight_sides() -> list[Tensor | None]:
             with contextlib.ExitStack() as hooks:
                 for fork in forks:
-                    # A node's Python object may not keep it alive. The outputs do.
                     later.extend((private.GradientEdge(*edge, outputs), grad) for edge, grad in fork.finished)
                     if fork.incoming:
                         later.extend(
@@ -185,7 +185,34 @@ class MindSporeAutograd:
                         hooks.callback(fork.node.register_prehook(lambda _, kept=fork.incoming: kept).remove)
                 return _gradients(later, weights)
 
+        def finish() -> list[Tensor | None]:
+            # A Function's Python object does not keep its node alive. The outputs do, but only until edges are cut.
+            loose = [edge for fork in forks for edge, _ in fork.finished if isinstance(edge[0], private.Function)]
+            return _holding(loose, weight_sides) if loose else weight_sides()
+
         return finish
+
+
+class _Trigger:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [each.data for each in inputs]
+
+    def backward(self, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        self._callback()
+        return grads
+
+
+def _holding(edges: Sequence[Edge], function: Callable[[], R]) -> R:
+    """Call it from inside a pass that asks for these edges and never reaches them. Only a pass can hold their nodes."""
+    autograd, results = MindSporeAutograd(), []
+    leaf = autograd.stand_in(mindspore.from_numpy(np.zeros(1, np.float32)), True)
+    with autograd.record():
+        (root,) = autograd.apply(_Trigger(lambda: results.append(function())), [leaf])
+    _gradients([(root, leaf.data)], [leaf, *(private.GradientEdge(*edge, None) for edge in edges)], keep_graph=True)
+    return results.pop()
 
 
 @contextlib.contextmanager
