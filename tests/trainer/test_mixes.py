@@ -56,9 +56,9 @@ def draw_mix(seed):
     return math.prod(shape), {"model": model, "train": train, "data.max_seq_len": choose((13, 16))}
 
 
-def cases():
+def cases(seeds_by_backend=SEEDS):
     first, _, last = os.environ.get("HYPER_PARALLEL_TEST_MIXES", "").partition("-")
-    for backend, seeds in SEEDS.items():
+    for backend, seeds in seeds_by_backend.items():
         chosen = range(int(first), int(last or first) + 1) if first else seeds
         yield from ((backend, seed) for seed in sorted(chosen, key=lambda seed: draw_mix(seed)[0]))  # to reuse ranks
 
