@@ -201,6 +201,31 @@ def test_the_head_and_bare_matrices_are_told_in_any_order_and_part(platform):
             hp.Muon(doubtful)
         assert left_out(doubtful, head=doubtful.head) - {"table"} == {"head"}
     assert not left_out(doubtful, head=[])
+
+    def blocks():
+        return ModuleList([block(), block()])
+
+    def heads(*widths):
+        return ModuleList([Sequential(LayerNorm((16,)), Linear(16, width)) for width in widths])
+
+    for more in {}, {"head": Linear(16, 50)}:  # a head for each codebook, or Medusa's
+        model = holding(table=Embedding(50, 16), heads=heads(50, 50), blocks=blocks(), **more)
+        assert left_out(model) == {"table", "heads", *more}
+        assert not any(name.startswith("heads") for name in taken(hp.Muon(model), model)[0])
+    side = Sequential(Linear(4, 32), Linear(32, 32))
+    for doubtful in (
+        holding(table=Embedding(50, 16), blocks=blocks(), head=Linear(16, 50), heads=heads(5, 5)),
+        holding(stem=Linear(9, 16), film=Linear(4, 32), blocks=blocks(), head=Linear(16, 9)),
+        holding(stem=Linear(9, 16), time=side, blocks=blocks(), head=Linear(16, 9)),
+        holding(stem=Linear(9, 12), cell=holding(first=matrix(80, 12), second=matrix(80, 20)), head=Linear(20, 9)),
+    ):
+        with pytest.raises(ValueError, match=r"is among .*head"):
+            hp.Muon(doubtful)
+    if platform.name == "torch":
+        import torch
+
+        compiled = torch.compile(holding(table=Embedding(50, 16), blocks=blocks(), head=Linear(16, 50)))
+        assert "_orig_mod.head.weight" in taken(hp.Muon(compiled), compiled)[1]
     for before, last in (
         (2, Sequential(Linear(16, 16), Linear(16, 50))),
         (0, Sequential(Linear(16, 16), Linear(16, 50))),
@@ -209,8 +234,12 @@ def test_the_head_and_bare_matrices_are_told_in_any_order_and_part(platform):
         tied = holding(table=Embedding(50, 16), blocks=ModuleList([block() for _ in range(before + 1)]))
         assert left_out(tied) == {"table"}
         stacked = holding(table=Embedding(50, 16), blocks=ModuleList([*(block() for _ in range(before)), last]))
-        with pytest.raises(ValueError, match=rf"among blocks.{before}.(1|out).weight\. Name it"):
-            hp.Muon(stacked)
+        if isinstance(last, Sequential):  # it ends by scoring the vocabulary
+            matrices, others = taken(hp.Muon(stacked), stacked)
+            assert f"blocks.{before}.0.weight" in matrices and f"blocks.{before}.1.weight" in others
+        else:
+            with pytest.raises(ValueError, match=rf"among blocks.{before}.out.weight\. Name it"):
+                hp.Muon(stacked)
 
     mixture = holding(w1=matrix(4, 16, 32), w2=matrix(4, 32, 16), router=Linear(16, 4))
     plain = holding(w=matrix(16, 32), v=matrix(32, 16), norm=LayerNorm([16]))
