@@ -1,6 +1,7 @@
 """`parallelize` on transformers' models. A dozen families cover each mechanism; `make test-families` runs them all."""
 
 import copy
+import itertools
 
 import pytest
 
@@ -237,3 +238,20 @@ def test_refusals_name_the_cause_and_leave_the_model_whole(device):
         staged.generate(batch(0, 0)["input_ids"].to(device), max_new_tokens=2)
     with pytest.raises(UsageError, match="Call the whole model"):
         staged.model.layers[1 - hp.get_rank()](batch(0, 0)["input_ids"])
+
+
+@pytest.mark.ranks(2, fresh=True, **TORCH)
+@pytest.mark.parametrize(("rank", "dropped"), [(0, 0), (1, 1)], ids=["the first", "the one that brings the inputs"])
+def test_layerdrop_in_a_pipeline_is_named(rank, dropped, device):
+    class Rate:
+        """Above 0, and above the draw for one layer of four."""
+
+        layers = itertools.cycle(range(4))
+
+        def __gt__(self, draw):
+            return isinstance(draw, float) or (next(self.layers) == dropped and hp.get_rank() == rank)
+
+    model = hp.parallelize(model_of("opt", num_hidden_layers=4), mesh_of(device, pp=2))
+    model.model.decoder.layerdrop = Rate()
+    with pytest.raises(Exception, match="Turn layerdrop off"):
+        model(**on(device, batch(0, 0))).loss.backward()

@@ -242,19 +242,25 @@ class Stage:
     def _pass_over(self, number: int, /, *args: object, **kwargs: object) -> object:
         state, plan = self._current(), self._plan
         if number < plan.own.start:
-            items = dict(zip(plan.received, state["received"]))
+            items, state["delivered"] = dict(zip(plan.received, state["received"])), number + 1
             if number < plan.own.start - 1:  # the model may write to them
                 items = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), items)
             return items[0] if plan.length is None else tuple(map(items.get, range(plan.length)))
-        result = state.get("result")
-        if result is None:
-            raise UsageError("The model passed over one of its layers, and a pipeline needs all. Turn layerdrop off.")
+        self._check_ends_ran()
+        result = state["result"]
         # The code after the layers expects all tokens.
         hidden = state["whole"] if number == len(plan.layers) - 1 else first_of(result).detach()
         return (hidden, *result[1:]) if isinstance(result, tuple | list) else hidden
 
+    def _check_ends_ran(self) -> None:
+        """The layers through which this stage takes its inputs and gives its outputs."""
+        state, start = self._current(), self._plan.own.start
+        if state.get("delivered", 0) != start or not ("result" in state and (self._is_last or "whole" in state)):
+            raise UsageError("The model passed over one of its layers, and a pipeline needs all. Turn layerdrop off.")
+
     def _leave_body(self, body: nn.Module, args: object, output: Any) -> None:
         """A router loss is no sum over the layers, so the last stage gets the logits of all routers."""
+        self._check_ends_ran()
         state = self._current()
         if isinstance(output, Mapping) and output.get("router_logits") is not None:
             state["routers"] = output["router_logits"] = (*state["routers"], *output["router_logits"])  # type: ignore[index]
