@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hyper_parallel.errors import UsageError, as_usage_error
+from hyper_parallel.runtime.environment import is_bare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         raise UsageError(f"--max-new-tokens must be from 1 to {1 << 30}, not {args.max_new_tokens}.")
     os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
     with as_usage_error("", CheckpointError):
+        for name in ("RANK", "WORLD_SIZE") if is_bare(os.environ) else ():  # it needs no other rank
+            os.environ.pop(name, None)
         trained = TrainedModel(args.source, args.tokenizer, args.base)
         tokenizer, text = trained.tokenizer, os.fsencode(args.prompt).decode(errors="replace")
         sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, tokenizer.size)

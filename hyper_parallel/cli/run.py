@@ -13,8 +13,8 @@ import os
 import sys
 
 from hyper_parallel.errors import UsageError, as_usage_error
-from hyper_parallel.runtime.environment import is_bare, read_nodes
-from hyper_parallel.runtime.launcher import STANDALONE, drop_stray_variables, launch
+from hyper_parallel.runtime.environment import read_nodes
+from hyper_parallel.runtime.launcher import STANDALONE, announce_bare_job, drop_stray_variables, launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +38,6 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
         node = None if args.standalone else read_nodes(os.environ)
         if node and node.size == 1:
             drop_stray_variables()
-        elif node and is_bare(os.environ):
-            print(
-                f"hyper-parallel: joining {node.hosts[0]}:{node.port} as node {node.rank} of {node.size}, since RANK, "
-                f"WORLD_SIZE and MASTER_ADDR are set. {STANDALONE}",
-                file=sys.stderr,
-            )
+        elif node:
+            announce_bare_job(node, "node", STANDALONE)
     return launch([sys.executable, *(["-m"] if args.module else []), *words], args.nproc, node=node)

@@ -17,7 +17,7 @@ import tempfile
 
 from hyper_parallel.errors import UsageError, as_usage_error
 from hyper_parallel.runtime.environment import read_launch
-from hyper_parallel.runtime.launcher import MOST_RANKS, drop_stray_variables, launch
+from hyper_parallel.runtime.launcher import MOST_RANKS, announce_bare_job, drop_stray_variables, launch
 from hyper_parallel.runtime.output import fill_closed_descriptors, lossy_output
 from hyper_parallel.runtime.restarts import with_restarts
 
@@ -47,7 +47,8 @@ def run(args: argparse.Namespace, extra: list[str]) -> int:
     with as_usage_error(""):
         if args.nproc:
             drop_stray_variables()
-        started = read_launch(os.environ).size
+        started = (place := read_launch(os.environ)).size
+    announce_bare_job(place, "rank", "To start ranks here with --nproc, or to train alone, unset them.")
     if started > 1 and args.nproc not in (None, started):
         raise UsageError(f"A launcher has already started {started} ranks. Leave out --nproc {args.nproc}.")
     if started > 1 and args.max_restarts:

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime import reports
-from hyper_parallel.runtime.environment import Launch, is_relayed, stray_variables
+from hyper_parallel.runtime.environment import Launch, is_bare, is_relayed, stray_variables
 from hyper_parallel.runtime.supervisor import Rank, Supervisor
 from hyper_parallel.transport.cores import usable_cores
 
@@ -53,6 +53,16 @@ def drop_stray_variables() -> None:
         print(
             f"hyper-parallel: ignoring WORLD_SIZE={found['WORLD_SIZE']} and running alone, since "
             f"{'MASTER_ADDR' if 'RANK' in found else 'RANK'} is not set.",
+            file=sys.stderr,
+        )
+
+
+def announce_bare_job(place: Launch, member: str, way_out: str) -> None:
+    """If the variables are only left over, the others never come, and the wait would be silent until the timeout."""
+    if place.size > 1 and is_bare(os.environ):
+        print(
+            f"hyper-parallel: joining {place.hosts[0]}:{place.port} as {member} {place.rank} of {place.size}, since "
+            f"RANK, WORLD_SIZE and MASTER_ADDR are set. {way_out}",
             file=sys.stderr,
         )
 

@@ -221,6 +221,15 @@ def test_generate_prints_what_the_locale_lacks(on_ranks, first_backend, tmp_path
     assert on_ranks(first_backend, 1, generate_in_ascii, tmp_path / "run").startswith(b"n\\xe9")
 
 
+@pytest.mark.slow
+def test_generate_does_not_wait_for_the_ranks_of_leftover_variables(on_ranks, first_backend, tmp_path):
+    on_ranks(first_backend, 1, train, small_config(tmp_path, {"train.max_steps": 1}))
+    leftover = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    arguments = [sys.executable, "-m", "hyper_parallel", "generate", tmp_path / "run", "--prompt=A", "--device=cpu"]
+    environment = clean_environment(HYPER_PARALLEL_TIMEOUT="5", **leftover)
+    assert subprocess.check_output([*arguments, "--max-new-tokens=1"], env=environment).startswith(b"A")
+
+
 def generate_in_ascii(folder):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as output:
         assert main(["generate", str(folder), "--prompt=né", "--max-new-tokens=9"]) == 0
