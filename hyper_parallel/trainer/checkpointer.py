@@ -123,16 +123,18 @@ def check_same_model(progress: Progress, config: Config) -> None:
         progress.origins.check_adapter(config.model)
 
 
-def changed_settings(saved: Config, config: Config) -> list[str]:
+def changed_settings(saved: Config, config: Config, *, goes_by_micro_batch: bool = False) -> list[str]:
     """Those that make the rest of the run differ from what it would have been."""
     keys = [
         key
         for key, field in dotted_fields().items()
         if key.startswith(_CHANGE_THE_CURVE) and not isinstance(field.default, BaseModel)
     ]
-    changes, saved = [], _as_recorded_now(saved, config)
-    for key in (*keys, "train.max_steps", "train.global_batch_size"):
-        old, new = (functools.reduce(getattr, key.split("."), each) for each in (saved, config))
+    keys += ["train.max_steps", "train.global_batch_size", *["train.micro_batch_size"] * goes_by_micro_batch]
+    changes, both = [], (_as_recorded_now(saved, config), config)
+    configs = [each.model_copy(update={"model": _with_lora_spelled_out(each.model)}) for each in both]
+    for key in keys:
+        old, new = (functools.reduce(getattr, key.split("."), each) for each in configs)
         changes += [f"{key} from {old} to {new}"] * (old != new)
     return changes
 
@@ -161,11 +163,20 @@ def _as_recorded_now(saved: Config, config: Config) -> Config:
     return saved.with_values({"model": config.model.model_dump(include=set(keys))})
 
 
+def _with_lora_spelled_out(model: ModelConfig) -> ModelConfig:
+    """So that two ways to write the same adapters are equal."""
+    lora = model.lora
+    targets = lora.target_modules and sorted(set(lora.target_modules))
+    spelled = lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.r, "target_modules": targets or None})
+    return model.model_copy(update={"lora": spelled})
+
+
 def _identity(model: ModelConfig) -> Json:
-    values = model.model_dump(exclude=FREE_MODEL_KEYS)
+    values = _with_lora_spelled_out(model).model_dump(exclude=FREE_MODEL_KEYS)
+    values |= {f"lora.{key}": value for key, value in values.pop("lora").items() if key != "dropout"}
     # By the last name alone: a run may move to a machine that keeps its files elsewhere.
     paths = {key: values[key] and PurePath(values[key]).name for key in ("weights_path", "tokenizer_path")}
-    values["lora"]["adapter_path"] = model.lora.adapter_path and PurePath(model.lora.adapter_path).name
+    values["lora.adapter_path"] = model.lora.adapter_path and PurePath(model.lora.adapter_path).name
     values["router_bias_update_rate"] = "above 0" if model.router_bias_update_rate else 0  # whether there is a bias
     return {**values, **paths, "num_key_value_heads": model.kv_heads, "head_dim": model.head_size}
 
@@ -200,6 +211,7 @@ class CheckpointManager:
         self._pending: PendingSave | None = None
         self._pruning: threading.Thread | None = None
         self._saved_at = time.monotonic()
+        self.has_saved = False  # whether one to resume from has been finished
         self.best: Progress | None = None
         self._rival: Progress | None = None  # what is in the best one's place, but was judged on other data
 
@@ -246,7 +258,7 @@ class CheckpointManager:
         pending, self._pending = self._pending, None
         if pending:
             pending.wait()
-            self._prune(pending.path)
+            self._finished(pending.path)
 
     def finish_pruning(self) -> None:
         if self._pruning:
@@ -260,7 +272,7 @@ class CheckpointManager:
             path, self._parts, optimizer, extra=extra, background=background, trained_only=self._trained_only
         )
         if self._pending is None:
-            self._prune(path)
+            self._finished(path)
 
     def _set_aside(self, step: int) -> None:
         best = self._settings.folder / BEST
@@ -268,7 +280,8 @@ class CheckpointManager:
         aside = best.rename(next(itertools.filterfalse(os.path.lexists, paths)))
         warnings.warn(f"'{best}' was not chosen on this held-out data, so it is now '{aside}'.", stacklevel=2)
 
-    def _prune(self, newest: Path) -> None:
+    def _finished(self, newest: Path) -> None:
+        self.has_saved |= newest.name != BEST
         if get_rank() == 0 and self._settings.keep_last and newest.name != BEST:
             # In a thread, since all ranks would wait while this one deletes a file of each.
             self._pruning = threading.Thread(target=self._prune_after, args=(self._pruning, newest), daemon=True)

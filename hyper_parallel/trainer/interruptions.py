@@ -37,6 +37,7 @@ class _Running(BaseModel):
     lost: Lost
     step: NonNegativeInt  # the last that has ended
     times: dict[int, float]  # by the wall clock: of the steps that a restart may go on from
+    has_saved: bool = False  # it resumed, or a save has finished. `times` also has those that only began
 
 
 class _Ended(BaseModel):
@@ -49,11 +50,9 @@ class _Ended(BaseModel):
 def shows_a_save(folder: Path) -> bool:
     """Whether the run that was interrupted there had resumed, or had finished a save."""
     try:
-        times = _Running.model_validate_json((folder / RUNNING).read_bytes()).times
+        return _Running.model_validate_json((folder / RUNNING).read_bytes()).has_saved
     except (OSError, ValidationError):
         return False
-    # Beside the start: a save is noted before it begins, and while the one before it may still be written.
-    return 0 not in times or len(times) > 3
 
 
 class Interruptions:
@@ -74,7 +73,8 @@ class Interruptions:
             since = found.times.get(steps_done, min(found.times.values(), default=now))
             self.latest = Lost(interruptions=1, steps=max(0, found.step - steps_done), seconds=max(0, now - since))
             before, self._is_ours = found.lost, True
-        self._running = _Running(lost=before + self.latest, step=steps_done, times={steps_done: now})
+        lost = before + self.latest
+        self._running = _Running(lost=lost, step=steps_done, times={steps_done: now}, has_saved=steps_done > 0)
 
     @property
     def total(self) -> Lost:
@@ -90,6 +90,11 @@ class Interruptions:
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
             if self._descriptor is not None:
                 os.pwrite(self._descriptor, running.model_dump_json().encode().ljust(_SIZE), 0)
+
+    def note_finished_save(self) -> None:
+        if not self._running.has_saved:
+            self._running.has_saved = True
+            self.note(self._running.step)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -134,7 +134,7 @@ class Trainer:
         self.stopped_by: signal.Signals | None = None  # and which
         if checkpoint:
             self._restore(checkpoint)
-        notes = self._prepare_batches(spec, progress) + self._changes_since(progress)
+        notes = self._prepare_batches(spec, progress) + self._changes_since(progress, spec)
         for sentence in notes + self._notes_on_settings(optimizer is not None) if get_rank() == 0 else ():
             warnings.warn(sentence, stacklevel=2)
         meshes.forget_traffic()  # that of building differs between the frameworks
@@ -332,10 +332,10 @@ class Trainer:
             self.scaler.load_state_dict(progress.loss_scaler)
         say(f"Resuming after step {progress.step}, from {checkpoint.path}")
 
-    def _changes_since(self, progress: Progress | None) -> list[str]:
+    def _changes_since(self, progress: Progress | None, spec: ModelSpec) -> list[str]:
         if progress is None:
             return []
-        changes = changed_settings(progress.config, self.config)
+        changes = changed_settings(progress.config, self.config, goes_by_micro_batch=spec._may_draw)
         if progress.data_fingerprint != self._corpus.fingerprint:
             changes.append("the training data")
         return [f"This run has changed since its checkpoint: {'; '.join(changes)}."] if changes else []

@@ -79,6 +79,10 @@ class MetricsProcessor(contextlib.ExitStack):
         if self._interruptions:
             self._interruptions.note(step, is_saved=True)
 
+    def note_finished_save(self) -> None:
+        if self._interruptions:
+            self._interruptions.note_finished_save()
+
     def log(self, row: Row, *, durably: bool) -> None:
         row = {**row, "tokens_per_s": self._tokens / self._seconds, "flops_per_s": self._flops / self._seconds}
         if self._peak_flops:

@@ -94,6 +94,8 @@ class Run:
             checkpointer.save(self._progress(), wait=ends)
         elif not (is_writing or is_best):
             checkpointer.settle()
+        if checkpointer.has_saved:
+            record.note_finished_save()
 
     def _evaluated(self, row: Row) -> Row:
         """After a signal, time is short: the row is marked, and the run that resumes does the evaluation."""

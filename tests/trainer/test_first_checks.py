@@ -9,9 +9,10 @@ import pytest
 from hyper_parallel.checkpoint.save import new_marker
 from hyper_parallel.errors import UsageError
 from hyper_parallel.runtime.termination import Termination
-from hyper_parallel.trainer import load_config
+from hyper_parallel.trainer import Config, load_config
 from hyper_parallel.trainer.batch_shape import padding_warning
 from hyper_parallel.trainer.capacity import check_mesh_fits_here
+from hyper_parallel.trainer.checkpointer import Progress, changed_settings, check_same_model
 from hyper_parallel.trainer.checks import checked
 from hyper_parallel.trainer.interruptions import Interruptions
 from hyper_parallel.trainer.run_files import RunFiles, check_files_are_ours
@@ -41,6 +42,24 @@ def test_a_run_that_had_saved_does_not_start_anew(tmp_path):
     crash(2)
     with pytest.raises(UsageError, match="had saved"):
         checked(config, 1)
+
+
+def test_a_run_may_go_on_with_the_same_adapters_written_another_way():
+    def config(micro_batch_size=2, **lora):
+        lora = {"r": 4, "target_modules": ["q_proj", "v_proj"]} | lora
+        return Config().with_values({"model.lora": lora, "train.micro_batch_size": micro_batch_size})
+
+    saved = Progress(step=1, samples=1, config=config())
+    for same in config(alpha=8), config(target_modules=["v_proj", "q_proj", "v_proj"]), config(4):
+        check_same_model(saved, same)
+        assert not changed_settings(saved.config, same)
+    check_same_model(saved, config(dropout=0.1))
+    assert changed_settings(saved.config, config(4, dropout=0.1), goes_by_micro_batch=True) == [
+        "model.lora.dropout from 0.0 to 0.1",
+        "train.micro_batch_size from 2 to 4",
+    ]
+    with pytest.raises(UsageError, match=r"model: model\.lora\.alpha is 8\.0 there but 4\.0 here\. "):
+        check_same_model(saved, config(alpha=4))
 
 
 def test_much_padding_is_warned_of_with_a_size_that_fits():

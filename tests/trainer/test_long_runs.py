@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from hyper_parallel.trainer.interruptions import RUNNING, Interruptions
 from hyper_parallel.trainer.metrics import MetricsProcessor
 from hyper_parallel.trainer.run_files import check_files_are_ours, read_metrics
 from tests.harness.pool import clean_environment
-from tests.trainer.runs import TEXT, small_config, train
+from tests.trainer.runs import TEXT, refusal, small_config, train
 from tests.trainer.test_best import crash_after
 from tests.trainer.test_resume import ROW, SIX, curve, saved_steps
 
@@ -43,6 +44,20 @@ def test_unreadable_checkpoints_are_refused_and_nothing_is_changed(on_all_ranks,
     (message,) = set(on_all_ranks(backend, 2, refusal_to_start, config))
     assert "none can be read" in message and "step-00000002" in message and "is missing" in message
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def refusal_after_a_crash(config, step):
+    crash_after(config, step)
+    for folder in config.train.checkpoint.folder.glob("step-*"):
+        shutil.rmtree(folder)
+    return refusal(config)
+
+
+@pytest.mark.parametrize("backend", ["torch"])
+@pytest.mark.parametrize("background, step", [(False, 3), (True, 5)])
+def test_a_crashed_run_whose_first_checkpoints_are_gone_is_refused(on_ranks, tmp_path, backend, background, step):
+    config = small_config(tmp_path, SIX | {"train.checkpoint": {"save_steps": 2, "background": background}})
+    assert "had saved, but its checkpoints are gone" in on_ranks(backend, 1, refusal_after_a_crash, config, step)
 
 
 def signal_in_evaluation(config, step, number):
@@ -198,4 +213,6 @@ def test_what_is_tried_again(tmp_path, monkeypatch, capfd, end, status, tries, w
 def test_restarts_are_left_to_a_launcher_that_has_started_the_ranks(monkeypatch, capfd):
     for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert main(["train", "demo", "--max-restarts=1"]) == 2 and "torchrun's own" in capfd.readouterr().err
+    assert main(["train", "demo", "--max-restarts=1"]) == 2
+    said = capfd.readouterr().err
+    assert "torchrun's own" in said and "joining 127.0.0.1:1 as rank 0 of 2, since RANK" in said
