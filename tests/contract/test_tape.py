@@ -111,7 +111,7 @@ def test_each_half_runs_its_own_nodes_once(platform, device):
 @verifies("autograd.complete")
 @on_one_rank
 def test_the_halves_add_up_for_any_mix_of_our_nodes_and_the_framework_s(platform, device):
-    """MindSpore frees a node of ours as soon as no other node leads to it."""
+    """A framework may free a node of ours as soon as no other node leads to it."""
     ops, apply, draw = platform.ops, platform.autograd.apply, random.Random(0)
     for _ in range(100):
         weights = toy.trainable(toy.module(None, device, a=(3, 3), b=(3, 3), c=(3, 3)))
