@@ -167,6 +167,10 @@ class LoraConfig(Section):
     def is_on(self) -> bool:
         return bool(self.r or self.adapter_path)
 
+    @property
+    def lora_alpha(self) -> float:
+        return self.alpha or 2 * self.r
+
     @model_validator(mode="after")
     def _check_rank(self) -> Self:
         if not self.is_on and (self.alpha or self.dropout or self.target_modules or self.base_dtype != "float32"):

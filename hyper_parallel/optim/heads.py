@@ -59,8 +59,8 @@ def _lone_head(part: Module, vocabularies: Collection[int]) -> Guess:
         return Guess(scoring, others)
     if len(others) == 1 and not scoring:
         # It may instead be a side branch, such as a condition's, beside a head that gives what the model takes.
-        is_last = all(_may_lead(part, m, others[0]) for m in endings if m is not others[0])
-        return Guess(others) if is_last else Guess(doubtful=endings)
+        follows_all = all(_may_lead(part, m, others[0]) for m in endings if m is not others[0])
+        return Guess(others) if follows_all else Guess(doubtful=endings)
     return Guess(doubtful=scoring + others or endings)
 
 

@@ -167,7 +167,7 @@ def _with_lora_spelled_out(model: ModelConfig) -> ModelConfig:
     """So that two ways to write the same adapters are equal."""
     lora = model.lora
     targets = lora.target_modules and sorted(set(lora.target_modules))
-    spelled = lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.r, "target_modules": targets or None})
+    spelled = lora.model_copy(update={"alpha": float(lora.lora_alpha), "target_modules": targets or None})
     return model.model_copy(update={"lora": spelled})
 
 

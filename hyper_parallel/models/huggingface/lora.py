@@ -23,7 +23,7 @@ def with_lora(model: Any, settings: ModelConfig, towers: list[str]) -> Any:
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
-        lora_alpha=lora.alpha or 2 * lora.r,
+        lora_alpha=lora.lora_alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.target_modules or "all-linear",
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),

@@ -35,7 +35,7 @@ def settings_of(model: Module) -> Json | None:
 
 
 def new_settings(lora: LoraConfig) -> Json:
-    return _OURS | {"r": lora.r, "lora_alpha": lora.alpha or 2 * lora.r, "lora_dropout": lora.dropout}
+    return _OURS | {"r": lora.r, "lora_alpha": lora.lora_alpha, "lora_dropout": lora.dropout}
 
 
 def stored_settings(source: Source) -> Json:
